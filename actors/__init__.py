@@ -1,0 +1,1 @@
+"""Thin Ray shells around `elastic`: the worker, the coordinator, the pool, the cluster."""

@@ -1,0 +1,67 @@
+"""Elastic PyTorch training on Ray: the cluster can change, the training run does not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from elastic.callback import Callback
+    from elastic.config import Config
+    from elastic.errors import (
+        CheckpointError,
+        ClusterError,
+        ConfigError,
+        DataError,
+        ElasticError,
+        TaskError,
+    )
+    from elastic.events import Event
+    from elastic.result import Result
+    from elastic.step.clip import clip_grad_norm_
+    from elastic.task import Loss, Progress, Task
+    from elastic.trainer import ElasticTrainer
+
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "ClusterError",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "ElasticError",
+    "ElasticTrainer",
+    "Event",
+    "Loss",
+    "Progress",
+    "Result",
+    "Task",
+    "TaskError",
+    "clip_grad_norm_",
+]
+
+# Names load on first use, so that `elastic --help` and the coordinator never import torch.
+_HOMES = {
+    "callback": ["Callback"],
+    "config": ["Config"],
+    "errors": [
+        "CheckpointError",
+        "ClusterError",
+        "ConfigError",
+        "DataError",
+        "ElasticError",
+        "TaskError",
+    ],
+    "events": ["Event"],
+    "result": ["Result"],
+    "step.clip": ["clip_grad_norm_"],
+    "task": ["Loss", "Progress", "Task"],
+    "trainer": ["ElasticTrainer"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("data", "recipes"):
+        return import_module(f"elastic.{name}")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"elastic.{module}"), name)
+    raise AttributeError(f"module 'elastic' has no attribute {name!r}")

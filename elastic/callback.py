@@ -1,0 +1,26 @@
+"""The driver's hooks into a run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from elastic.events import Event
+    from elastic.trainer import ElasticTrainer
+
+
+class Callback:
+    """Called in the thread of `fit()`, in order, once for each step and event.
+
+    Steps repeat only after a `rollback` event. Training waits for callbacks only after an
+    evaluation, so `trainer.stop()` on such a record ends the run at exactly that step.
+    """
+
+    trainer: ElasticTrainer
+    """Set by `fit()` before the first call."""
+
+    def on_step(self, record: dict[str, Any]) -> None:
+        """`record` is a row of `result.history`."""
+
+    def on_event(self, event: Event) -> None:
+        """`event` is an item of `result.events`."""

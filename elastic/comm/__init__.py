@@ -1,0 +1,1 @@
+"""Process groups that can be aborted and rebuilt inside a living process."""

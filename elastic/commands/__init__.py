@@ -1,0 +1,1 @@
+"""One module for each group of subcommands. Heavy imports wait until a command runs."""

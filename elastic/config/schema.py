@@ -1,0 +1,163 @@
+"""Every setting, explained where it is declared. docs/config.md is generated from this file."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omegaconf import MISSING
+
+
+@dataclass
+class RunConfig:
+    """The run's identity. The same name and path again resumes from the newest checkpoint."""
+
+    name: str | None = None
+    """The run's folder under `storage_path`. By default a new one each time."""
+    storage_path: str = "./runs"
+    """A path that every node shares, or a URI that pyarrow opens (`s3://bucket/runs`)."""
+    seed: int = 0
+    """Decides the initial weights, the order of samples and every random draw."""
+    init_from: str | None = None
+    """A checkpoint, run folder or safetensors file whose weights a new run starts from."""
+
+
+@dataclass
+class TrainConfig:
+    """What a step is, and how many there are."""
+
+    steps: int | None = None
+    """Steps to train for, over as many epochs as that takes. Give this or `epochs`."""
+    epochs: int | None = None
+    """Passes over the dataset. Give this or `steps`."""
+    global_batch_size: int = MISSING
+    """Samples in one step, whatever the number of workers."""
+    micro_batch_size: int = MISSING
+    """Samples in one forward pass. A step's micro-batches are dealt out to the workers."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """`bf16` and `fp16` mean autocast; `fp16` adds loss scaling."""
+    clip_norm: float | None = None
+    """Clip the step's gradient to this global norm."""
+    clip_norm_type: float = 2.0
+    """The order of that norm, and of `grad_norm` in the history. `.inf` is the largest value."""
+    clip_value: float | None = None
+    """Then clamp each element of the gradient to this size."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state on the CPU, and step there."""
+    deterministic: bool = True
+    """Add gradients along a fixed tree, for equal bits on any number of workers."""
+    deterministic_kernels: bool | None = None
+    """Ask torch for deterministic kernels. By default the same as `deterministic`."""
+    compile: bool = False
+    """Run the model through `torch.compile`."""
+    shuffle: bool = True
+    """A new order each epoch. If false, samples come in index order."""
+    drop_last: bool = False
+    """Leave out an epoch's last batch if it is short."""
+    eval_every_steps: int | None = None
+    """Evaluate this often. A Task with an `eval_dataset` is always evaluated at the end."""
+    loader_workers: int = 0
+    """Processes for each worker that load micro-batches ahead."""
+    max_skipped_steps: int = 25
+    """Fail after this many skipped steps in a row, not counting a loss scale's way down to 1."""
+
+
+@dataclass
+class ScalingConfig:
+    """How many workers, and what each one needs."""
+
+    min_workers: int | None = None
+    """Below this the run saves and waits. By default one replica."""
+    max_workers: int | None = None
+    """What the run asks the cluster for. By default `min_workers`."""
+    spares: int = 0
+    """Warm workers, beyond `max_workers`, that step in at once."""
+    use_gpu: bool | Literal["auto"] = "auto"
+    """One GPU a worker. `auto`: if the cluster has any; say `true` if it starts from none."""
+    cpus_per_worker: float = 1.0
+    """CPUs that Ray reserves for a worker. Also torch's thread count, rounded down."""
+    resources_per_worker: dict[str, float] = field(default_factory=dict)
+    """Custom Ray resources that a worker needs."""
+    policy: Literal["max", "efficient"] = "max"
+    """`max` keeps `max_workers`. `efficient` gives back workers that add too little."""
+    min_efficiency: float = 0.5
+    """For `efficient`: the part of one worker's throughput that a further one must add."""
+
+
+@dataclass
+class MeshConfig:
+    """A replica of the model is `shard` x `tensor` workers."""
+
+    shard: int = 1
+    """Workers that split the parameters, gradients and optimizer state (FSDP2)."""
+    tensor: int = 1
+    """Workers that split single layers, by the plan in `Task.parallelize`."""
+
+    @property
+    def size(self) -> int:
+        return self.shard * self.tensor
+
+
+@dataclass
+class CheckpointConfig:
+    """When to save. There is always a final checkpoint."""
+
+    every_steps: int | None = None
+    """Save at every multiple of this step."""
+    every_s: float | None = 600.0
+    """Save when the newest checkpoint is this old."""
+    keep: int = 3
+    """How many of the newest checkpoints stay."""
+    exclude: list[str] = field(default_factory=list)
+    """Globs of keys to leave out: frozen weights that `Task.model` rebuilds."""
+
+
+@dataclass
+class FaultsConfig:
+    """When to give up on a worker, or on the run. Every other timeout derives from these."""
+
+    silence_timeout_s: float = 15.0
+    """Evict a worker that does not answer, or that its peers cannot reach, for this long."""
+    hang_timeout_s: float = 600.0
+    """Evict a worker that answers but spends this long on one micro-batch or update."""
+    startup_timeout_s: float = 900.0
+    """How long a worker may take to start, and the run may wait for `min_workers`."""
+    max_failures: int = 5
+    """Recoveries without a new highest step before the run fails. Drains do not count."""
+    audit_every_steps: int = 100
+    """Compare the replicas' state this often, as well as after each change of membership."""
+
+
+@dataclass
+class ControlConfig:
+    """The gRPC service behind `elastic status`, `scale`, `drain`, `checkpoint` and `stop`."""
+
+    enabled: bool = True
+    """Serve while the run lives."""
+    host: str = "127.0.0.1"
+    """The address to bind. Any but loopback needs `tls_cert` and `tls_key`."""
+    port: int = 0
+    """0 picks a free one."""
+    tls_cert: str | None = None
+    """Path of the server's PEM certificate."""
+    tls_key: str | None = None
+    """Path of its PEM private key."""
+
+
+@dataclass
+class Config:
+    task: dict[str, Any] = field(default_factory=dict)
+    """For the command line: `_target_`, the dotted path of a Task, and its arguments."""
+    run: RunConfig = field(default_factory=RunConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    scaling: ScalingConfig = field(default_factory=ScalingConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    faults: FaultsConfig = field(default_factory=FaultsConfig)
+    control: ControlConfig = field(default_factory=ControlConfig)
+
+    @property
+    def min_workers(self) -> int:
+        return self.scaling.min_workers or self.mesh.size
+
+    @property
+    def max_workers(self) -> int:
+        return self.scaling.max_workers or self.min_workers

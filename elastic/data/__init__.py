@@ -1,0 +1,1 @@
+"""The order of samples, their loading, and table readers."""

@@ -1,0 +1,25 @@
+"""The errors that users see. Each says what was wrong, where, and what to do about it."""
+
+
+class ElasticError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class ConfigError(ElasticError):
+    """A setting is wrong, or does not fit the run that it would resume."""
+
+
+class TaskError(ElasticError):
+    """The Task raised (the message holds its traceback), or broke its contract."""
+
+
+class DataError(TaskError):
+    """A data file cannot be read, or could be read in more than one way."""
+
+
+class ClusterError(ElasticError):
+    """The cluster cannot carry the run: too few resources, or too many failures."""
+
+
+class CheckpointError(ElasticError):
+    """The run's storage cannot be read or written."""

@@ -1,0 +1,45 @@
+"""What happened in a run."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal[
+    "start",  # fit() began with a new run
+    "resume",  # fit() began from a checkpoint
+    "waiting",  # too few workers to train; the message says what is awaited
+    "join",  # `worker` became a member
+    "leave",  # `worker` left at a step boundary, or lost its replica
+    "death",  # `worker` died
+    "eviction",  # `worker` was ended: silent, hung, cut off, or unlike the others
+    "regroup",  # a new generation of `workers` workers began
+    "stall",  # a change of membership cost `seconds`, ending at `time`
+    "rollback",  # no whole replica was left; steps after `step` repeat
+    "scale",  # the run now aims at `workers` workers
+    "drain",  # `worker` or `node` was asked to leave
+    "rebalance",  # micro-batches moved from slow workers to fast ones
+    "drift",  # a replica differed from the majority and was healed
+    "checkpoint",  # the checkpoint of `step` is whole
+    "coordinator",  # the coordinator was replaced
+    "warning",
+    "stop",  # fit() ended early, on request
+    "finish",  # fit() ended after the last step
+    "failure",  # fit() ended with an error
+]
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    step: int
+    """The last finished step."""
+    time: float
+    """Unix seconds."""
+    message: str
+    worker: int | None = None
+    node: str | None = None
+    workers: int | None = None
+    seconds: float | None = None
+
+    def __getitem__(self, field: str) -> Any:
+        """Events read like history rows too: `event["kind"]`."""
+        return vars(self)[field]

@@ -1,0 +1,1 @@
+"""Who trains: pure decisions, with no Ray, torch or clock inside."""

@@ -1,0 +1,1 @@
+"""Ready Tasks, built on the public interface alone."""

@@ -1,0 +1,1 @@
+"""What a run shows: history, events, progress, the HTML report."""

@@ -1,0 +1,1 @@
+"""Snapshots of the training state: between peers, and as checkpoints."""

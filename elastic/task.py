@@ -1,0 +1,110 @@
+"""What a user writes: a Task, and the Loss that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from elastic.errors import TaskError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A micro-batch's loss, with what else `Task.loss` has to say about it."""
+
+    value: torch.Tensor
+    """A scalar: the mean over `weight` items."""
+    weight: float | torch.Tensor | None = None
+    """How many items the mean is over (tokens, say). By default, the number of samples."""
+    metrics: Mapping[str, Any] | None = None
+    """Scalars for the history, averaged with the same weights."""
+    outputs: Mapping[str, Any] | None = None
+    """Tensors or lists for `Task.eval_metrics`, joined along their first dimension."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where the run stands."""
+
+    step: int
+    """The step under way or under evaluation, from 1, as in the history. 0 before the first."""
+    epoch: int
+    """That step's epoch, from 0."""
+    total_steps: int
+    training: bool
+    """False during evaluation."""
+
+
+class Task:
+    """A model, its optimizer, its data and its loss.
+
+    A Task is pickled to every worker. Nothing on `self` is saved: state belongs in the model.
+    Every method runs under a seed that does not depend on the worker.
+    """
+
+    def model(self) -> nn.Module:
+        raise NotImplementedError
+
+    def optimizer(self, model: Any) -> Optimizer | Sequence[Optimizer]:
+        raise NotImplementedError
+
+    def dataset(self) -> Any:
+        """Anything with `__len__` and `__getitem__`."""
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
+        """The mean loss of one micro-batch."""
+        raise NotImplementedError
+
+    def setup(self, device: torch.device) -> None:
+        """Runs first, once on each worker: load a tokenizer or a frozen teacher."""
+
+    def scheduler(self, optimizer: Any) -> Any:
+        """A scheduler for this optimizer, or None. It steps once for each update."""
+        return None
+
+    def collate(self, samples: list[Any]) -> Any:
+        from torch.utils.data import default_collate
+
+        return default_collate(samples)
+
+    def after_update(self, model: Any) -> None:
+        """Runs on every worker after each update, without gradients: EMA into a submodule."""
+
+    def eval_dataset(self) -> Any:
+        """Scored with `loss`, in eval mode, without gradients. None for no evaluation."""
+        return None
+
+    def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
+        """Metrics of all `Loss.outputs` of an evaluation, joined in dataset order."""
+        return {}
+
+    def parallelize(self, model: Any, mesh: DeviceMesh) -> nn.Module:
+        """Only on a mesh, whose dims are "shard" and "tensor". Returns the model."""
+        return model
+
+    @property
+    def progress(self) -> Progress:
+        try:
+            return self.__dict__["_elastic_progress"]
+        except KeyError:
+            raise TaskError(
+                "self.progress is known on a worker from optimizer() on, once the length of the "
+                "dataset is. Read it there, or in scheduler(), loss() or after_update()."
+            ) from None
+
+
+def set_progress(task: Task, progress: Progress) -> None:
+    # Through __dict__, so that a frozen dataclass can be a Task.
+    task.__dict__["_elastic_progress"] = progress
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
