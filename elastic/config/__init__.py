@@ -1,5 +1,6 @@
 """The settings of a run."""
 
+from elastic.config.dump import dump_config
 from elastic.config.load import ConfigSource, load_config
 from elastic.config.schema import (
     CheckpointConfig,
@@ -11,6 +12,7 @@ from elastic.config.schema import (
     ScalingConfig,
     TrainConfig,
 )
+from elastic.config.secrets import is_secret
 
 __all__ = [
     "CheckpointConfig",
@@ -22,5 +24,7 @@ __all__ = [
     "RunConfig",
     "ScalingConfig",
     "TrainConfig",
+    "dump_config",
+    "is_secret",
     "load_config",
 ]
