@@ -1,1 +1,29 @@
 """Ready Tasks, built on the public interface alone."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from elastic.recipes.causal_lm import CausalLM
+    from elastic.recipes.text_gpt import TextGPT
+
+__all__ = [
+    "CausalLM",
+    "TextGPT",
+]
+
+# A recipe loads on first use, so that it costs the others nothing.
+_HOMES = {
+    "CausalLM": "causal_lm",
+    "TextGPT": "text_gpt",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'elastic.recipes' has no attribute {name!r}")
+    return getattr(import_module(f"elastic.recipes.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

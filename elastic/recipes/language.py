@@ -1,0 +1,59 @@
+"""What the two language-model recipes share: argument checks, the split, AdamW, the schedule."""
+
+import math
+
+from torch import nn
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from elastic import ConfigError
+
+
+def check_counts(task: object, *names: str) -> None:
+    for name in names:
+        value = getattr(task, name)
+        if type(value) is not int or value < 1:
+            raise _wrong(task, name, "a whole number, 1 or more")
+
+
+def check_numbers(task: object, *names: str, below: float = math.inf) -> None:
+    for name in names:
+        value = getattr(task, name)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
+            limit = f" and below {below:g}" if below < math.inf else ""
+            raise _wrong(task, name, f"a number, 0 or more{limit}")
+
+
+def _wrong(task: object, name: str, wanted: str) -> ConfigError:
+    return ConfigError(f"{type(task).__name__}: {name} is {getattr(task, name)!r}. Give {wanted}.")
+
+
+def split(samples: int, fraction: float, most: int) -> tuple[range, range]:
+    """The samples to train on, and the tail that is held out: at least one, if any is asked for."""
+    held_out = min(math.ceil(samples * fraction), most, samples - 1)
+    return range(samples - held_out), range(samples - held_out, samples)
+
+
+def adamw(model: nn.Module, lr: float, weight_decay: float) -> AdamW:
+    """Decays matrices, but no biases or norm gains."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+    ]
+    # torch's foreach kernels refuse a list that mixes meshes, as tensor parallelism leaves it.
+    mixed = len({getattr(parameter, "device_mesh", None) for parameter in trained}) > 1
+    return AdamW(groups, lr=lr, foreach=False if mixed else None)
+
+
+def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup: float) -> LambdaLR:
+    """Rises in a line over the first `warmup` of the run, then falls along a cosine to a tenth."""
+    rising = math.ceil(total_steps * warmup)
+
+    def factor(updates: int) -> float:
+        if updates < rising:
+            return (updates + 1) / rising
+        done = min(1.0, (updates - rising) / max(1, total_steps - 1 - rising))
+        return 0.55 + 0.45 * math.cos(math.pi * done)
+
+    return LambdaLR(optimizer, factor)
