@@ -1,0 +1,36 @@
+"""`elastic train`: run the Task that a config names."""
+
+from argparse import Namespace
+from typing import Any
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "train",
+        help="train the Task that a config names",
+        description="Train the Task that a config names. The same run.name again resumes.",
+    )
+    parser.add_argument("config", metavar="CONFIG.yaml", help="its `task` section names the Task")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="for example train.steps=500"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: Namespace) -> int:
+    from elastic.commands.target import build_task
+    from elastic.config import load_config
+
+    config = load_config(args.config, args.overrides)
+    task = build_task(config.task)
+
+    from elastic.report.progress import ProgressDisplay
+    from elastic.report.text import printable
+    from elastic.storage import Folder
+    from elastic.trainer import ElasticTrainer
+
+    with ProgressDisplay() as display:
+        result = ElasticTrainer(task, config, callbacks=[display]).fit()
+    print(f"Run:    {printable(str(result.path))}")
+    print(f"Report: {printable(str(Folder.at(result.path) / 'report.html'))}")
+    return 0
