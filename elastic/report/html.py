@@ -1,0 +1,171 @@
+"""report.html: a run on one page, with no scripts and nothing to fetch."""
+
+import time
+from collections import Counter
+from importlib import resources
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import yaml
+
+from elastic.events import Event
+from elastic.report import charts
+from elastic.report.charts import text
+from elastic.report.history import COLUMNS, read_events, read_history
+from elastic.report.text import count, duration, number
+from elastic.report.timeline import Timeline
+from elastic.run.lease import LAPSE_S, read_run
+from elastic.storage import Folder, without_credentials
+
+_MOST_EVENTS = 1000
+_MOST_METRICS = 24
+_STATES = {"finish": "finished", "stop": "stopped", "failure": "failed"}
+_USES = {
+    "steps": "steps and evaluations",
+    "start-up": "start-up",
+    "stalls": "stalls",
+    "waiting": "waiting for workers",
+    "repeated": "steps that were repeated",
+    "finishing": "last evaluation and save",
+}
+
+
+def write_report(run: Folder) -> str:
+    """Write `report.html` into the run's folder, and return its location."""
+    run.write("report.html", render(run).encode())
+    return str(run / "report.html")
+
+
+def render(run: Folder) -> str:
+    history, events = read_history(run), read_events(run)
+    config = run.read("config.yaml").decode(errors="replace") if run.exists("config.yaml") else ""
+    timeline = Timeline(events, _column(history, "step"), _column(history, "time"))
+    state, error = _state(run, events)
+    batch_size = _batch_size(config)
+    marks = {"join": "join", "death": "death or eviction", "leave": "leave", "stalls": "stall"}
+    body = [
+        f'<h1>{text(run.name)} <span class="state {state}">{state}</span></h1>',
+        f'<pre class="error">{_lines(error)}</pre>' if error else "",
+        _figures(history, events, timeline),
+        f'<div class="pair">{_curve(history, "loss")}{_curve(history, "grad_norm")}</div>',
+        _card("Workers", charts.workers(timeline, events), _legend(marks)),
+        _card(
+            "Samples a second" if batch_size else "Steps a second",
+            charts.throughput(timeline, batch_size or 1),
+        ),
+        _card("Where the wall time went", _wall_time(timeline)),
+        f'<div class="pair">{"".join(_curve(history, name) for name in _metrics(history))}</div>',
+        _card("Events", _event_table(events, timeline)),
+        _card("Config", f"<pre>{_lines(config)}</pre>") if config else "",
+    ]
+    style = resources.files("elastic.report").joinpath("report.css").read_text()
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>{text(run.name)}</title><style>{style}</style></head>"
+        f"<body>{''.join(body)}</body></html>\n"
+    )
+
+
+def _state(run: Folder, events: list[Event]) -> tuple[str, str]:
+    """The events come first: `fit()` writes the report before it gives up its lease."""
+    last = next((e for e in reversed(events) if e.kind in (*_STATES, "start", "resume")), None)
+    if last and last.kind in _STATES:
+        return _STATES[last.kind], last.message if last.kind == "failure" else ""
+    info = read_run(run) or {}
+    if info.get("state") in _STATES.values():
+        return info["state"], info.get("error", "")
+    return "running" if time.time() - info.get("heartbeat", 0) < LAPSE_S else "crashed", ""
+
+
+def _batch_size(config: str) -> int | None:
+    try:
+        return int(yaml.safe_load(config)["train"]["global_batch_size"])
+    except (yaml.YAMLError, KeyError, TypeError, ValueError):
+        return None
+
+
+def _column(history: pa.Table, name: str) -> np.ndarray:
+    """As floats, NaN where there is no value."""
+    if name not in history.column_names:
+        return np.full(len(history), np.nan)
+    return history[name].cast(pa.float64()).to_numpy()
+
+
+def _last(history: pa.Table, name: str) -> str | None:
+    values = history[name].drop_null() if name in history.column_names else []
+    return number(values[-1].as_py()) if len(values) else None
+
+
+def _figures(history: pa.Table, events: list[Event], timeline: Timeline) -> str:
+    kinds, seconds = Counter(event.kind for event in events), timeline.wall_time()
+    figures: dict[str, Any] = {
+        "steps": f"{len(history):,}",
+        "last loss": _last(history, "loss"),
+        "last eval_loss": _last(history, "eval_loss"),
+        "wall time": duration(timeline.total_s),
+        "workers lost": kinds["death"] + kinds["eviction"],
+        "in stalls": duration(seconds["stalls"]),
+        "rollbacks": kinds["rollback"],
+        "resumes": kinds["resume"] or None,
+        "steps skipped": int(np.nansum(_column(history, "skipped"))) or None,
+    }
+    cells = [f"<div><b>{v}</b>{name}</div>" for name, v in figures.items() if v is not None]
+    return f'<div class="figures">{"".join(cells)}</div>'
+
+
+def _metrics(history: pa.Table) -> list[str]:
+    """The other curves. A metric and its `eval_` twin share one."""
+    names = [name.removeprefix("eval_") for name in history.column_names if name not in COLUMNS]
+    return [name for name in dict.fromkeys(["lr", *names]) if name != "loss"][:_MOST_METRICS]
+
+
+def _curve(history: pa.Table, name: str) -> str:
+    title = {"loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}.get(name, name)
+    steps, values, evaluated = (_column(history, n) for n in ("step", name, f"eval_{name}"))
+    notes = _legend({"evaluation": "evaluation"}) if np.isfinite(evaluated).any() else ""
+    if name in COLUMNS and (bad := int((~np.isfinite(values)).sum())):
+        notes += f'<span class="legend">not finite at {count(bad, "step")}</span>'
+    return _card(f"{title} by step", charts.curve(title, steps, values, evaluated), notes)
+
+
+def _wall_time(timeline: Timeline) -> str:
+    if not timeline.total_s:
+        return '<p class="empty">Nothing has run yet.</p>'
+    seconds = timeline.wall_time()
+    shares = {use: seconds[use] / timeline.total_s for use in _USES if seconds[use]}
+    bar = "".join(
+        f'<i class="{use}" style="width:{share:.3%}"></i>' for use, share in shares.items()
+    )
+    names = {use: f"{_USES[use]} {duration(seconds[use])} ({shares[use]:.1%})" for use in shares}
+    return f'<div class="stack">{bar}</div>{_legend(names)}'
+
+
+def _event_table(events: list[Event], timeline: Timeline) -> str:
+    rows = [
+        f"<tr><td>{duration(float(timeline.at(event.time)))}</td><td>{text(event.step)}</td>"
+        f"<td>{text(event.kind)}</td><td>{_lines(event.message)}</td></tr>"
+        for event in events[-_MOST_EVENTS:]
+    ]
+    cut = f"<p>The last {len(rows):,} of {len(events):,}. events.jsonl holds them all.</p>"
+    return (
+        f'{cut if len(rows) < len(events) else ""}<div class="scroll"><table>'
+        f"<tr><th>time</th><th>step</th><th>kind</th><th>message</th></tr>{''.join(rows)}"
+        "</table></div>"
+    )
+
+
+def _card(title: str, content: str, notes: str = "") -> str:
+    return f"<section><header><h2>{text(title)}</h2>{notes}</header>{content}</section>"
+
+
+def _legend(names: dict[str, str]) -> str:
+    keys = [f'<span><i class="{style}"></i>{name}</span>' for style, name in names.items()]
+    return f'<span class="legend">{"".join(keys)}</span>'
+
+
+def _lines(words: str) -> str:
+    return "\n".join(map(text, without_credentials(words).splitlines()))
