@@ -1,0 +1,1 @@
+"""Table files, converted once on each node and then memory-mapped."""
