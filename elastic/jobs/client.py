@@ -1,0 +1,137 @@
+"""Ray's Jobs API, with deadlines and with errors that say what to do."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import aiohttp
+import requests
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+
+from elastic.errors import ClusterError, ConfigError
+from elastic.jobs.plan import Job
+from elastic.storage import without_credentials
+
+DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+ANSWER_S = 15.0
+UPLOAD_S = 600.0
+OUTAGE_S = 60.0  # how long a followed job's cluster may be out of reach
+
+
+def jobs_address(given: str | None) -> str:
+    """The dashboard's URL. Unlike in Ray's own client, an argument beats the environment."""
+    inherited = [os.environ.get(name, "") for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")]
+    address = given or next((a for a in inherited if a.startswith("http")), DEFAULT_ADDRESS)
+    address = address if "://" in address else f"http://{address}"
+    if without_credentials(address) != address:
+        raise ConfigError("--address must hold no password. Ray's token is in ~/.ray/auth_token.")
+    with contextlib.suppress(ValueError):
+        url = urlsplit(address)
+        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and given != "auto":
+            return address.rstrip("/")
+    raise ConfigError(
+        f"--address {given or address} is not the URL of a Ray dashboard, like {DEFAULT_ADDRESS}."
+    )
+
+
+class _Client(JobSubmissionClient):
+    def _do_request(self, method: str, endpoint: str, **more: Any) -> requests.Response:
+        # Ray sets no timeout, and has no public way to.
+        more["timeout"] = ANSWER_S if method == "GET" else UPLOAD_S
+        return super()._do_request(method, endpoint, **more)
+
+
+class Jobs:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.WARNING)
+        with self._explained(), patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
+            self._client = _Client(address)
+            # The version, which is all that Ray has asked for so far, may need no token.
+            with contextlib.suppress(RuntimeError):
+                self._client.get_job_info("none")
+
+    def submit(self, job: Job) -> str:
+        """Returns the job's id. Ray never takes an id twice, so it is more than the run's name."""
+        job_id = f"{re.sub(r'[^A-Za-z0-9_-]', '_', job.name)[:64]}-{secrets.token_hex(3)}"
+        with self._explained():
+            return self._client.submit_job(
+                entrypoint=job.entrypoint,
+                runtime_env=job.runtime_env,
+                submission_id=job_id,
+                metadata={"run": job.name},
+            )
+
+    def follow(self, job_id: str, write: Callable[[str], object]) -> JobDetails:
+        """Pass the job's log to `write` until the job ends, picking up after a lost connection."""
+        shown, heard_at = 0, time.monotonic()
+
+        async def tail() -> None:
+            nonlocal shown
+            position = 0  # each connection starts from the top
+            async for text in self._client.tail_job_logs(job_id):
+                write(text[max(0, shown - position) :])
+                position += len(text)
+                shown = max(shown, position)
+
+        async def attend() -> JobDetails:
+            nonlocal heard_at
+            tailing = asyncio.create_task(tail())
+            while True:
+                # A dead connection looks like a quiet job, so ask as well.
+                await asyncio.wait([tailing], timeout=ANSWER_S)
+                over = tailing.done()
+                details = await asyncio.to_thread(self._client.get_job_info, job_id)
+                if over:
+                    tailing.result()
+                heard_at = time.monotonic()
+                if over:
+                    return details
+
+        while True:
+            try:
+                details = asyncio.run(attend())
+                if details.status.is_terminal():
+                    return details
+            except BrokenPipeError:
+                raise
+            except (OSError, RuntimeError, aiohttp.ClientError) as error:
+                if time.monotonic() - heard_at > OUTAGE_S:
+                    raise ClusterError(
+                        f"Lost {self.address} ({type(error).__name__}). The job may still run: "
+                        f"`ray job logs --follow --address {self.address} {job_id}` follows it."
+                    ) from None
+            time.sleep(min(1.0, OUTAGE_S))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError as error:
+            raise ClusterError(f"Cannot sign in to {self.address}. {error}") from None
+        except (ConnectionError, requests.RequestException) as error:
+            raise ClusterError(
+                f"No Ray dashboard answers at {self.address} ({type(error).__name__}). Give "
+                "--address the dashboard's URL (port 8265, not 6379). To reach a remote head, "
+                "forward that port: `ray dashboard CLUSTER.yaml`, or `kubectl port-forward`."
+            ) from None
+        except (OSError, RuntimeError, ValueError, TypeError, KeyError) as error:
+            raise ClusterError(f"Cannot submit to {self.address}: {error}") from None
+
+
+def exit_code(details: JobDetails) -> int:
+    """The driver's own, as a shell reports it; 1 if it was stopped or never started."""
+    if details.status == JobStatus.SUCCEEDED:
+        return 0
+    code = details.driver_exit_code or 1
+    return code if code > 0 else 128 - code

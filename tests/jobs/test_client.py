@@ -1,0 +1,82 @@
+import socket
+from types import SimpleNamespace
+
+import pytest
+from ray.job_submission import JobStatus
+
+from elastic.errors import ClusterError, ConfigError
+from elastic.jobs import client
+from elastic.jobs.client import DEFAULT_ADDRESS, Jobs, exit_code, jobs_address
+
+
+def test_an_argument_beats_the_environment(monkeypatch):
+    monkeypatch.delenv("RAY_API_SERVER_ADDRESS", raising=False)
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:6379")
+    assert jobs_address(None) == DEFAULT_ADDRESS
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:1/")
+    assert jobs_address(None) == "http://127.0.0.1:1"
+    assert jobs_address("127.0.0.1:2") == "http://127.0.0.1:2"
+
+
+@pytest.mark.parametrize("address", ["auto", "ray://head", "http://", "head:x", "http://a:b@head"])
+def test_what_is_not_a_dashboards_url(address):
+    with pytest.raises(ConfigError, match="--address"):
+        jobs_address(address)
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["closed", "silent"])
+def test_an_address_that_does_not_answer(monkeypatch, listens):
+    monkeypatch.setattr(client, "ANSWER_S", 0.2)
+    # Else Ray would miss the token before it tries the address.
+    headers = "ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled"
+    monkeypatch.setattr(headers, lambda given: {})
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if listens:
+            port.listen()
+        with pytest.raises(ClusterError, match="No Ray dashboard answers"):
+            Jobs(f"http://127.0.0.1:{port.getsockname()[1]}")
+
+
+class Flaky:
+    """Ray's client, for a job whose log connection breaks."""
+
+    def __init__(self, connections):
+        self.connections = connections
+
+    async def tail_job_logs(self, job_id):
+        for text in self.connections.pop(0) if self.connections else [None]:
+            if text is None:
+                raise RuntimeError("WebSocket connection closed unexpectedly")
+            yield text
+
+    def get_job_info(self, job_id):
+        status = JobStatus.RUNNING if self.connections else JobStatus.SUCCEEDED
+        return SimpleNamespace(status=status)
+
+
+def following(monkeypatch, connections):
+    monkeypatch.setattr(client, "_Client", lambda address: Flaky(connections))
+    monkeypatch.setattr(client.time, "sleep", lambda seconds: None)
+    return Jobs(DEFAULT_ADDRESS)
+
+
+def test_the_log_is_shown_once_across_lost_connections(monkeypatch):
+    log = []
+    jobs = following(monkeypatch, [["a\n", "b\n", None], ["a\n"], ["a\nb\nc\n", "d\n"]])
+    assert jobs.follow("job", log.append).status == JobStatus.SUCCEEDED
+    assert "".join(log) == "a\nb\nc\nd\n"
+
+
+def test_a_lasting_outage_ends_the_following(monkeypatch):
+    monkeypatch.setattr(client, "OUTAGE_S", 0.05)
+    with pytest.raises(ClusterError, match="may still run"):
+        following(monkeypatch, []).follow("job", print)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "expected"),
+    [("SUCCEEDED", 0, 0), ("FAILED", 2, 2), ("FAILED", -9, 137), ("STOPPED", None, 1)],
+)
+def test_exit_codes(status, code, expected):
+    assert exit_code(SimpleNamespace(status=JobStatus(status), driver_exit_code=code)) == expected
