@@ -1,0 +1,43 @@
+"""A run's figures as Ray metrics, which the cluster's Prometheus scrapes as `ray_elastic_*`."""
+
+from ray.util.metrics import Gauge
+
+from elastic.status import RunStatus
+
+_MEANINGS = {
+    "step": "The last finished step.",
+    "total_steps": "The step at which the run ends.",
+    "loss": "The training loss of the last finished step.",
+    "samples_per_second": "Throughput over the last few seconds.",
+    "workers": "Workers that are members of the run.",
+    "target_workers": "Workers that the run aims at.",
+    "generation": "The number of the present membership.",
+    "stall_seconds": "Time lost to changes of membership since the driver started.",
+    "goodput": "The share of wall time spent in steps that counted.",
+}
+
+
+class RunMetrics:
+    """Make one in the driver, once Ray is connected."""
+
+    def __init__(self, run_name: str) -> None:
+        self._tags = {"run": run_name}
+        self._gauges = {
+            name: Gauge(f"elastic_{name}", meaning, tag_keys=("run",))
+            for name, meaning in _MEANINGS.items()
+        }
+
+    def update(self, status: RunStatus) -> None:
+        values = {
+            "step": status.step,
+            "total_steps": status.total_steps,
+            "loss": status.loss,  # a Gauge ignores None
+            "samples_per_second": status.samples_per_s,
+            "workers": sum(w.state in ("training", "leaving") for w in status.workers),
+            "target_workers": status.target_workers,
+            "generation": status.generation,
+            "stall_seconds": status.stall_s,
+            "goodput": status.goodput,
+        }
+        for name, value in values.items():
+            self._gauges[name].set(value, self._tags)
