@@ -9,11 +9,11 @@ from torch.optim.lr_scheduler import LambdaLR
 from elastic import ConfigError
 
 
-def check_counts(task: object, *names: str) -> None:
+def check_counts(task: object, *names: str, least: int = 1) -> None:
     for name in names:
         value = getattr(task, name)
-        if type(value) is not int or value < 1:
-            raise _wrong(task, name, "a whole number, 1 or more")
+        if type(value) is not int or value < least:
+            raise _wrong(task, name, f"a whole number, {least} or more")
 
 
 def check_numbers(task: object, *names: str, below: float = math.inf) -> None:

@@ -4,7 +4,7 @@ import bisect
 import codecs
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -12,13 +12,13 @@ import torch
 from elastic import DataError
 
 
-def text_files(path: str) -> list[Path]:
+def text_files(path: str, also: Callable[[Path], object] = lambda file: False) -> list[Path]:
     """A file, or a folder's text files in name order, without hidden files and run folders."""
     root = Path(path)
     try:
         if root.is_dir():
-            files = [file for file in _walk(root) if _is_text(file)]
-        elif _is_text(root):
+            files = [file for file in _walk(root) if _is_text(file) or also(file)]
+        elif _is_text(root) or also(root):
             files = [root]
         else:
             raise DataError(f"{path} is not plain text. If it is compressed, unpack it first.")

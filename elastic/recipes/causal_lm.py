@@ -1,0 +1,151 @@
+"""Fine-tuning of a Hugging Face causal language model."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from elastic import CheckpointError, ConfigError, DataError, Loss, Task, TaskError
+from elastic.recipes import language
+from elastic.recipes.tokens import TokenSamples, tokenized
+
+_IGNORED = -100
+
+
+class CausalLM(Task):
+    """`model` is a name on the Hub, or a folder. `path` holds text files or JSON Lines."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        path: str | os.PathLike[str],
+        *,
+        text_field: str = "text",
+        context: int = 512,
+        lr: float = 5e-5,
+        weight_decay: float = 0.0,
+        warmup: float = 0.05,
+        dropout: float | None = None,
+        activation_checkpointing: bool = False,
+        eval_fraction: float = 0.05,
+        max_eval_samples: int = 512,
+    ) -> None:
+        if find_spec("transformers") is None:
+            raise ConfigError(
+                "CausalLM needs transformers. Install elastic-trainer with its `hf` extra."
+            )
+        for name, value in {"model": model, "path": path, "text_field": text_field}.items():
+            if not value or not isinstance(value, str | os.PathLike):
+                raise ConfigError(f"CausalLM: {name} is {value!r}. Give it as text.")
+        # Absolute, since workers need not share this process's current folder.
+        model, path = os.path.expanduser(model), os.path.expanduser(path)
+        self.base = os.path.abspath(model) if os.path.isdir(model) else model
+        self.path = path if "://" in path else os.path.abspath(path)
+        self.text_field = text_field
+        self.context = context
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.warmup = warmup
+        self.dropout = dropout
+        self.activation_checkpointing = activation_checkpointing
+        self.eval_fraction = eval_fraction
+        self.max_eval_samples = max_eval_samples
+        language.check_counts(self, "context", least=2)
+        language.check_counts(self, "max_eval_samples")
+        language.check_numbers(self, "lr", "weight_decay")
+        language.check_numbers(self, "warmup", "eval_fraction", below=1)
+        if dropout is not None:
+            language.check_numbers(self, "dropout", below=1)
+
+    def setup(self, device: torch.device) -> None:
+        longest = getattr(_load("AutoConfig", self.base), "max_position_embeddings", None)
+        if longest and self.context > longest:
+            raise ConfigError(
+                f"CausalLM: context is {self.context}, and {self.base} takes at most {longest} "
+                "tokens. Lower context."
+            )
+        tokenizer = _load("AutoTokenizer", self.base)
+        self._tokens = tokenized(self.path, self.text_field, tokenizer, self.context)
+        if len(self._tokens) < (2 if self.eval_fraction else 1):
+            raise DataError(
+                f"{self.path} gives {len(self._tokens)} samples: too few to train on and to hold "
+                "one out. Add text, lower `context`, or set `eval_fraction` to 0."
+            )
+        self._rows = language.split(len(self._tokens), self.eval_fraction, self.max_eval_samples)
+
+    def model(self) -> Any:
+        config = _load("AutoConfig", self.base)
+        if self.dropout is not None:
+            for name, value in config.to_dict().items():
+                if re.search("dropout|pdrop", name) and type(value) in (int, float):
+                    setattr(config, name, float(self.dropout))
+        # fp32 weights whatever the file holds: train.precision decides how they are computed with.
+        model = _load("AutoModelForCausalLM", self.base, config=config, dtype=torch.float32)
+        if self.activation_checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        return model
+
+    def optimizer(self, model: Any) -> Optimizer:
+        return language.adamw(model, self.lr, self.weight_decay)
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        return language.warmup_cosine(optimizer, self.progress.total_steps, self.warmup)
+
+    def dataset(self) -> TokenSamples:
+        return TokenSamples(self._tokens, self._rows[0])
+
+    def eval_dataset(self) -> TokenSamples | None:
+        return TokenSamples(self._tokens, self._rows[1]) if self.eval_fraction else None
+
+    def collate(self, samples: list[torch.Tensor]) -> torch.Tensor:
+        return pad_sequence(samples, batch_first=True, padding_value=_IGNORED)
+
+    def loss(self, model: Any, batch: torch.Tensor) -> Loss:
+        inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
+        mask = (inputs != _IGNORED).long()
+        logits = model(input_ids=inputs * mask, attention_mask=mask, use_cache=False).logits
+        value = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=_IGNORED)
+        tokens = (targets != _IGNORED).sum()
+        return Loss(value, tokens, outputs={"loss": value.detach()[None], "tokens": tokens[None]})
+
+    def eval_metrics(self, outputs: dict[str, Any]) -> dict[str, float]:
+        mean = float((outputs["loss"].double() * outputs["tokens"]).sum() / outputs["tokens"].sum())
+        return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
+
+
+def save_pretrained(base: str, weights: Mapping[str, torch.Tensor], folder: str) -> None:
+    """Write `base` with these weights, and its tokenizer, for `from_pretrained` to load."""
+    model = _load("AutoModelForCausalLM", base, dtype=torch.float32)
+    try:
+        # Keys that checkpoint.exclude left out keep the base's values.
+        unknown = model.load_state_dict(weights, strict=False).unexpected_keys
+    except RuntimeError as error:
+        unknown = str(error).splitlines()[1:]
+    if unknown:
+        raise CheckpointError(
+            f"The run's weights do not fit {base} ({unknown[0].strip()}). "
+            "Give the model that the run started from with --base."
+        )
+    model.save_pretrained(folder)
+    _load("AutoTokenizer", base).save_pretrained(folder)
+
+
+def _load(kind: str, base: str, **options: Any) -> Any:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, kind).from_pretrained(base, **options)
+    except (OSError, ValueError) as error:
+        raise TaskError(
+            f"Cannot load {base}: {str(error).splitlines()[0]}\nGive the name of a causal language "
+            "model on the Hugging Face Hub, or a folder that `save_pretrained` wrote."
+        ) from None

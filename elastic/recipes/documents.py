@@ -1,0 +1,60 @@
+"""The documents under a path: each text file is one, and so is each row of a table."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import elastic.data
+from elastic import DataError
+from elastic.recipes.text_files import text_files
+
+PIECE = 1 << 16
+_TABLE = re.compile(r"\.(jsonl|ndjson|json|parquet|arrow|csv|tsv)(\.(gz|bz2|zst|lz4))?$", re.I)
+_LAST_WORD = re.compile(r"\s\S*\s*\Z")
+
+
+def pieces(path: str, field: str) -> Iterator[tuple[str, bool]]:
+    """(text, whether it ends its document). Long files come in pieces, to keep memory flat."""
+    if "://" in path or (not os.path.exists(path) and re.search(r"[*?\[]", path)):
+        yield from _rows(path, field)
+        return
+    for file in text_files(path, also=lambda file: _TABLE.search(file.name)):
+        yield from _rows(str(file), field) if _TABLE.search(file.name) else _text(file)
+
+
+def _rows(path: str, field: str) -> Iterator[tuple[str, bool]]:
+    table = elastic.data.read_table(path, columns=[field])
+    for start in range(0, len(table), 256):
+        rows = table.__getitems__(list(range(start, min(start + 256, len(table)))))
+        for number, row in enumerate(rows, start + 1):
+            (text,) = row.values()
+            if text is not None and not isinstance(text, str):
+                raise DataError(
+                    f"{path}, row {number}: {field!r} holds a {type(text).__name__}, not text. "
+                    "Set `text_field` to the field that holds each document as one string."
+                )
+            if text:
+                yield text, True
+
+
+def _text(file: Path) -> Iterator[tuple[str, bool]]:
+    with file.open("rb") as raw:
+        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding, line, rest = "utf-16" if wide else "utf-8-sig", 1, ""
+    # Bytes that do not decode become lone surrogates, so that their line can be named.
+    with file.open(encoding=encoding, errors="replace" if wide else "surrogateescape") as stream:
+        while block := stream.read(PIECE):
+            if bad := re.search(r"[\udc80-\udcff]", block):
+                line += block.count("\n", 0, bad.start())
+                raise DataError(f"{file}, line {line}: this is not UTF-8. Save the file as UTF-8.")
+            line += block.count("\n")
+            rest += block
+            # Cut where a word ends, since tokenizers join spaces to the word that follows.
+            last = _LAST_WORD.search(rest, max(0, len(rest) - 256))
+            cut = len(rest[: last.start()].rstrip()) if last else 0
+            if len(block) == PIECE:
+                yield rest[: cut or len(rest)], False
+                rest = rest[cut or len(rest) :]
+    yield rest, True

@@ -1,0 +1,73 @@
+import gzip
+import json
+from pydoc_data.topics import topics
+
+import pytest
+
+from elastic import DataError
+from elastic.recipes import documents, tokens
+from elastic.recipes.tokens import tokenized
+
+TEXT = "".join(topics.values())[:6000] + " naïve"
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch, tmp_path):
+    monkeypatch.setattr(documents, "PIECE", 300)
+    monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / ".cache"))
+
+
+@pytest.mark.parametrize("context", [2, 17, 1000])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
+def test_each_token_of_a_file_is_predicted_once(tmp_path, tokenizer, context, encoding, newline):
+    (tmp_path / "book.txt").write_text(TEXT, encoding, newline=newline)
+    samples = tokenized(str(tmp_path), "text", tokenizer, context).to_pylist()
+    whole = [*tokenizer(TEXT)["input_ids"], tokenizer.eos_token_id]
+    assert [token for sample in samples for token in sample[1:]] == whole[1:]
+    assert [token for sample in samples for token in sample[:-1]] == whole[:-1]
+    assert {len(sample) for sample in samples[:-1]} == {context}
+
+
+def test_each_row_and_file_starts_a_sample(tmp_path, tokenizer):
+    rows = [{"body": "one two three four five"}, {"body": None}, {"body": ""}, {"body": "six"}]
+    lines = "\n".join(map(json.dumps, rows)).encode()
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines))
+    (tmp_path / "b.txt").write_text("seven", "utf-8-sig")
+    end = tokenizer.eos_token
+    expected = ["one two three four", f" four five{end}", f"six{end}", f"seven{end}"]
+    for path, samples in [(tmp_path, expected), (tmp_path / "*.gz", expected[:3])]:
+        found = tokenized(str(path), "body", tokenizer, 4).to_pylist()
+        assert [tokenizer.decode(sample) for sample in found] == samples
+
+
+def test_text_is_tokenized_again_only_when_it_changes(tmp_path, tokenizer, monkeypatch):
+    writes, write = [], tokens._write
+    monkeypatch.setattr(tokens, "_write", lambda *args: writes.append(write(*args)))
+    for text in ["old words", "old words", "new words"]:
+        (tmp_path / "book.txt").write_text(text)
+        (sample,) = tokenized(str(tmp_path), "text", tokenizer, 8).to_pylist()
+        assert tokenizer.decode(sample[:-1]) == text
+    assert len(writes) == 2
+    assert len(list(tmp_path.glob(".cache/tokens/*/*.arrow"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"line\n" * 200 + b"caf\xe9", "a.txt, line 201: this is not UTF-8"),
+        ("a.jsonl", b'{"text": ["a"]}', "a.jsonl, row 1: 'text' holds a list"),
+        ("a.jsonl", b'{"body": "a"}', "(?s)text.*body"),
+    ],
+    ids=["encoding", "list", "field"],
+)
+def test_unusable_text_is_named(tmp_path, tokenizer, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        tokenized(str(tmp_path / name), "text", tokenizer, 8)
