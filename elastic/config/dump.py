@@ -26,7 +26,7 @@ class _Dumper(yaml.SafeDumper):
         except ValueError:
             stays_text = False
         plain = stays_text and text.isascii()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else "'")
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if plain else '"')
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

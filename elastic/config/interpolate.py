@@ -60,7 +60,7 @@ class Interpolator:
     def _enter(self, path: KeyPath) -> None:
         self._chain.append(path)
         if len(self._chain) > MAX_CHAIN:
-            raise self._error(path, f"ends a chain of more than {MAX_CHAIN} interpolations")
+            raise self._error(path, f"passes the limit of {MAX_CHAIN} chained references")
 
     def _expand(self, text: str, path: KeyPath) -> Any:
         parts = []

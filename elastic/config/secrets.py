@@ -21,7 +21,7 @@ _SECRET_WORD = re.compile(
 _VOCABULARY = re.compile(
     r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|special|image|per|first|last)_token$"
 )
-_USERINFO = re.compile(r"(?<=://)[^/\s:@]*:[^\s@]*@|(?:(?<=http://)|(?<=https://))[^/\s@]+@")
+_USERINFO = re.compile(r"(?<=://)[^/\s:@]*:[^\s@]{0,2048}@|(?:(?<=http://)|(?<=https://))[^/\s@]+@")
 _QUERY = re.compile(
     r"(?i)(?<=[?&;])([\w-]{0,40}(?:sig|signature|token|key|secret|password|credential)=)[^&;\s]*"
 )

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from elastic.config.scalars import is_null
-from elastic.config.tree import MAX_BYTES, Budget, KeyPath, Leaf, Places, dotted, to_tree
+from elastic.config.tree import MAX_BYTES, MAX_DEPTH, Budget, KeyPath, Leaf, Places, dotted, to_tree
 from elastic.errors import ConfigError
 from elastic.text_encoding import declared_encoding, not_western
 
@@ -64,6 +64,9 @@ def parse_yaml(
         )
     # Editors leave tabs on blank lines and before comments, where YAML forbids them.
     text = re.sub(r"(?m)^ *\t[ \t]*(?=#|$)", "", text)
+    # Tabs alone leave no doubt about depth. Beside spaces, or in a block of text, they do.
+    if not re.search(r"(?m)^ +[^ #\n]|\s[|>][-+0-9]{0,2}[ \t]*(#|$)", text):
+        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
     try:
         return _Builder(text, places, place, guessed).document(path)
     except yaml.MarkedYAMLError as error:
@@ -78,11 +81,13 @@ def parse_yaml(
 
 def _cause(error: yaml.MarkedYAMLError, line: str) -> str:
     if re.match(r" *\t", line):
-        return "this line is indented with a tab, which YAML forbids. Indent with spaces."
+        return "this line is indented with a tab, and others with spaces. Indent with spaces."
     if _ODD_SPACE.search(line):
         return "this line holds a non-breaking or invisible space. Retype its spaces."
-    if "\\" in line and "double-quoted" in (error.context or "") + (error.problem or ""):
+    if re.search(r'"[^"]*\\', line) and "quoted scalar" in (error.context or ""):
         return "a backslash starts an escape in double quotes. Put the value in single quotes."
+    if "nesting depth" in (error.problem or ""):
+        return f"the config nests deeper than the limit of {MAX_DEPTH} levels."
     begun = ""
     if error.context and error.context_mark:
         begun = f" ({error.context} from line {error.context_mark.line + 1})"
@@ -144,7 +149,7 @@ class _Builder:
         own: dict[Any, Any] = {}
         merged: dict[Any, Any] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
-            if not isinstance(event, yaml.ScalarEvent):
+            if not isinstance(event, yaml.ScalarEvent) or len(event.value) > 1024:
                 raise self._error(event, "a key must be a word. If this is text, quote it.")
             key: Any = self._text(event)
             if not event.style and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", key):

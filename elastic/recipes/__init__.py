@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elastic.recipes.causal_lm import CausalLM
+    from elastic.recipes.tabular import Tabular
     from elastic.recipes.text_gpt import TextGPT
 
 __all__ = [
     "CausalLM",
+    "Tabular",
     "TextGPT",
 ]
 
 # A recipe loads on first use, so that it costs the others nothing.
 _HOMES = {
     "CausalLM": "causal_lm",
+    "Tabular": "tabular",
     "TextGPT": "text_gpt",
 }
 

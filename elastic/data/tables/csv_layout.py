@@ -35,7 +35,7 @@ def records(text: TextIO, delimiter: str, name: str, first_line: int = 1) -> Ite
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     text.seek(0)
     lines: Iterable[str] = itertools.islice(text, first_line - 1, None)
-    lines = (line.lstrip("\ufeff").rstrip("\x1a\x00") for line in lines)
+    lines = (line.replace("\x00", "").strip("\ufeff\x1a") for line in lines)
     if delimiter not in " \t":
         # Strict parsing, which catches stray quotes, would also refuse padding after a quote.
         padding = re.compile(rf'(?<=[^"]")[ \t]+(?={re.escape(delimiter)}(?: *"|[^"]*$)|$)')

@@ -128,8 +128,8 @@ class CsvReader:
             if previous and _looks_like_footer(held[0], previous):
                 raise DataError(
                     f"{name}, line {line}: the last row, {layout.delimiter.join(row)[:60]!r}, "
-                    "looks like a total or a note. Pass footer_rows=1 to leave it out, or footer_rows=0 "
-                    "if it is data."
+                    "looks like a total or a note. Pass footer_rows=1 to leave it out, or "
+                    "footer_rows=0 if it is data."
                 )
             yield line, row
 

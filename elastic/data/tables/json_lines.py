@@ -93,10 +93,19 @@ class JsonReader:
                 good = middle
             except _BAD_VALUES:
                 bad = middle
+        try:
+            pa.array(values[good : good + 1])
+            problem = "has another type than the values before it"
+            if (
+                before := next((i for i in range(good) if values[i] is not None), None)
+            ) is not None:
+                problem += f", such as {ascii(values[before])[:60]} on line {lines[before]}"
+        except _BAD_VALUES as error:
+            problem = f"does not fit a column ({error})"
         raise DataError(
-            f"{where}, line {lines[good]}: {name!r} is {ascii(values[good])[:60]}, which does not "
-            "fit one column with the values before it, or with 64-bit numbers and Unicode text. "
-            f'Give it one type, or pass types={{"{name}": "text"}}.'
+            f"{where}, line {lines[good]}: {name!r} is {ascii(values[good])[:60]}, which "
+            f"{problem}. Give the column one type, with null for no value, or pass "
+            f'types={{"{name}": "text"}}.'
         )
 
     def _typed(self, name: str, values: list[Any]) -> tuple[pa.Array, pa.Schema]:

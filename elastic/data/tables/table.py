@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from elastic.data.tables.fingerprint import Fingerprint
-from elastic.data.tables.names import Row
+from elastic.data.tables.names import Row, position
 
 # A batch's description costs memory for each column, so only so many stay parsed.
 _OPEN_COLUMNS = 4096
@@ -70,6 +70,10 @@ class Table:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self), 1024):
             yield from self.__getitems__(range(start, min(start + 1024, len(self))))
+
+    def column_name(self, name: str) -> str:
+        """The table's own spelling of a column, whatever the letter case and spacing of `name`."""
+        return self.column_names[position(name, self.column_names, "The table")]
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """All rows in order, as Arrow batches: the fast way to scan a column."""

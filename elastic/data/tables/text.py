@@ -1,6 +1,7 @@
 """Opens a text file in the encoding that it was saved in."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -8,6 +9,7 @@ from elastic.errors import DataError
 from elastic.text_encoding import declared_encoding, not_western
 
 _BLOCK = 1 << 20
+_BINARY = re.compile(rb"[\x01-\x08\x0e-\x19]")
 
 
 def open_text(path: str, name: str, encoding: str | None) -> TextIO:
@@ -15,7 +17,7 @@ def open_text(path: str, name: str, encoding: str | None) -> TextIO:
     with open(path, "rb") as file:
         head = file.read(4096)
     stated = encoding or declared_encoding(head)
-    if not stated and b"\x00" in head.rstrip(b"\x00"):
+    if not stated and len(_BINARY.findall(head)) > max(2, len(head) // 100):
         raise DataError(f"{name} is not text, Parquet or Arrow. Save it as CSV or one of those.")
     encoding = stated or "utf-8"
     if (line := _first_bad_line(path, encoding, guessed=False)) is not None:

@@ -1,0 +1,97 @@
+"""`elastic predict`: a Tabular run's answers for new rows."""
+
+import contextlib
+import csv
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from elastic.errors import ConfigError, ElasticError
+
+_BATCH = 1024
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "predict",
+        help="predict new rows with a Tabular run",
+        description="Write CSV with one line for each row of FILE, in order: the predicted class "
+        "and its probability, or the predicted value.",
+    )
+    parser.add_argument("source", metavar="RUN", help="a Tabular run's folder, or a checkpoint")
+    parser.add_argument("file", metavar="FILE", help="rows with the columns that the run used")
+    parser.add_argument("-o", "--output", metavar="OUT.csv", help="instead of standard output")
+    parser.add_argument(
+        "--keep", action="append", default=[], metavar="COLUMN", help="copy a column, such as an id"
+    )
+    parser.add_argument(
+        "--read",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a keyword of read_table, such as decimal=, or header_line=3",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: Namespace) -> int:
+    options = dict(map(_read_option, args.read))
+    if args.output and os.path.realpath(args.output) == os.path.realpath(args.file):
+        raise ConfigError(f"{args.output} is the file to read. Give another name for the output.")
+
+    import elastic
+    from elastic.data import read_table
+    from elastic.recipes.tabular_model import TabularModel
+
+    model = TabularModel.from_state_dict(elastic.load_weights(args.source))
+    encoding = model.encoding
+    # The types are the run's: a few new rows may not show them.
+    types = dict.fromkeys(encoding.numeric, "float") | dict.fromkeys(encoding.categorical, "text")
+    options["missing"] = [*encoding.missing, *options.get("missing", [])]
+    table = read_table(args.file, list(types), types=types, **options)
+    keep = list(dict.fromkeys(args.keep))
+    kept = keep and read_table(args.file, keep, types=dict.fromkeys(keep, "text"), **options)
+    with _writer(args.output) as writer:
+        writer.writerow([*keep, "prediction", *(["probability"] if encoding.classes else [])])
+        for start in range(0, len(table), _BATCH):
+            indices = range(start, min(start + _BATCH, len(table)))
+            answers = model.predict(table.__getitems__(indices))
+            copied = kept.__getitems__(indices) if kept else [{}] * len(indices)
+            for row, answer in zip(copied, answers, strict=True):
+                shown = [f"{answer[1]:.6g}"] if encoding.classes else []
+                writer.writerow([*row.values(), answer[0], *shown])
+    return 0
+
+
+def _read_option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if equals and key in ("format", "encoding", "delimiter", "decimal"):
+        return key, value
+    if equals and key in ("missing", "names"):
+        return key, value.split(",")
+    if key in ("header_line", "footer_rows") and value.isdecimal():
+        return key, int(value)
+    raise ConfigError(
+        f"--read {text} is not understood. Give format=, encoding=, delimiter=, decimal=, "
+        "missing=A,B, names=A,B, header_line=N or footer_rows=N."
+    )
+
+
+@contextlib.contextmanager
+def _writer(path: str | None) -> Iterator[Any]:
+    try:
+        if path:
+            with open(path, "w", encoding="utf-8", newline="") as file:
+                yield csv.writer(file, lineterminator="\n")
+        else:
+            yield csv.writer(sys.stdout, lineterminator="\n")
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # `| head` has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, UnicodeEncodeError) as error:
+        raise ElasticError(
+            f"Cannot write {path or 'the output'}: {error}. Choose another file with --output."
+        ) from None

@@ -1,0 +1,137 @@
+import pytest
+
+from elastic import DataError
+from elastic.data.tables import csv_rows
+
+CLEAN = 'name,price,count,sold\nZoë,1234.5,1200,true\n"Lee, A",,3,false\nMüller,-0.25,40,true\n'
+ROWS = [
+    {"name": "Zoë", "price": 1234.5, "count": 1200, "sold": True},
+    {"name": "Lee, A", "price": None, "count": 3, "sold": False},
+    {"name": "Müller", "price": -0.25, "count": 40, "sold": True},
+]
+
+
+def separated(by):
+    return CLEAN.replace(",", by).replace(f"Lee{by} A", "Lee, A")
+
+
+FORMS = {
+    "clean": CLEAN,
+    "tabs": separated("\t"),
+    "pipes": separated("|"),
+    "decimal commas": separated(";").replace(".", ",").replace('"', ""),
+    "quoted decimal commas": CLEAN.replace("1234.5", '"1.234,5"').replace("-0.25", '"-0,25"'),
+    "thousands": CLEAN.replace("1234.5", '"1,234.5"').replace("1200", '"1,200"'),
+    "thousands with spaces": CLEAN.replace("1200", "1\u202f200").replace("-", "\u2212"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": separated("\t").encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+    "title": "Sales, 2024\n\n" + CLEAN,
+    "padded title": "Sales;;;\nExported:;today;;\n;;;\n" + separated(";"),
+    "title with commas": "Sales, north, 2024\n" + separated(";"),
+    "comment": "# made by a, b, c, d\n" + CLEAN,
+    "excel's hint": "sep=;\n" + separated(";"),
+    "padding": separated(" , "),
+    "trailing separators": CLEAN.replace("\n", ",,\n"),
+    "pandas index": "," + CLEAN.replace("\n", "\n7,", 3),
+    "markers": CLEAN.replace(",,", ",N/A,").replace("true", "TRUE"),
+    "header again": CLEAN.replace("Müller", "name,price,count,sold\nMüller"),
+    "no last newline": CLEAN.rstrip(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_people_save_it_equals_the_clean_one(read, form):
+    assert repr(read(FORMS[form])) == repr(ROWS)
+
+
+def test_names_match_whatever_their_case_and_spaces(read):
+    content = " Unit  Price ,LABEL\n1.5,a\n"
+    assert read(content, columns=["label", "unit_price"]) == [{"label": "a", "unit_price": 1.5}]
+    (row,) = read(content)
+    assert (list(row), row["unit price"], row["label"]) == (["Unit Price", "LABEL"], 1.5, "a")
+    with pytest.raises(KeyError):
+        row["other"]
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ("x,y\n01234,1\n99999,2\n", ["01234", "99999"]),
+        ("x,y\n12345678901234567890,1\n1,2\n", ["12345678901234567890", "1"]),
+        ("x,y\nNA,1\nDE,2\n", ["NA", "DE"]),
+        ("x,y\n1.234,1\n5.678,2\n", [1.234, 5.678]),
+        ("x;y\n1,234;0,5\n5,678;2\n", [1.234, 5.678]),
+        ("x\n1,5\n2,25\n", [1.5, 2.25]),
+        ("x\nhello\nworld\n", ["hello", "world"]),
+        ('x,y\n"  a\n\n  b",1\n5" nail,2\n', ["  a\n\n  b", '5" nail']),
+        ('x,y\n"say ""hi"" , then",1\n', ['say "hi" , then']),
+        ("x,0,1,2\na,5,6,7\n", ["a"]),
+        (",x\n0,5\n1,6\n", [5, 6]),
+        ("x,y\n,1\n,2\n", [None, None]),
+        ("x,y\n", []),
+    ],
+)
+def test_cells_keep_their_meaning(read, content, values):
+    assert repr([row["x"] for row in read(content)]) == repr(values)
+
+
+NUMBERS = "x,y\n" + "1,a\n" * 9
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "last"),
+    [
+        ("x;y\n7;a\n1.234;b\n", "line 3: '1.234'.*fraction or thousands", {"decimal": ","}, 1234),
+        ('x,y\n"1,234",a\n', "line 2: '1,234'.*fraction or thousands", {"decimal": "."}, 1234),
+        ("x;y\n1.5;a\n2,5;b\n", "line 3.*decimal comma.*line 2", {"types": {"X": "text"}}, "2,5"),
+        (NUMBERS + "oops,b\n", "line 11: 'oops'.*not a plain number", {"missing": ["oops"]}, None),
+        ("x,y\n5%,a\n7%,b\n", "line 2: '5%'", {"types": {"x": "text"}}, "7%"),
+        ("1.5,a\n2.5,b\n", "line 1.*no header", {"names": ["x", "y"]}, 2.5),
+        ("x,2020\n1,2\n", "line 1.*header_line=1", {"header_line": 1}, 1),
+        ("y,x\na,1\nb,2\nTotal,3\n", "line 4.*total", {"footer_rows": 1}, 2),
+        ("x;a,b\n1;c,d\n", "line 1: both ',' and ';'", {"delimiter": ";"}, 1),
+        ("x,,z\n1,2,3\n4,5,6\n", "line 2: column 2.*no name", {"columns": ["x"]}, 4),
+        (
+            ("x,y\n" + "Привет" + ",1\n").encode("cp1251"),
+            "line 2.*not UTF-8",
+            {"encoding": "cp1251"},
+            "Привет",
+        ),
+        ("x,y\nMałe,1\n".encode("cp1250"), "line 2.*not UTF-8", {"encoding": "cp1250"}, "Małe"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
+    read, content, message, options, last
+):
+    with pytest.raises(DataError, match=r"data\.csv, " + message):
+        read(content)
+    assert read(content, **options)[-1]["x"] == last
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('x,y\n"a\nb",1\nc,2,3\nd,4\n', "line 4: this row has 3 cells"),
+        ("x,y,z\n1,2,3\n4,5,6\n7,8", "line 4: this row has 2 cells"),
+        ('x,y\n1,a\n2,"b\n3,c\n', "line 3: a quote"),
+        ("x,y,x\n1,2,3\n", "two columns called 'x'"),
+        ("x,y\né,1\n".encode() + "é,2\n".encode("cp1252"), "line 3: this is not UTF-8"),
+        (bytes(range(256)), "is not text"),
+        ("", "is empty"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_line(read, content, message):
+    with pytest.raises(DataError, match=message):
+        read(content)
+
+
+def test_the_last_cell_has_a_say_in_the_type(read, monkeypatch):
+    monkeypatch.setattr(csv_rows, "_CHUNK_BYTES", 1000)
+    rows = read("x;y\n" + "1,500;2\n" * 300 + "0,5;2,5\n")
+    assert repr([rows[0], rows[-1]]) == repr([{"x": 1.5, "y": 2.0}, {"x": 0.5, "y": 2.5}])
+    with pytest.raises(DataError, match="line 302: 'two'"):
+        read("x,y\n" + "1,2\n" * 300 + "1,two\n")
