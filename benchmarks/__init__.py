@@ -1,0 +1,1 @@
+"""Measurements of elastic. Not part of the installed package."""

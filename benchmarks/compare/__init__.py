@@ -1,0 +1,1 @@
+"""elastic and its peers on the same work, side by side. README.md gives the method."""

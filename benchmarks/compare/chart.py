@@ -1,0 +1,58 @@
+"""A panel of bars for each row of the table, with its spread and its target."""
+
+import math
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.compare.table import Comparison, describe_target, number, unit
+
+COLUMNS = 3
+OURS, THEIRS = "#1f6fb2", "#b4b9bf"
+VERDICT_COLOURS = {"met": "#1a7f37", "missed": "#c0392b", "not measured": "#666666"}
+
+
+def draw(compared: list[Comparison], path: Path) -> None:
+    # Digests and a count that should be zero have no length to draw.
+    shown = [one for one in compared if one.series and one.row.target and one.row.target.bound]
+    if not shown:
+        path.unlink(missing_ok=True)
+        return
+    columns = min(COLUMNS, len(shown))
+    rows = math.ceil(len(shown) / columns)
+    figure = Figure(figsize=(4.8 * columns, 1.9 * rows + 0.3), layout="constrained")
+    for index, one in enumerate(shown, start=1):
+        _panel(figure.add_subplot(rows, columns, index), one)
+    figure.supxlabel("Bars: medians. Whiskers: range of rounds. Dashes: target.", fontsize=8)
+    figure.savefig(path, dpi=120)
+
+
+def _panel(axes: Axes, one: Comparison) -> None:
+    row, target = one.row, one.row.target
+    factor, name = unit(row.figure, max(series.median for series in one.series.values()))
+    for place, (contender, series) in enumerate(one.series.items()):
+        middle, low, high = (
+            factor * value for value in (series.median, min(series.values), max(series.values))
+        )
+        colour = OURS if contender == row.ours else THEIRS
+        axes.barh(place, middle, xerr=[[middle - low], [high - middle]], color=colour, height=0.65)
+        label = f" {'> ' if series.cut_off else ''}{number(middle)} {name}"
+        axes.text(high, place, label, va="center", fontsize=8)
+
+    if target and not target.relative:
+        axes.axvline(target.bound * factor, color="black", linestyle="--", linewidth=0.8)
+    elif target and one.ratio:
+        best_peer = one.series[row.ours].median / one.ratio
+        axes.axvline(
+            target.bound * best_peer * factor, color="black", linestyle="--", linewidth=0.8
+        )
+
+    axes.set_yticks(range(len(one.series)), ["elastic" if n == row.ours else n for n in one.series])
+    axes.invert_yaxis()
+    axes.set_xlim(0, axes.get_xlim()[1] * 1.25)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(row.title, fontsize=10, loc="left")
+    verdict = f"{describe_target(row)}: {one.verdict}"
+    axes.set_xlabel(verdict, fontsize=8, color=VERDICT_COLOURS[one.verdict])

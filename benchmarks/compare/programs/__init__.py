@@ -1,0 +1,1 @@
+"""What each system runs. Every program takes the folder of a Trial as its one argument."""

@@ -1,0 +1,96 @@
+"""A trial under way: its folder, its processes, its journal and its deadline."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from actors.cluster import quiet_environment
+from benchmarks.compare.journal import Reader
+from benchmarks.compare.processes import ROOT, Processes, inherited_environment
+from benchmarks.compare.systems import SYSTEMS
+from benchmarks.compare.trial import THREADS, Trial
+
+DEADLINE_S = 240.0
+POLL_S = 0.05
+
+
+class TrialError(Exception):
+    """The trial gave no figures."""
+
+
+class Running:
+    def __init__(self, trial: Trial, processes: Processes) -> None:
+        self.trial = trial
+        self.journal = Reader(trial)
+        self.system = SYSTEMS[trial.system](trial, processes)
+        self._processes = processes
+        self._deadline = time.monotonic() + DEADLINE_S
+
+    def wait(self, what: str, reached: Callable[[], object]) -> None:
+        while time.monotonic() < self._deadline:
+            # In this order, so that the last words of a process that has ended are heard.
+            codes = [root.returncode for root in self.system.essential if root.poll() is not None]
+            self.journal.refresh()
+            if reached():
+                return
+            # With code 0 one of several roots may just be the first to finish.
+            if any(codes) or len(codes) == len(self.system.essential):
+                raise TrialError(f"ended with code {max(codes, key=abs)} before {what}")
+            time.sleep(POLL_S)
+        raise TrialError(f"{DEADLINE_S:.0f} s passed before {what}")
+
+    def wait_for_steps(self, count: int, workers: int, since: float = 0.0) -> None:
+        """Until the last `count` steps all had this many workers and ended after `since`."""
+
+        def reached() -> bool:
+            last = self.journal.steps[-count:]
+            return len(last) == count and all(s.workers == workers and s.time > since for s in last)
+
+        self.wait(f"{count} steps on {workers} workers", reached)
+
+    def workers(self) -> list[psutil.Process]:
+        """Those alive, oldest first."""
+        alive = self._processes.alive()
+        pids = dict.fromkeys(note["pid"] for note in self.journal.notes("worker"))
+        return [alive[pid] for pid in pids if pid in alive]
+
+    def kill(self, worker: psutil.Process) -> float:
+        """Returns when it was killed."""
+        killed = time.time()
+        worker.kill()
+        self.system.after_kill(worker.pid)
+        return killed
+
+
+@contextmanager
+def run(trial: Trial, log: Path, extra_environment: Mapping[str, str]) -> Iterator[Running]:
+    # A short name, as Ray's socket paths must fit in 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="b", ignore_cleanup_errors=True) as folder:
+        trial = replace(trial, folder=folder)
+        trial.save()
+        environment = {
+            **inherited_environment(),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")])),
+            "TMPDIR": folder,
+            "RAY_TMPDIR": folder,
+            "OMP_NUM_THREADS": str(THREADS),
+            "MKL_NUM_THREADS": str(THREADS),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "TORCHFT_USE_OTEL": "false",
+            **quiet_environment(Path(folder)),
+            **extra_environment,
+        }
+        log.unlink(missing_ok=True)
+        processes = Processes(log, environment)
+        try:
+            running = Running(trial, processes)
+            running.system.start()
+            yield running
+        finally:
+            processes.end()

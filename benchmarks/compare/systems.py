@@ -1,0 +1,163 @@
+"""How each system is started, given a second worker, and kept going."""
+
+import socket
+import subprocess
+import sys
+
+from benchmarks.compare import link, torchft_venv
+from benchmarks.compare.processes import Processes
+from benchmarks.compare.programs import join
+from benchmarks.compare.trial import Trial
+
+PROGRAMS = "benchmarks.compare.programs"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+
+
+class System:
+    """One root process, which starts any others itself."""
+
+    program: str
+
+    def __init__(self, trial: Trial, processes: Processes) -> None:
+        self.trial, self.processes = trial, processes
+        self.essential: list[subprocess.Popen[bytes]] = []
+        """The trial is over when one of these ends."""
+
+    def start(self) -> None:
+        self.launch([sys.executable, *self.arguments()])
+
+    def add_worker(self) -> None:
+        self.trial.path(join.REQUEST).touch()
+
+    def after_kill(self, pid: int) -> None:
+        """Do for the system what it leaves to a cluster's scheduler."""
+
+    def arguments(self) -> list[str]:
+        return ["-m", f"{PROGRAMS}.{self.program}", self.trial.folder]
+
+    def launch(self, command: list[str], **environment: str) -> None:
+        prefix = link.behind_link(self.trial.link_mbit) if self.trial.link_mbit else []
+        self.essential.append(self.processes.start([*prefix, *command], **environment))
+
+
+class Elastic(System):
+    program = "run_elastic"
+
+
+class Plain(System):
+    program = "run_plain"
+
+
+class MemoryCopy(System):
+    program = "run_copy"
+
+
+class Ddp(System):
+    program = "run_ddp"
+
+    def start(self) -> None:
+        size = f"--nproc-per-node={self.trial.workers}"
+        self.launch([*TORCHRUN, "--standalone", size, *self.arguments()])
+
+
+class RayTrain(System):
+    program = "run_ray_train"
+
+    def start(self) -> None:
+        impatient = {
+            "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
+            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "3",
+            "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "1",
+        }
+        # Frequent polls speed up a recovery, but take time from the steps of a quiet run.
+        self.launch([sys.executable, *self.arguments()], **(impatient if self.trial.faults else {}))
+
+
+class TorchrunElastic(System):
+    """An agent for each worker, as on two nodes. The first one hosts the rendezvous."""
+
+    program = "run_ddp"
+
+    def start(self) -> None:
+        self._port = _free_port()
+        for _ in range(1 if self.trial.late_join else self.trial.workers):
+            self.add_worker()
+
+    def add_worker(self) -> None:
+        slot = len(self.essential)
+        timeouts = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=4"
+        options = [
+            f"--nnodes=1:{self.trial.workers}",
+            "--nproc-per-node=1",
+            "--max-restarts=100",
+            "--monitor-interval=0.1",
+            "--rdzv-backend=c10d",
+            "--rdzv-id=compare",
+            f"--rdzv-endpoint=127.0.0.1:{self._port}",
+            f"--rdzv-conf=is_host={int(slot == 0)},{timeouts}",
+        ]
+        self.launch(
+            [*TORCHRUN, *options, *self.arguments()],
+            COMPARE_SLOT=str(slot),
+            TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",  # restarts fail without it
+        )
+
+
+class Torchft(System):
+    program = "run_torchft"
+
+    def start(self) -> None:
+        self._address = f"127.0.0.1:{_free_port()}"
+        self._replicas: list[subprocess.Popen[bytes]] = []
+        options = [
+            f"--bind={self._address}",
+            f"--min_replicas={1 if self.trial.faults else self.trial.workers}",
+            "--join_timeout_ms=100",
+            "--quorum_tick_ms=10",
+            "--heartbeat_timeout_ms=300",
+        ]
+        self.launch([str(torchft_venv.LIGHTHOUSE), *options], RUST_LOG="warn")
+        for _ in range(1 if self.trial.late_join else self.trial.workers):
+            self.add_worker()
+
+    def add_worker(self) -> None:
+        self._replicas.append(self._replica(len(self._replicas)))
+
+    def after_kill(self, pid: int) -> None:
+        for slot, replica in enumerate(self._replicas):
+            if replica.pid == pid:
+                self.essential.remove(replica)
+                self._replicas[slot] = self._replica(slot)
+
+    def _replica(self, slot: int) -> subprocess.Popen[bytes]:
+        self.launch(
+            [str(torchft_venv.PYTHON), *self.arguments()],
+            COMPARE_SLOT=str(slot),
+            TORCHFT_LIGHTHOUSE=f"http://{self._address}",
+            RUST_LOG="warn",
+        )
+        return self.essential[-1]
+
+
+SYSTEMS: dict[str, type[System]] = {
+    "elastic": Elastic,
+    "plain": Plain,
+    "ddp": Ddp,
+    "torchrun-elastic": TorchrunElastic,
+    "ray-train": RayTrain,
+    "torchft": Torchft,
+    "memory-copy": MemoryCopy,
+}
+
+
+def obstacle(trial: Trial) -> str | None:
+    """Why this trial cannot run here, if it cannot."""
+    if trial.link_mbit:
+        return link.obstacle(trial.link_mbit)
+    return torchft_venv.obstacle() if trial.system == "torchft" else None
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
