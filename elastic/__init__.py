@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elastic.callback import Callback
+    from elastic.callbacks import EarlyStopping, KeepBest
     from elastic.config import Config
     from elastic.errors import (
         CheckpointError,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     )
     from elastic.events import Event
     from elastic.result import Result
+    from elastic.state.loading import load_weights
     from elastic.step.clip import clip_grad_norm_
     from elastic.task import Loss, Progress, Task
     from elastic.trainer import ElasticTrainer
@@ -27,20 +29,24 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataError",
+    "EarlyStopping",
     "ElasticError",
     "ElasticTrainer",
     "Event",
+    "KeepBest",
     "Loss",
     "Progress",
     "Result",
     "Task",
     "TaskError",
     "clip_grad_norm_",
+    "load_weights",
 ]
 
 # Names load on first use, so that `elastic --help` and the coordinator never import torch.
 _HOMES = {
     "callback": ["Callback"],
+    "callbacks": ["EarlyStopping", "KeepBest"],
     "config": ["Config"],
     "errors": [
         "CheckpointError",
@@ -52,6 +58,7 @@ _HOMES = {
     ],
     "events": ["Event"],
     "result": ["Result"],
+    "state.loading": ["load_weights"],
     "step.clip": ["clip_grad_norm_"],
     "task": ["Loss", "Progress", "Task"],
     "trainer": ["ElasticTrainer"],

@@ -8,7 +8,7 @@ from importlib import import_module
 from elastic.errors import ConfigError, ElasticError
 
 # Each module has `register(subparsers)`, and gives its parsers a default `run(args) -> int`.
-_COMMANDS = ["train", "demo", "submit", "control", "report", "models", "predict"]
+_COMMANDS = ["train", "demo", "submit", "control", "report", "export", "predict"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         import_module(f"elastic.commands.{name}").register(subparsers)
-    args = parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse takes positional arguments only up to the first option
+        args.overrides += rest
     try:
         return args.run(args)
     except ElasticError as error:

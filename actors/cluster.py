@@ -1,0 +1,116 @@
+"""Connecting to Ray, or starting one that stays on this machine."""
+
+import contextlib
+import logging
+import math
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from actors.internals import loopback_only
+from elastic.errors import ClusterError
+
+_embedded: dict[str, str | None] | None = None
+"""While an embedded Ray runs: the user's own values of the variables that its processes lack."""
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """Variables under which a Ray head listens on loopback and contacts nobody.
+
+    No setting stops its calls to cloud metadata addresses. It skips them only if it finds a
+    cluster config in HOME, so it gets a private one.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",  # no URL, so not even the opt-out is sent
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any OS: the node's address is loopback
+    }
+
+
+@contextlib.contextmanager
+def environment(changes: Mapping[str, str]) -> Iterator[dict[str, str | None]]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield before
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _token_environment(home: Path) -> dict[str, str]:
+    """A token for this cluster alone, unless the user has one, which a private HOME would hide."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return {}
+    path = Path.home() / ".ray" / "auth_token"
+    if not path.exists():
+        path = home / "auth_token"
+        path.write_text(secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(path)}
+
+
+@contextlib.contextmanager
+def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
+    global _embedded
+    with tempfile.TemporaryDirectory(prefix="elastic-") as home:
+        token = _token_environment(Path(home))
+        try:
+            with environment(quiet_environment(Path(home)) | token) as before, loopback_only():
+                ray.init(
+                    **{
+                        "address": "local",
+                        "num_cpus": max(1, math.ceil(cpus)),
+                        "resources": {"TPU": 0},  # detecting one asks a metadata server
+                        "include_dashboard": False,
+                        "logging_level": logging.ERROR,
+                        **options,
+                    }
+                )
+            _embedded = before
+            yield
+        finally:
+            _embedded = None
+            ray.shutdown()
+
+
+def users_environment() -> dict[str, str | None]:
+    return dict(_embedded or {})
+
+
+def is_embedded() -> bool:
+    return _embedded is not None
+
+
+@contextlib.contextmanager
+def connection(cpus: float) -> Iterator[None]:
+    """The Ray that is connected, the one at RAY_ADDRESS, or else an embedded one."""
+    address = os.environ.get("RAY_ADDRESS")
+    if ray.is_initialized():
+        yield
+    elif not address or address == "local":
+        with embedded_ray(max(cpus, os.cpu_count() or 1)):
+            yield
+    else:
+        try:
+            ray.init(logging_level=logging.ERROR)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise ClusterError(
+                f"Cannot connect to RAY_ADDRESS ({address}): {error} Unset it to train on this "
+                "machine alone."
+            ) from None
+        try:
+            yield
+        finally:
+            ray.shutdown()

@@ -1,0 +1,49 @@
+"""The private parts of Ray that this package uses, each behind one small function."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import ray._private.ray_constants
+import ray._private.state
+import ray._private.worker
+
+
+def draining_nodes() -> set[str]:
+    return set(ray._private.state.state.get_draining_nodes())
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Ray reads this switch from the environment at import, which has already happened."""
+    constants = ray._private.ray_constants
+    before, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER = before
+
+
+class DeathNotices:
+    """Drops Ray's own lines about the deaths of our workers and nodes: events report those."""
+
+    def __init__(self) -> None:
+        self._ours: set[str] = set()
+        self._print: Any = None
+
+    def expect(self, pid: int, node: str) -> None:
+        self._ours |= {f"PID: {pid} ", node}
+        # It stays in place, as a notice may come after the run has ended.
+        if self._print is None:
+            self._print = ray._private.worker.print_to_stdstream
+            ray._private.worker.print_to_stdstream = self._filter  # type: ignore[assignment]
+
+    def _filter(self, data: dict[str, Any], ignore_prefix: bool) -> None:
+        text = " ".join(data.get("lines", ())) if data.get("pid") == "raylet" else ""
+        died = "A worker died" in text and any(t in text for t in list(self._ours) if "PID" in t)
+        lost = "marked dead" in text and any(t in text for t in list(self._ours))
+        if not (died or lost):
+            self._print(data, ignore_prefix)
+
+
+death_notices = DeathNotices()

@@ -1,0 +1,162 @@
+"""A run's actors. The driver owns them all, so they end with it and with nothing else."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from actors import cluster
+from actors.coordinator import ElasticCoordinator
+from actors.internals import death_notices, draining_nodes
+from actors.metrics import RunMetrics
+from actors.placement import Placement, describe, needs
+from actors.worker import KEEP_GPUS_VISIBLE, ElasticWorker
+from elastic.config import Config
+from elastic.errors import ClusterError
+from elastic.membership.messages import Died, Drain, Input, Order, Recall, Status
+from elastic.run.cluster import CoordinatorLost, Unanswered
+from elastic.status import RunStatus
+from elastic.worker.messages import Job, Receipt, Requests
+
+
+@contextlib.contextmanager
+def open_pool(config: Config, run_name: str) -> Iterator["Pool"]:
+    scaling = config.scaling
+    # One replica more, so that a drained one's replacement can start before it leaves.
+    workers = config.max_workers + scaling.spares + config.mesh.size
+    with cluster.connection(workers * scaling.cpus_per_worker):
+        pool = Pool(config, run_name)
+        try:
+            yield pool
+        finally:
+            pool.close()
+
+
+class Pool:
+    """Implements `elastic.run.cluster.Cluster`."""
+
+    def __init__(self, config: Config, run_name: str) -> None:
+        total, chosen = ray.cluster_resources(), config.scaling.use_gpu
+        self.use_gpu = bool(total.get("GPU") if chosen == "auto" else chosen)
+        self.environment = cluster.users_environment()
+        self._needs = needs(config, self.use_gpu)
+        fits = all(total.get(name, 0) >= n * config.min_workers for name, n in self._needs.items())
+        if cluster.is_embedded() and not fits:  # it will never grow
+            raise ClusterError(
+                f"This machine cannot hold {config.min_workers} workers (scaling.min_workers). "
+                + self.shortage()
+            )
+        self._placement = Placement(self._needs, config.mesh.size)
+        self._metrics = RunMetrics(run_name)
+        self._workers: dict[int, Any] = {}
+        self._coordinator: Any = None
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(
+            target=self._watch_nodes, name="elastic-nodes", daemon=True
+        )
+        # New classes for each run: Ray remembers to which cluster it has exported one.
+        self._worker_class: Any = ray.remote(concurrency_groups={"orders": 1})(ElasticWorker)
+        self._coordinator_class: Any = ray.remote(num_cpus=0)(ElasticCoordinator)
+
+    def start(self, job: Job, post: Callable[[object], None]) -> None:
+        self._job, self._rules, self._post = ray.put(job), job.rules, post
+        self._watcher.start()
+
+    def spawn(self, workers: tuple[int, ...], avoid_nodes: frozenset[str]) -> None:
+        for number, options in zip(
+            workers, self._placement.options(workers, avoid_nodes), strict=True
+        ):
+            if self.use_gpu:
+                options["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}
+            self._workers[number] = self._worker_class.options(**options).remote(number, self._job)
+
+    def poll(self, worker: int, receipt: Receipt) -> None:
+        def failed(error: RayError) -> object:
+            unsure = isinstance(error, ActorUnavailableError)
+            return Unanswered(worker) if unsure else Died(worker, cause_of_death(error))
+
+        self._await(self._workers[worker].poll.remote(receipt), failed)
+
+    def tell(self, worker: int, message: Order | Requests) -> None:
+        # A message that is lost is sent again, when the worker's reports show that.
+        self._await(self._workers[worker].tell.remote(message), lambda _: None)
+
+    def kill(self, worker: int) -> None:
+        ray.kill(self._workers.pop(worker))
+        self._placement.release(worker)
+
+    def new_coordinator(self, incarnation: int, recall: Recall, now: float) -> None:
+        if self._coordinator:
+            ray.kill(self._coordinator)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        actor = self._coordinator_class.options(scheduling_strategy=here)
+        self._incarnation = incarnation
+        self._coordinator = actor.remote(incarnation, self._rules, recall, now)
+
+    def decide(self, now: float, inputs: list[Input]) -> None:
+        incarnation = self._incarnation
+        for item in inputs:
+            if isinstance(item, Status) and item.built is None:
+                self._placement.locate(item.worker, item.node)
+                death_notices.expect(item.pid, item.node)
+        answer = self._coordinator.decide.remote(now, inputs)
+        self._await(answer, lambda error: CoordinatorLost(incarnation, cause_of_death(error)))
+
+    def shortage(self) -> str:
+        return describe(self._needs)
+
+    def show(self, status: RunStatus) -> None:
+        self._metrics.update(status)
+
+    def close(self) -> None:
+        self._closed.set()
+        for worker in list(self._workers):
+            self.kill(worker)
+        if self._coordinator:
+            ray.kill(self._coordinator)
+        if self._watcher.is_alive():
+            self._watcher.join(self._rules.silence_timeout_s)
+
+    def _await(self, answer: ray.ObjectRef, failed: Callable[[RayError], object]) -> None:
+        def done(future: Future[object]) -> None:
+            error = future.exception()
+            if isinstance(error, RayError) and not isinstance(error, RayTaskError):
+                self._post(failed(error))
+            else:
+                self._post(error or future.result())
+
+        answer.future().add_done_callback(done)
+
+    def _watch_nodes(self) -> None:
+        known: set[str] = set()
+        while not self._closed.wait(self._rules.beat_s / 2):
+            # While Ray's control store restarts, the next round serves.
+            with contextlib.suppress(RayError):
+                if new := draining_nodes() - known:
+                    known |= new
+                    self._post(Drain(nodes=frozenset(new)))
+
+
+def cause_of_death(error: RayError) -> str:
+    """Ray's account, without the ids and the general advice around it."""
+    text = str(error)
+    if re.search(r"running low on memory|due to memory pressure|OUT_OF_MEMORY", text):
+        return (
+            "its node ran out of memory. Lower train.micro_batch_size, or run fewer workers there"
+        )
+    if (
+        "node has died" in text
+        or "node was terminated" in text
+        or "node it was on has died" in text
+    ):
+        return "its node is gone"
+    if "worker process has died" in text or isinstance(error, ActorUnavailableError):
+        return "its process was killed, or crashed"
+    lines = [line for line in text.splitlines() if line and not line.startswith("\t")]
+    return " ".join(lines[-3:])[:600]

@@ -1,0 +1,83 @@
+"""A Gloo group that can be aborted."""
+
+import contextlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic.comm.group import Group, GroupBroken, Messages
+from elastic.comm.store import Meeting
+from elastic.comm.waiter import Waiter, brief
+
+_UNUSED_TAG = 0x7EEE
+
+
+class GlooGroup(Group):
+    def __init__(self, meeting: Meeting, name: str, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self._meeting = meeting
+        self._name = name
+        self._limit = timedelta(seconds=meeting.wait_s)
+        self._waiter = Waiter()
+        self._backend: Any = None
+
+    def connect(self) -> None:
+        if self.size > 1:
+            self._backend = self._waiter.run(self._form)
+        self.check()
+
+    def _form(self) -> Any:
+        timeout = timedelta(seconds=self._meeting.connect_s)
+        return dist.ProcessGroupGloo(self._meeting.store(self._name), self.rank, self.size, timeout)
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        backend = self._backend
+        if sends or receives:
+            self._run(
+                lambda: (
+                    [backend.recv([tensor], peer, 0) for peer, tensor in receives]
+                    + [backend.send([tensor], peer, 0) for peer, tensor in sends]
+                )
+            )
+
+    def allreduce(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            options = dist.AllreduceOptions()
+            options.timeout = self._limit
+            self._run(lambda: [self._backend.allreduce([tensor], options)])
+
+    def _run(self, post: Callable[[], list[Any]]) -> None:
+        self.check()
+        try:
+            works = post()
+        except RuntimeError as error:
+            raise GroupBroken(brief(error)) from None
+
+        # The call keeps the backend alive: dropping it would block on a wait that is stuck.
+        def wait(_backend: Any = self._backend) -> None:
+            for work in works:
+                work.wait(self._limit)
+
+        self._waiter.run(wait)
+
+    def abort(self) -> None:
+        super().abort()
+        if (backend := self._backend) is not None:
+            close_connections(backend)
+        self._waiter.abandon()
+
+    def close(self) -> None:
+        super().close()
+        self._backend = None
+
+
+def close_connections(backend: Any) -> None:
+    """Gloo's own `abort` does nothing, but a receive that times out closes every connection."""
+    for peer in range(backend.size()):
+        if peer != backend.rank():
+            # Posting fails where the connection is closed already; then the next peer serves.
+            with contextlib.suppress(RuntimeError):
+                backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

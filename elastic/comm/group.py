@@ -1,0 +1,53 @@
+"""The interface that the step sees, whatever the backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+Messages = Sequence[tuple[int, torch.Tensor]]
+"""Pairs of a peer's rank and a contiguous tensor. Those for one peer arrive in order."""
+
+
+class GroupBroken(Exception):
+    """A peer went away, or the group was aborted. The buffers in flight hold garbage."""
+
+
+class Group(ABC):
+    """Workers that exchange tensors. A group that broke is never used again.
+
+    `exchange` and `allreduce` promise only that later work on the same thread sees their result.
+    They may return early, and even return normally after an abort. Only `confirm` tells.
+    """
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.aborted = False
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Meet the peers. `abort` ends this too."""
+
+    @abstractmethod
+    def exchange(self, sends: Messages, receives: Messages) -> None: ...
+
+    @abstractmethod
+    def allreduce(self, tensor: torch.Tensor) -> None:
+        """Sum in place, in an order of the backend's choosing."""
+
+    def confirm(self) -> None:
+        """Return once everything so far has truly ended well."""
+        self.check()
+
+    def check(self) -> None:
+        if self.aborted:
+            raise GroupBroken("the group was aborted")
+
+    def abort(self) -> None:
+        """From any thread: free whoever waits in this group, and fail every later call."""
+        self.aborted = True
+
+    def close(self) -> None:
+        """Abort and let go. Once this returns, the group writes to no buffer."""
+        self.abort()

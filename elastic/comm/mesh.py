@@ -1,0 +1,128 @@
+"""The groups within one replica. They last as long as all its workers do."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic.comm import nccl
+from elastic.comm.gloo import GlooGroup, close_connections
+from elastic.comm.group import GroupBroken
+from elastic.comm.store import Meeting
+from elastic.comm.team import ReplicaBroken
+from elastic.comm.waiter import Waiter
+
+
+class Mesh:
+    """`shard` x `tensor` workers. With just one, torch's default group is left alone."""
+
+    def __init__(
+        self, meeting: Meeting, position: int, shard: int, tensor: int, device: torch.device
+    ) -> None:
+        self.position, self.size = position, shard * tensor
+        self.shard, self.tensor = shard, tensor
+        self.shard_rank, self.tensor_rank = divmod(position, tensor)
+        self.device = device
+        self.siblings = GlooGroup(meeting, "siblings", position, self.size)
+        self.device_mesh: Any = None
+        self._meeting = meeting
+        self._backends: list[Any] = []
+        self._waiter = Waiter()
+
+    def connect(self) -> None:
+        try:
+            # This one first: it can be interrupted, and shows that all siblings are there.
+            self.siblings.connect()
+            if self.size > 1:
+                self._connect_default_group()
+            self.siblings.check()
+        except (GroupBroken, RuntimeError) as error:
+            raise ReplicaBroken(str(error)) from None
+
+    def _connect_default_group(self) -> None:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        meeting, cuda = self._meeting, self.device.type == "cuda"
+        timeout = timedelta(seconds=meeting.connect_s)
+
+        def options() -> Any:
+            return nccl.options(meeting.connect_s) if cuda else None
+
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            store=meeting.store("default"),
+            rank=self.position,
+            world_size=self.size,
+            timeout=timeout,
+            pg_options=options(),
+            device_id=self.device if cuda else None,
+        )
+        ranks = torch.arange(self.size).view(self.shard, self.tensor)
+        dims = [
+            dist.new_subgroups_by_enumeration(rows.tolist(), timeout, pg_options=options())[0]
+            for rows in (ranks.T, ranks)
+        ]
+        self._backends = [_backend_of(group, self.device) for group in (dist.group.WORLD, *dims)]
+        for backend in self._backends:
+            backend._set_default_timeout(timedelta(seconds=meeting.wait_s))
+        self.device_mesh = DeviceMesh.from_group(
+            dims, self.device.type, ranks, mesh_dim_names=("shard", "tensor")
+        )
+
+    def run(self, collective: Callable[[], object]) -> None:
+        """Call one of torch's collectives so that `abort` is sure to end it."""
+        if self.device.type == "cuda":
+            collective()
+            return
+        try:
+            self._waiter.run(collective)
+        except GroupBroken as error:
+            raise ReplicaBroken(str(error)) from None
+
+    def owns(self, split_dims: set[str]) -> bool:
+        """Of the workers that hold the same part of a tensor, exactly one owns it."""
+        ranks = {"shard": self.shard_rank, "tensor": self.tensor_rank}
+        return all(rank == 0 or name in split_dims for name, rank in ranks.items())
+
+    def collectives(self) -> int:
+        """How many this worker has entered. Whoever holds its siblings up has the fewest."""
+        return sum(backend._get_sequence_number_for_group() for backend in self._backends)
+
+    def abort(self) -> None:
+        """From any thread."""
+        self.siblings.abort()
+        backends = self._backends
+        if self.device.type == "cuda" and backends:
+            # As one batch: aborting one communicator can wait for a kernel of another.
+            backends[0]._group_start()
+            for backend in backends:
+                backend.abort()
+            backends[0]._group_end()
+        else:
+            for backend in backends:
+                close_connections(backend)
+        self._waiter.abandon()
+
+    def close(self) -> None:
+        self.abort()
+        self.siblings.close()
+        self._backends, self.device_mesh = [], None
+        if self.size > 1:
+            _forget_default_group()
+
+
+def _backend_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device)
+
+
+def _forget_default_group() -> None:
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    if dist.is_initialized():
+        dist.distributed_c10d._abort_process_group()
+    # A group that failed to form still counts, and the count is part of the next one's name.
+    dist.distributed_c10d._world.group_count = 0
+    # Meshes compare equal whatever their groups, so a cached result could name a dead one.
+    _clear_sharding_prop_cache()

@@ -1,0 +1,61 @@
+"""One view of plain tensors and DTensors: the local part, and where it lies in the whole."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor. Runs without a mesh are spared that module's slow import."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part that this worker holds, sharing its memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def splits(placement: Any) -> bool:
+    # Not `is_shard()`, which is false for the strided shards of FSDP2 over tensor parallel.
+    return not (placement.is_replicate() or placement.is_partial())
+
+
+def split_dims(tensor: Any) -> set[str]:
+    """The names of the mesh dims along which workers hold different elements."""
+    if not is_sharded(tensor):
+        return set()
+    dims = zip(tensor.device_mesh.mesh_dim_names, tensor.placements, strict=True)
+    return {name for name, placement in dims if splits(placement)}
+
+
+def offset(tensor: Any) -> tuple[int, ...]:
+    """The index, in the whole tensor, of the local part's first element."""
+    if not is_sharded(tensor):
+        return (0,) * tensor.dim()
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, start = compute_local_shape_and_global_offset(
+        tensor.shape, tensor.device_mesh, tensor.placements
+    )
+    return tuple(start)
+
+
+def region(tensor: torch.Tensor) -> tuple[slice, ...]:
+    corner = zip(offset(tensor), local(tensor).shape, strict=True)
+    return tuple(slice(start, start + length) for start, length in corner)
+
+
+def shard_like(part: torch.Tensor, like: Any) -> torch.Tensor:
+    """`part` as the local part of a tensor that is laid out as `like` is. No communication."""
+    if not is_sharded(like):
+        return part
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    # Not `from_local`, which would move an offloaded part to the mesh's device.
+    meta = TensorMeta(like.shape, like.stride(), part.dtype)
+    spec = DTensorSpec(like.device_mesh, like.placements, tensor_meta=meta)
+    return DTensor(part, spec, requires_grad=False)

@@ -1,0 +1,57 @@
+"""Blocking calls that can be walked away from.
+
+Gloo wakes a waiting thread when its peer dies or its connections are closed, unless a message
+was half-way across: that wait lasts until its own timeout. Neither can a group that is still
+forming be interrupted. So these waits happen on a side thread, which an abort leaves behind.
+The closed connections write to no buffer, and the thread ends when its wait times out.
+"""
+
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from elastic.comm.group import GroupBroken
+
+T = TypeVar("T")
+
+
+class Waiter:
+    """Serves one caller at a time."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._answers: SimpleQueue[tuple[Any, str | None]] = SimpleQueue()
+        self._abandoned = False
+        self._started = False
+
+    def run(self, call: Callable[[], T]) -> T:
+        if self._abandoned:
+            raise GroupBroken("the group was aborted")
+        if not self._started:
+            self._started = True
+            threading.Thread(target=self._serve, name="elastic-waiter", daemon=True).start()
+        self._calls.put(call)
+        result, failure = self._answers.get()
+        if failure is not None:
+            raise GroupBroken(failure)
+        return result
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._calls.put(None)
+        self._answers.put((None, "the group was aborted"))
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            try:
+                self._answers.put((call(), None))
+            except Exception as error:
+                self._answers.put((None, brief(error)))
+            del call  # it holds the caller's tensors
+
+
+def brief(error: Exception) -> str:
+    """A backend's message without its source location and its advice."""
+    line = str(error).partition("\n")[0] or type(error).__name__
+    return (line.partition("] ")[2] or line).partition(". This is typically")[0]

@@ -1,0 +1,98 @@
+"""Who has to go: the culprit, never those that wait for it."""
+
+from dataclasses import dataclass
+
+from elastic.membership.messages import Plan, Rules
+from elastic.membership.roster import Roster, Worker
+from elastic.pulse import OWN_WORK, STARTING, WAITING_FOR_PEERS
+
+
+@dataclass(frozen=True)
+class Blame:
+    worker: Worker
+    reason: str
+    cut_off: bool = False
+    """Its node cannot reach another, so a replacement there would fare no better."""
+
+
+class Judge:
+    """Looks at the roster as it is at one moment."""
+
+    def __init__(self, rules: Rules, roster: Roster, plan: Plan | None, now: float) -> None:
+        self._rules, self._roster, self._now = rules, roster, now
+        self._copies = [{m.id for m in replica.members} for replica in roster.holders(plan)]
+
+    def culprits(self) -> list[Blame]:
+        found: dict[int, Blame] = {}
+        for worker in self._roster.values():
+            blame = self._fatal(worker) or self._silent(worker) or self._hung(worker)
+            blame = blame or self._cut(worker, found)
+            if blame and blame.worker.id not in found:
+                found[blame.worker.id] = blame
+                self._copies = [copy for copy in self._copies if blame.worker.id not in copy]
+        return list(found.values())
+
+    def _fatal(self, worker: Worker) -> Blame | None:
+        return Blame(worker, worker.status.fatal) if worker.status and worker.status.fatal else None
+
+    def _silent(self, worker: Worker) -> Blame | None:
+        rules, silence = self._rules, self._now - worker.heard
+        if worker.status is None or silence <= rules.silence_timeout_s:
+            return None
+        # Imports and model() can hold the interpreter's lock for long.
+        phase = worker.status.phase
+        starting = phase == "restore" or (phase in STARTING and not worker.order.plan)
+        if starting and silence <= rules.startup_timeout_s:
+            return None
+        if silence <= rules.hang_timeout_s and self._is_needed(worker):
+            return None
+        return Blame(worker, f"it did not answer for {silence:.1f} s")
+
+    def _is_needed(self, worker: Worker) -> bool:
+        """It has the state, and no other copy answers."""
+        recently = self._now - self._rules.silence_timeout_s / 2
+        return any(worker.id in copy for copy in self._copies) and not any(
+            all(self._roster[member].heard >= recently for member in copy) for copy in self._copies
+        )
+
+    def _hung(self, worker: Worker) -> Blame | None:
+        status = worker.status
+        if status is None or status.phase not in STARTING | OWN_WORK:
+            return None
+        rules = self._rules
+        limit = rules.startup_timeout_s if status.phase in STARTING else rules.hang_timeout_s
+        if status.phase_s <= limit:
+            return None
+        # On a mesh, waiting for a sibling looks like work. Who lags has entered fewer collectives.
+        for sibling in self._roster.crew(worker.order.replica) if worker.order.replica else ():
+            other = sibling.status
+            if other is None or self._now - sibling.heard > 2 * rules.beat_s:
+                return None
+            if other.phase in STARTING | OWN_WORK and other.collectives < status.collectives:
+                return None
+        return Blame(
+            worker, f"it hung in '{status.phase}' for {status.phase_s:.0f} s, at:\n{status.stack}"
+        )
+
+    def _cut(self, worker: Worker, gone: dict[int, Blame]) -> Blame | None:
+        if worker.status is None or worker.unreachable_since is None or worker.id in gone:
+            return None
+        # Both must have answered well after the claim. Else one is dead, and silence will tell.
+        after = worker.unreachable_since + self._rules.beat_s
+        for number in worker.status.unreachable:
+            peer = self._roster.get(number)
+            if peer and number not in gone and min(worker.heard, peer.heard) > after:
+                keeper, loser = sorted((worker, peer), key=self._dispensability)
+                return Blame(loser, f"it and worker {keeper.id} cannot reach each other", True)
+        return None
+
+    def _dispensability(self, worker: Worker) -> tuple[bool, int]:
+        return not any(worker.id in copy for copy in self._copies), worker.id
+
+
+def is_deadlocked(rules: Rules, crew: list[Worker]) -> bool:
+    """Everybody waits for somebody else, so nobody is to blame: only a new group can help."""
+    limit = max(rules.hang_timeout_s, 2 * rules.silence_timeout_s)
+    return all(
+        w.status and w.status.phase in WAITING_FOR_PEERS and w.status.phase_s > limit for w in crew
+    )

@@ -1,0 +1,83 @@
+"""What `fit()` returns."""
+
+from __future__ import annotations
+
+import copy
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from elastic.errors import CheckpointError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import ray.train
+
+    from elastic.config import Config
+    from elastic.events import Event
+    from elastic.storage import Folder
+    from elastic.task import Task
+
+
+class Result:
+    def __init__(
+        self,
+        folder: Folder,
+        checkpoint: Folder | None,
+        history: pa.Table,
+        events: list[Event],
+        task: Task,
+        config: Config,
+    ) -> None:
+        self.path = str(folder)
+        """The run's folder."""
+        self.history = history
+        """One row a step, across resumes."""
+        self.events = events
+        """What happened, across resumes."""
+        self._checkpoint, self._task, self._config = checkpoint, task, config
+
+    def __repr__(self) -> str:
+        return f"Result(path={self.path!r}, metrics={self.metrics!r})"
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The last row of the history."""
+        return self.history.slice(len(self.history) - 1).to_pylist()[0] if self.history else {}
+
+    @cached_property
+    def checkpoint(self) -> ray.train.Checkpoint | None:
+        """The final one. None only if the run was stopped before it had a state."""
+        from ray.train import Checkpoint
+
+        folder = self._checkpoint
+        return Checkpoint(folder.path, folder.filesystem) if folder else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The final model: whole, plain CPU tensors, under the Task's own key names."""
+        from elastic.state.loading import read_weights
+
+        if self._checkpoint is None:
+            raise CheckpointError("The run was stopped before it had any weights.")
+        saved = read_weights(self._checkpoint)
+        return self._rebuilt() | saved if self._config.checkpoint.exclude else saved
+
+    def _rebuilt(self) -> dict[str, Any]:
+        """The initial weights, made as a worker makes them, for those that were left out."""
+        import torch
+
+        from elastic.seeds import seed_all, unchanged_generators
+        from elastic.state.loading import initialize
+        from elastic.worker.materialize import Blueprint
+
+        task, run, cpu = copy.deepcopy(self._task), self._config.run, torch.device("cpu")
+        with unchanged_generators():
+            seed_all(run.seed, "setup")
+            task.setup(cpu)
+            for method in ("dataset", "eval_dataset", "model"):
+                seed_all(run.seed, method)
+                model = getattr(task, method)()
+            if blueprint := Blueprint.of(model):
+                blueprint.materialize(model, cpu, run.seed, check=False)
+        if run.init_from:
+            initialize(model, run.init_from)
+        return dict(model.cpu().state_dict())

@@ -1,0 +1,191 @@
+"""The one writer of a run's folder: history, events, manifests and pruning."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from elastic.config import Config, dump_config
+from elastic.errors import CheckpointError, ConfigError
+from elastic.events import Event
+from elastic.report.history import History
+from elastic.report.html import write_report
+from elastic.report.tensorboard import TensorBoardLog
+from elastic.run.lease import BEAT_S, Lease, State
+from elastic.state import catalog
+from elastic.state.catalog import Name
+from elastic.storage import Folder, without_credentials
+from elastic.worker.messages import Written
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Committed:
+    """A checkpoint is whole, or with a `failure` never will be."""
+
+    written: Written
+    failure: str
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """With storage, but not such that the run must end."""
+
+    message: str
+
+
+@contextlib.contextmanager
+def storage_errors(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise CheckpointError(without_credentials(f"Cannot use {folder}: {error}")) from None
+
+
+class Archive:
+    """Works on a thread of its own, so that slow storage delays no recovery."""
+
+    def __init__(self, folder: Folder, config: Config, post: Callable[[object], None]) -> None:
+        self.folder, self.checkpoints = folder, folder / "checkpoints"
+        self.probe = uuid.uuid4().hex
+        self._config, self._post = config, post
+        self._damaged: set[Name] = set()
+        self._failing = False
+        self._thread = ThreadPoolExecutor(1, "elastic-archive")
+        self._closed = threading.Event()
+        self._flushing: Future[None] | None = None
+        self._tensorboard: TensorBoardLog | None = None
+        with storage_errors(folder):
+            self._lease = Lease(folder)
+            try:
+                self.history = History(folder)
+            except BaseException as error:
+                self._lease.release("failed", str(error))
+                raise
+        self._beats = threading.Thread(target=self._beat, name="elastic-lease", daemon=True)
+        self._beats.start()
+
+    def open(self) -> int:
+        """Once the run is known to fit the folder. Returns the last generation that wrote here."""
+        with storage_errors(self.folder):
+            self.folder.write("config.yaml", dump_config(self._config).encode())
+            (self.folder / ".probes").write(self.probe, b"")
+            self._tensorboard = TensorBoardLog(self.folder)
+            return max((name.generation for name in catalog.names(self.checkpoints)), default=0)
+
+    def newest(self) -> tuple[Name, dict[str, Any]] | None:
+        """The newest whole checkpoint, once those under way are finished."""
+
+        def on_damage(name: Name, problem: str) -> None:
+            if name not in self._damaged:
+                self._damaged.add(name)
+                self._post(Trouble(f"{problem} Trying the checkpoint before it"))
+
+        return self._call(lambda: catalog.newest_whole(self.checkpoints, on_damage))
+
+    def rewind(self, step: int) -> None:
+        def rewind() -> None:
+            self.history.truncate(step)
+            if self._tensorboard:
+                self._tensorboard.truncate(step)
+
+        self._call(rewind)
+
+    def add_rows(self, rows: list[dict[str, Any]]) -> None:
+        def add() -> None:
+            self.history.add(rows)
+            if self._tensorboard:
+                self._tensorboard.add(rows)
+
+        self._submit(add)
+
+    def add_event(self, event: Event) -> None:
+        self._submit(lambda: self.history.events.append(event))
+
+    def commit(self, parts: list[Written], identity: dict[str, Any]) -> None:
+        """Write the manifest, after the history that leads up to it. Posts `Committed`."""
+        self._submit(lambda: self._commit(parts, identity))
+
+    def _commit(self, parts: list[Written], identity: dict[str, Any]) -> None:
+        name = parts[0].name
+        failure = next((part.failure for part in parts if part.failure), "")
+        files = {file: info for part in parts for file, info in part.files.items()}
+        try:
+            if not failure:
+                self._lease.renew()
+                self.history.flush()
+                content = {"step": name.step, "time": time.time(), "files": files, **identity}
+                catalog.write_manifest(self.checkpoints / str(name), content)
+        except (OSError, pa.ArrowException) as error:
+            failure = str(error)
+        try:
+            if failure:
+                self.checkpoints.delete(str(name))  # on a full disk, this makes room again
+            else:
+                catalog.prune(self.checkpoints, name, self._config.checkpoint.keep, self._damaged)
+        except OSError as error:
+            self._post(Trouble(f"Cannot remove old checkpoints: {error}"))
+        self._post(Committed(parts[0], without_credentials(failure)))
+
+    def close(self, state: State, error: str = "") -> None:
+        """Raises if the history cannot be stored."""
+        self._closed.set()
+        self._beats.join()
+        self._thread.shutdown()
+        with storage_errors(self.folder):
+            try:
+                self._lease.renew()
+                self.history.flush()
+                if self._tensorboard:
+                    self._tensorboard.close()
+                self.folder.delete(".probes")
+            except OSError as failure:
+                state, error = "failed", error or without_credentials(str(failure))
+                raise
+            finally:
+                self._lease.release(state, error)
+            write_report(self.folder)
+
+    def _beat(self) -> None:
+        while not self._closed.wait(BEAT_S):
+            try:
+                self._lease.renew()
+            except OSError:
+                pass  # the flush says so
+            except (ConfigError, CheckpointError) as error:
+                self._post(error)
+                return
+            if self._flushing is None or self._flushing.done():
+                self._flushing = self._submit(self._flush)
+
+    def _flush(self) -> None:
+        try:
+            self.history.flush()
+            if self._tensorboard:
+                self._tensorboard.flush()
+            self._failing = False
+        except (OSError, pa.ArrowException) as error:
+            if not self._failing:
+                self._post(Trouble(f"Cannot write the history, which stays in memory: {error}"))
+            self._failing = True
+
+    def _submit(self, work: Callable[[], None]) -> Future[None]:
+        def guarded() -> None:
+            try:
+                with storage_errors(self.folder):
+                    work()
+            except Exception as error:
+                self._post(error)
+
+        return self._thread.submit(guarded)
+
+    def _call(self, work: Callable[[], T]) -> T:
+        with storage_errors(self.folder):
+            return self._thread.submit(work).result()

@@ -1,0 +1,56 @@
+"""The driver's side of checkpoints: asking for them, and collecting their parts."""
+
+from concurrent.futures import Future
+
+from elastic.errors import CheckpointError
+from elastic.state.catalog import Name
+from elastic.worker.messages import Written
+
+
+class Saves:
+    def __init__(self, every_s: float | None, parts: int) -> None:
+        self.request = 0
+        """The number of the open request, or 0."""
+        self.newest: Name | None = None
+        self._every_s, self._size = every_s, parts
+        self._asked = 0
+        self._since = 0.0
+        self._waiting: list[tuple[int, Future[Name]]] = []
+        self._parts: dict[Name, dict[int, Written]] = {}
+
+    def ask(self, answer: Future[Name] | None = None) -> None:
+        self.request = self._asked = self._asked + 1
+        if answer:
+            self._waiting.append((self.request, answer))
+
+    def is_due(self, now: float, step: int) -> bool:
+        unsaved = step > (self.newest.step if self.newest else 0)
+        overdue = self._every_s is not None and now - self._since >= self._every_s
+        return unsaved and overdue and not self.request
+
+    def collect(self, part: Written) -> list[Written] | None:
+        """All parts of its checkpoint, if this was the last."""
+        parts = self._parts.setdefault(part.name, {})
+        parts[part.position] = part
+        if len(parts) < self._size:
+            return None
+        self._parts = {name: parts for name, parts in self._parts.items() if name > part.name}
+        return [parts[position] for position in sorted(parts)]
+
+    def finish(self, written: Written, failure: str, now: float) -> None:
+        self._since = now
+        if not failure:
+            self.newest = written.name
+        if written.request >= self.request:
+            self.request = 0
+        self.answer(written.request, failure)
+
+    def answer(self, up_to: float, failure: str) -> None:
+        for number, waiting in self._waiting:
+            if number <= up_to and (failure or self.newest is None):
+                waiting.set_exception(
+                    CheckpointError(failure or "The run has nothing to save yet.")
+                )
+            elif number <= up_to and self.newest:
+                waiting.set_result(self.newest)
+        self._waiting = [(number, waiting) for number, waiting in self._waiting if number > up_to]

@@ -1,0 +1,165 @@
+"""One `fit()`: opening the folder and the cluster, serving callbacks, and closing everything."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from queue import SimpleQueue
+
+from elastic.callback import Callback
+from elastic.config import Config
+from elastic.control.server import serve
+from elastic.errors import ElasticError
+from elastic.events import Event
+from elastic.membership.messages import Stop
+from elastic.result import Result
+from elastic.run import preflight
+from elastic.run.archive import Archive
+from elastic.run.cluster import Cluster
+from elastic.run.identity import Identity
+from elastic.run.signals import saving_on_signals
+from elastic.run.supervisor import Published, Supervisor
+from elastic.state import catalog
+from elastic.status import Controls
+from elastic.storage import Folder, without_credentials
+from elastic.task import Task
+from elastic.worker.messages import Job
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Session:
+    def __init__(self, task: Task, config: Config, callbacks: Sequence[Callback]) -> None:
+        self._task, self._config, self._callbacks = task, config, callbacks
+        self._pickled = preflight.pickled(task)
+        self._location = preflight.run_location(config)
+        self.folder = Folder.at(self._location)
+        self.inbox: SimpleQueue[object] = SimpleQueue()
+        self.supervisor: Supervisor | None = None
+        self.ended = threading.Event()
+        self._shown: SimpleQueue[Published | Event | BaseException | None] = SimpleQueue()
+
+    def run(
+        self, open_cluster: Callable[[], AbstractContextManager[Cluster]], controls: Controls
+    ) -> Result:
+        archive = Archive(self.folder, self._config, self.inbox.put)
+        with contextlib.ExitStack() as signals:
+            try:
+                with contextlib.ExitStack() as stack:
+                    stack.callback(self.ended.set)
+                    supervisor = self._start(stack, archive, open_cluster)
+                    # After the cluster has started, since Ray installs a handler of its own.
+                    signals.enter_context(saving_on_signals(lambda: self.inbox.put(Stop())))
+                    if self._config.control.enabled:
+                        stack.enter_context(serve(controls, self.folder, self._config.control))
+                    finished = self._supervise(supervisor)
+            except BaseException as error:
+                self._close_after(error, archive)
+                raise
+            archive.close("finished" if finished else "stopped")
+        newest = supervisor.saves.newest
+        checkpoint = archive.checkpoints / str(newest) if newest else None
+        history = archive.history
+        return Result(
+            self.folder, checkpoint, history.table(), history.events, self._task, self._config
+        )
+
+    def _start(
+        self,
+        stack: contextlib.ExitStack,
+        archive: Archive,
+        open_cluster: Callable[[], AbstractContextManager[Cluster]],
+    ) -> Supervisor:
+        config, identity = self._config, Identity(self._task, self._config)
+        resumed = archive.newest()
+        if resumed:
+            identity.resume_from(resumed[1], str(self.folder))
+        if resumed and not config.checkpoint.exclude:
+            config = replace(config, run=replace(config.run, init_from=None))  # it may be gone
+        if config.run.init_from:
+            catalog.find_weights(config.run.init_from)
+        generation = archive.open()
+        cluster = stack.enter_context(open_cluster())
+        job = Job(
+            task=self._pickled,
+            config=config,
+            rules=preflight.rules(config),
+            folder=self._location,
+            probe=archive.probe,
+            use_gpu=cluster.use_gpu,
+            wait_for_callbacks=bool(self._callbacks),
+            directory=os.getcwd(),
+            import_path=preflight.import_path(),
+            environment=cluster.environment,
+        )
+        supervisor = Supervisor(job, cluster, archive, identity, self.inbox, self._shown.put)
+        supervisor.start(resumed[0] if resumed else None, generation)
+        if resumed:
+            supervisor.emit("resume", f"Resuming {self.folder} from step {supervisor.step}")
+        else:
+            supervisor.emit("start", f"Starting {self.folder}")
+        self.supervisor = supervisor
+        return supervisor
+
+    def _supervise(self, supervisor: Supervisor) -> bool:
+        """True if the run reached its last step."""
+
+        def work() -> None:
+            try:
+                supervisor.run()
+                finished = supervisor.step == supervisor.status.total_steps > 0
+                verb = "Finished" if finished else "Stopped"
+                supervisor.emit(
+                    "finish" if finished else "stop", f"{verb} at step {supervisor.step}"
+                )
+                self._shown.put(None)
+            except BaseException as error:
+                self._shown.put(error)
+            finally:
+                self.ended.set()
+
+        thread = threading.Thread(target=work, name="elastic-supervisor", daemon=True)
+        thread.start()
+        try:
+            self._serve_callbacks()
+        finally:
+            self.inbox.put(_Abandoned())
+            thread.join()
+        return supervisor.step == supervisor.status.total_steps > 0
+
+    def _serve_callbacks(self) -> None:
+        raised: Exception | None = None
+        while (item := self._shown.get()) is not None:
+            if isinstance(item, BaseException):
+                raise raised or item
+            try:
+                for callback in () if raised else self._callbacks:
+                    if isinstance(item, Event):
+                        callback.on_event(item)
+                    else:
+                        callback.on_step(dict(item.row))
+            except Exception as error:
+                raised = error  # the steps so far are sound, so they are saved first
+                self.inbox.put(Stop())
+            if isinstance(item, Published) and "eval_loss" in item.row:
+                self.inbox.put(item.mark)
+        if raised:
+            raise raised
+
+    def _close_after(self, error: BaseException, archive: Archive) -> None:
+        failed = isinstance(error, Exception)
+        text = without_credentials(str(error) or type(error).__name__)
+        step = self.supervisor.step if self.supervisor else 0
+        event = Event("failure" if failed else "stop", step, time.time(), text)
+        archive.add_event(event)
+        # Neither trouble with storage nor a callback may hide the first error.
+        with contextlib.suppress(ElasticError):
+            archive.close("failed" if failed else "stopped", text)
+        for callback in self._callbacks if failed and self.supervisor else ():
+            with contextlib.suppress(Exception):
+                callback.on_event(event)

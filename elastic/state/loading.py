@@ -1,0 +1,120 @@
+"""Reading checkpoints onto any mesh: each worker takes just the regions that it holds."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from elastic.comm.shards import is_sharded, local, region
+from elastic.errors import CheckpointError, ConfigError
+from elastic.state import catalog
+from elastic.state.codec import decode
+from elastic.state.snapshot import MODEL, install, layouts
+from elastic.storage import Folder, without_credentials
+
+if TYPE_CHECKING:
+    from elastic.step.learner import Learner
+
+
+def read_tensors(
+    folder: Folder, files: Iterable[str], like: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """By snapshot key. Where `like` has a sharded tensor, its region; else the whole."""
+    tensors: dict[str, torch.Tensor] = {}
+    for name in files:
+        prefix = "" if name.startswith("training") and folder.exists(catalog.MANIFEST) else MODEL
+        with folder.reading(name) as path, safe_open(path, "pt") as file:
+            parts = json.loads((file.metadata() or {}).get("parts", "{}"))
+            for stored in file.keys():  # noqa: SIM118
+                key, source = prefix + stored, file.get_tensor(stored)  # mapped, not yet read
+                place = parts.get(stored, {"shape": source.shape, "offset": [0] * source.dim()})
+                wanted = tuple(slice(0, length) for length in place["shape"])
+                if key in like and is_sharded(like[key]):
+                    _check_shape(stored, place["shape"], like[key], folder)
+                    wanted = region(like[key])
+                if key not in tensors:
+                    tensors[key] = source.new_empty([s.stop - s.start for s in wanted])
+                _copy_overlap(tensors[key], [s.start for s in wanted], source, place["offset"])
+    return tensors
+
+
+def _copy_overlap(
+    target: torch.Tensor, target_at: list[int], source: torch.Tensor, source_at: list[int]
+) -> None:
+    for dim, (here, there) in enumerate(zip(target_at, source_at, strict=True)):
+        start = max(here, there)
+        length = min(here + target.shape[dim], there + source.shape[dim]) - start
+        if length <= 0:
+            return
+        target = target.narrow(dim, start - here, length)
+        source = source.narrow(dim, start - there, length)
+    target.copy_(source)
+
+
+def _check_shape(key: str, shape: Any, like: torch.Tensor, folder: Folder) -> None:
+    if tuple(shape) != tuple(like.shape):
+        raise ConfigError(
+            f"{key} has shape {tuple(shape)} in {folder}, but {tuple(like.shape)} in the model."
+        )
+
+
+def restore(learner: Learner, checkpoint: Folder) -> None:
+    """The driver has verified the files."""
+    tree = json.loads(checkpoint.read("state.json"))
+    files = catalog.tensor_files(checkpoint, ("model", "training"))
+    install(learner, tree, read_tensors(checkpoint, files, layouts(learner, tree)))
+
+
+def _read_weights(
+    folder: Folder, files: list[str], like: Mapping[str, torch.Tensor]
+) -> dict[str, Any]:
+    try:
+        tensors = read_tensors(folder, files, like)
+        if not folder.exists(catalog.MANIFEST):
+            return {key[len(MODEL) :]: tensor for key, tensor in tensors.items()}
+        tree = json.loads(folder.read("state.json"))["model"]
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(without_credentials(f"Cannot read {folder}: {error}")) from None
+    absent = torch.empty(0)
+    weights = decode(tree, lambda key: tensors.get(key, absent))
+    return {key: value for key, value in weights.items() if value is not absent}
+
+
+def read_weights(checkpoint: Folder) -> dict[str, Any]:
+    catalog.verify(checkpoint)
+    return _read_weights(checkpoint, catalog.tensor_files(checkpoint, "model"), {})
+
+
+def load_weights(location: str | os.PathLike[str]) -> dict[str, Any]:
+    """A model's state dict, as whole CPU tensors, from a run folder or a checkpoint.
+
+    Keys that `checkpoint.exclude` left out are absent.
+    """
+    return _read_weights(*catalog.find_weights(location), {})
+
+
+@torch.no_grad()
+def initialize(model: torch.nn.Module, location: str) -> set[str]:
+    """`run.init_from`: load weights, and nothing else. Returns the keys that it covered."""
+    live = model.state_dict(keep_vars=True)
+    tensors = {key: value for key, value in live.items() if isinstance(value, torch.Tensor)}
+    folder, files = catalog.find_weights(location)
+    weights = _read_weights(folder, files, {MODEL + key: t for key, t in tensors.items()})
+    if unknown := [key for key in weights if key not in live]:
+        raise ConfigError(
+            f"run.init_from: {folder} has {len(unknown)} weights that the model lacks, such as "
+            f"{unknown[0]}. To load a part of them, do so in model() with elastic.load_weights()."
+        )
+    for key in weights.keys() & tensors.keys():
+        if not is_sharded(tensors[key]):
+            _check_shape(key, weights[key].shape, tensors[key], folder)
+        local(tensors[key]).copy_(weights[key])
+    if extra := {key: value for key, value in weights.items() if key not in tensors}:
+        model.load_state_dict(extra, strict=False)
+    loaded = {id(tensors[key]) for key in weights if key in tensors}
+    return set(weights) | {key for key, tensor in tensors.items() if id(tensor) in loaded}

@@ -1,0 +1,203 @@
+"""The training state as one value, for joiners and checkpoints alike."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+from torch.optim import Optimizer
+
+from elastic.comm.shards import is_sharded, local, offset, shard_like, split_dims
+from elastic.errors import TaskError
+from elastic.state.codec import decode, encode
+from elastic.step.optimizers import members
+from elastic.step.precision import LossScale
+
+if TYPE_CHECKING:
+    from elastic.step.learner import Learner
+
+MODEL = "model/"
+"""Starts the keys of the model's state dict."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of a tensor that one worker holds."""
+
+    tensor: torch.Tensor
+    shape: tuple[int, ...]
+    """Of the whole."""
+    offset: tuple[int, ...]
+    owned: bool
+    """False if a sibling holds the same part and writes it to checkpoints."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tree: dict[str, Any]
+    """JSON: everything but the tensors, which it names by their keys."""
+    pieces: dict[str, Piece]
+    """Tied weights are one Piece under several keys."""
+
+
+def capture(learner: Learner) -> Snapshot:
+    """Views of the live state, not copies."""
+    pieces: dict[str, Piece] = {}
+    seen: dict[int, tuple[torch.Tensor, Piece]] = {}
+    follows: dict[str, str] = {}
+    sparse: list[str] = []
+
+    def keep(key: str, tensor: torch.Tensor) -> None:
+        if tensor.is_sparse:
+            sparse.append(key)
+        if id(tensor) not in seen:
+            owned = learner.mesh.owns(split_dims(tensor))
+            part = local(tensor)
+            part = part.to_dense() if part.is_sparse else part
+            seen[id(tensor)] = (tensor, Piece(part, tuple(tensor.shape), offset(tensor), owned))
+        pieces[key] = seen[id(tensor)][1]
+
+    optimizers = learner.optimizers
+    state = {
+        "model": learner.model.state_dict(keep_vars=True),
+        "optimizers": [
+            _by_name(optimizer, optimizers.names, f"optimizers/{index}", follows)
+            for index, optimizer in enumerate(optimizers.all)
+        ],
+        "schedulers": [scheduler.state_dict() for scheduler in optimizers.schedulers],
+    }
+    tree = {name: encode(value, name, keep) for name, value in state.items()}
+    tree |= {
+        "step": learner.step,
+        "skips": learner.skips,
+        "loss_scale": asdict(learner.loss_scale),
+        "frozen": [name for name, p in learner.parameters.items() if not p.requires_grad],
+        "follows": follows,
+        "sparse": sparse,
+    }
+    return Snapshot(tree, pieces)
+
+
+def _by_name(
+    optimizer: Optimizer, names: dict[torch.Tensor, str], path: str, follows: dict[str, str]
+) -> dict[str, Any]:
+    """Its state dict with names for positions. `follows` gets what is shaped like a parameter."""
+    saved = dict(optimizer.state_dict())
+    saved["param_groups"] = [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in saved["param_groups"]
+    ]
+    saved["state"] = {}
+    for parameter in sorted(members(optimizer), key=names.__getitem__):
+        name, state = names[parameter], optimizer.state.get(parameter)
+        if state:
+            saved["state"][name] = state
+        for key, value in (state or {}).items():
+            if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dim():
+                follows[f"{path}/state/{name}/{key}"] = name
+            elif is_sharded(value):
+                raise TaskError(
+                    f"{type(optimizer).__name__} keeps {key!r} for {name} in a shape other than "
+                    "the parameter's, which cannot be sharded. On a mesh, use an element-wise "
+                    "optimizer such as AdamW or SGD."
+                )
+    return saved
+
+
+def layouts(learner: Learner, tree: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """For each key that may be sharded, the live tensor whose layout it takes here."""
+    weights = learner.model.state_dict(keep_vars=True).items()
+    return {MODEL + key: value for key, value in weights if isinstance(value, torch.Tensor)} | {
+        key: learner.parameters[name] for key, name in tree["follows"].items()
+    }
+
+
+@torch.no_grad()
+def install(learner: Learner, tree: dict[str, Any], parts: dict[str, torch.Tensor]) -> None:
+    """`parts` are this worker's, whole and in memory of their own. Absent weights stay as built."""
+    like = layouts(learner, tree)
+    stepped = {name: tensor for tensor, name in learner.optimizers.names.items()}
+    absent = torch.empty(0)
+
+    def fetch(key: str) -> torch.Tensor:
+        if key not in parts:
+            return absent
+        part = parts[key]
+        if key in tree["sparse"]:
+            return part.to_sparse(1).to(learner.mesh.device)
+        if key in tree["follows"]:
+            # Fused optimizers need their state laid out as the parameter is.
+            model = local(stepped[tree["follows"][key]])
+            if part.device != model.device or part.stride() != model.stride():
+                part = torch.empty_like(model, dtype=part.dtype).copy_(part)
+        return shard_like(part, like[key]) if key in like else part
+
+    weights = {k: v for k, v in decode(tree["model"], fetch).items() if v is not absent}
+    _fit_buffers(learner.model, weights)
+    learner.model.load_state_dict(weights, strict=False)
+    for name, parameter in learner.parameters.items():
+        parameter.requires_grad_(name not in tree["frozen"])
+    optimizers = learner.optimizers
+    for optimizer, saved in zip(optimizers.all, decode(tree["optimizers"], fetch), strict=True):
+        _load(optimizer, saved, stepped)
+    for scheduler, saved in zip(
+        optimizers.schedulers, decode(tree["schedulers"], fetch), strict=True
+    ):
+        scheduler.load_state_dict(saved)
+    if tree["loss_scale"]["enabled"] == learner.loss_scale.enabled:
+        learner.loss_scale = LossScale(**tree["loss_scale"])
+    learner.step, learner.skips = tree["step"], tree["skips"]
+    learner.verdict = learner.held = None
+    learner.refresh()
+
+
+def _fit_buffers(model: torch.nn.Module, weights: dict[str, Any]) -> None:
+    """A buffer may have grown since the model was built."""
+    for key, buffer in list(model.named_buffers()):
+        if key in weights and weights[key].shape != buffer.shape:
+            home, _, name = key.rpartition(".")
+            setattr(model.get_submodule(home), name, buffer.new_empty(weights[key].shape))
+
+
+def _load(optimizer: Optimizer, saved: dict[str, Any], stepped: dict[str, torch.Tensor]) -> None:
+    groups = [
+        {**fresh, **group}
+        for fresh, group in zip(
+            optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True
+        )
+    ]
+    # The state goes in by hand: load_state_dict would cast it to the parameters' dtype.
+    optimizer.load_state_dict({**saved, "state": {}, "param_groups": groups})
+    group_of = {p: group for group in optimizer.param_groups for p in group["params"]}
+    for name, state in saved["state"].items():
+        parameter = stepped[name]
+        counts_on_device = group_of[parameter].get("fused") or group_of[parameter].get("capturable")
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and not is_sharded(value):
+                on_cpu = value.dim() == 0 and (parameter.dim() > 0 or key == "step")
+                state[key] = value.to(
+                    "cpu" if on_cpu and not counts_on_device else local(parameter).device
+                )
+        optimizer.state[parameter] = state
+
+
+def digest(snapshot: Snapshot) -> str:
+    hashed = xxhash.xxh3_128(json.dumps(snapshot.tree, sort_keys=True).encode())
+    for key in sorted(snapshot.pieces):
+        data = as_bytes(snapshot.pieces[key].tensor)
+        hashed.update((data if data.is_cpu else fold(data).cpu()).numpy().data)
+    return hashed.hexdigest()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def fold(data: torch.Tensor) -> torch.Tensor:
+    """A 4096th of the bytes that any single change shows in, so that little leaves the device."""
+    body = len(data) // 32768 * 32768
+    rows = data[:body] if data.storage_offset() % 8 == 0 else data[:body].clone()
+    return torch.cat([as_bytes(rows.view(torch.int64).view(-1, 4096).sum(dim=1)), data[body:]])

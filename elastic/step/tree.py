@@ -1,0 +1,40 @@
+"""The fixed binary tree along which a step's gradients are added.
+
+Its leaves are the micro-batches. A node is an aligned range of them: [k * 2^n, (k + 1) * 2^n),
+cut off at the last leaf. Floating-point addition commutes, so a sum that follows the tree has
+the same bits whoever computes which part of it.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+Node = tuple[int, int]
+
+
+def push(stack: list[Node], node: Node, leaves: int) -> int:
+    """Add the next node to the stack, join siblings, and return how many joins that took."""
+    joins = 0
+    while stack and _are_siblings(stack[-1], node, leaves):
+        node = (stack.pop()[0], node[1])
+        joins += 1
+    stack.append(node)
+    return joins
+
+
+def _are_siblings(left: Node, right: Node, leaves: int) -> bool:
+    start, width = left[0], left[1] - left[0]
+    return start % (2 * width) == 0 and right[1] == min(start + 2 * width, leaves)
+
+
+def joined(nodes: Iterable[Node], leaves: int) -> tuple[Node, ...]:
+    """What remains of adjacent nodes once all siblings among them are joined."""
+    stack: list[Node] = []
+    for node in nodes:
+        push(stack, node, leaves)
+    return tuple(stack)
+
+
+@lru_cache(maxsize=4096)
+def subtrees(share: range, leaves: int) -> tuple[Node, ...]:
+    """The fewest nodes that cover a worker's share of the leaves."""
+    return joined(((leaf, leaf + 1) for leaf in share), leaves)

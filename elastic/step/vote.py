@@ -1,0 +1,97 @@
+"""The one small exchange that ends a step, and what it decides."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from elastic.step.buffers import Changes
+from elastic.step.clip import total_norm
+from elastic.step.tally import Tally, mean
+
+
+class Wish(NamedTuple):
+    """What a worker would like to happen at the next step boundary. One wish binds all."""
+
+    pause: bool = False
+    stop: bool = False
+    hold: bool = False
+    """The driver's callbacks have yet to see the last evaluation."""
+    save: int = 0
+    """The number of the driver's open request for a checkpoint."""
+
+    @staticmethod
+    def of_all(wishes: Iterable["Wish"]) -> "Wish":
+        return Wish(*map(max, zip(*wishes, strict=True)))
+
+
+class Ballot(NamedTuple):
+    tallies: dict[int, Tally]
+    """By micro-batch."""
+    used: int
+    """The bits of the parameters that got a gradient."""
+    norms: list[float]
+    """Of this worker's chunks of the reduced gradient, still scaled and weighted."""
+    buffers: Changes | None
+    """What micro-batch 0 left, from the workers that ran it."""
+    redo: bool
+    compute_s: float
+    step_s: float
+    time: float
+    wish: Wish
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """All that a worker needs, beside the reduced gradient, to finish the step."""
+
+    generation: int
+    step: int
+    workers: int
+    tally: Tally
+    norm: float
+    """Of the mean gradient, unscaled. Not finite after an overflow anywhere."""
+    used: int
+    buffers: list[Changes]
+    """By tensor rank."""
+    redo: bool
+    compute_s: list[float]
+    """By replica."""
+    step_s: float
+    time: float
+    wish: Wish
+
+    @property
+    def overflow(self) -> bool:
+        return not math.isfinite(self.norm)
+
+    @property
+    def skipped(self) -> bool:
+        return self.overflow or self.tally.weight == 0
+
+
+def count(
+    generation: int, step: int, replicas: list[list[Ballot]], scale: float, norm_type: float
+) -> Verdict:
+    ballots = [ballot for replica in replicas for ballot in replica]
+    tallies: dict[int, Tally] = {}
+    used = 0
+    for ballot in ballots:
+        tallies |= ballot.tallies
+        used |= ballot.used
+    tally = mean(tallies[index] for index in sorted(tallies))
+    norm = total_norm([norm for ballot in ballots for norm in ballot.norms], norm_type)
+    return Verdict(
+        generation=generation,
+        step=step,
+        workers=len(ballots),
+        tally=tally,
+        norm=norm / scale / tally.weight if tally.weight else 0.0,
+        used=used,
+        buffers=[ballot.buffers for ballot in ballots if ballot.buffers is not None],
+        redo=any(ballot.redo for ballot in ballots),
+        compute_s=[max(ballot.compute_s for ballot in replica) for replica in replicas],
+        step_s=min(ballot.step_s for ballot in ballots),
+        time=ballots[0].time,
+        wish=Wish.of_all(ballot.wish for ballot in ballots),
+    )

@@ -1,0 +1,127 @@
+"""Where a worker's training thread and its callers' threads meet."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from elastic.membership.ledger import Outbox, Record
+from elastic.membership.messages import Order, Status
+from elastic.pulse import Pulse
+from elastic.worker.messages import Note, Receipt, Report, Requests
+
+BATCH_S = 0.05
+"""Records gather this long, so that fast steps do not each cost a call."""
+
+
+class Desk:
+    def __init__(self, status: Status, beat_s: float) -> None:
+        self.pulse = Pulse()
+        self.status = status
+        self.order = Order()
+        self.requests = Requests()
+        self.outbox = Outbox()
+        self.step = 0
+        self.sends_records = True
+        """While all is well, one member's copy is enough."""
+        self.observe: Callable[[], dict[str, Any]] = dict
+        """Further fields of the status, read at each report."""
+        self._beat_s = beat_s
+        self._changed = threading.Condition()
+        self._urgent = True
+        self._notes: list[Note] = []
+        self._notes_confirmed = 0
+        self._tripwires: list[tuple[Callable[[Order], bool], Callable[[], None]]] = []
+
+    # From the driver
+
+    def tell(self, message: Order | Requests) -> None:
+        with self._changed:
+            if isinstance(message, Order):
+                self.order = max(self.order, message, key=lambda order: order.number)
+            else:
+                self.requests = max(self.requests, message, key=lambda requests: requests.number)
+            self._changed.notify_all()
+        self._trip()
+
+    def poll(self, receipt: Receipt) -> Report:
+        """Returns at once with news, soon with records, and after a beat in any case."""
+        deadline = time.monotonic() + self._beat_s
+        with self._changed:
+            self.outbox.confirm(receipt.published)
+            del self._notes[: receipt.notes - self._notes_confirmed]
+            self._notes_confirmed = receipt.notes
+            while not (self._urgent or self._notes) and (left := deadline - time.monotonic()) > 0:
+                self._changed.wait(min(left, BATCH_S) if self.sends_records else left)
+                if self.sends_records and self.outbox.due():
+                    break
+            urgent, self._urgent = self._urgent, False
+            phase, phase_s = self.pulse.read()
+            status = replace(
+                self.status,
+                order=self.order.number,
+                step=self.step,
+                phase=phase,
+                phase_s=phase_s,
+                **self.observe(),
+            )
+            records = self.outbox.due() if self.sends_records or self._notes else []
+            return Report(
+                status, urgent, self.requests.number, self.outbox.line, records, list(self._notes)
+            )
+
+    # From the worker's own threads
+
+    def update(self, **fields: Any) -> None:
+        with self._changed:
+            self.status = replace(self.status, **fields)
+            self._urgent = True
+            self._changed.notify_all()
+
+    def note(self, note: Note) -> None:
+        with self._changed:
+            self._notes.append(note)
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def editing_outbox(self) -> Iterator[Outbox]:
+        with self._changed:
+            yield self.outbox
+
+    def adopt(self, outbox: Outbox, step: int, generation: int) -> None:
+        """This worker now has the state, and the records that go with it."""
+        with self._changed:
+            self.outbox, self.step = outbox, step
+            self.update(holds=generation)
+
+    def record(self, record: Record) -> None:
+        with self._changed:
+            self.outbox.settle(record.step - 1)
+            self.outbox.records.append(record)
+            self.step = record.step
+
+    def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
+        with self._changed:
+            self._changed.wait_for(condition, timeout_s)
+
+    @contextlib.contextmanager
+    def tripwire(self, when: Callable[[Order], bool], abort: Callable[[], None]) -> Iterator[None]:
+        """Within this block, the first order that meets `when` calls `abort`."""
+        wire = (when, abort)
+        with self._changed:
+            self._tripwires.append(wire)
+        self._trip()
+        try:
+            yield
+        finally:
+            with self._changed, contextlib.suppress(ValueError):
+                self._tripwires.remove(wire)
+
+    def _trip(self) -> None:
+        with self._changed:
+            tripped = [wire for wire in self._tripwires if wire[0](self.order)]
+            self._tripwires = [wire for wire in self._tripwires if wire not in tripped]
+        for _, abort in tripped:
+            abort()

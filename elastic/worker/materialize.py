@@ -1,0 +1,107 @@
+"""Giving memory and values to a model that was built on the meta device.
+
+It happens layer by layer: each is initialised whole, and the worker keeps its own part. So the
+model is never whole anywhere, and the initial weights are the same on every mesh.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import nn
+
+from elastic.comm.shards import local, region
+from elastic.errors import TaskError
+from elastic.seeds import seed_all
+
+
+def ties(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def _tensors(module: nn.Module, prefix: str = "", recurse: bool = True) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(prefix, recurse, remove_duplicate=False)
+    return dict(chain(parameters, module.named_buffers(prefix, recurse, remove_duplicate=False)))
+
+
+class Blueprint:
+    """An unsharded copy of the model, without memory."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = copy.deepcopy(model)
+        self._blank = {name for name, tensor in _tensors(model).items() if tensor.is_meta}
+
+    @staticmethod
+    def of(model: nn.Module) -> "Blueprint | None":
+        return Blueprint(model) if any(t.is_meta for t in _tensors(model).values()) else None
+
+    @torch.no_grad()
+    def materialize(self, model: nn.Module, device: torch.device, seed: int, check: bool) -> None:
+        kept = {name: local(t) for name, t in _tensors(model).items() if not t.is_meta}
+        tied = ties(model)
+        model.to_empty(device=device)
+        for first, *others in tied:
+            for name in others:
+                home, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(home), attribute, model.get_parameter(first))
+        targets = _tensors(model)
+        for name, values in kept.items():
+            local(targets[name]).copy_(values)
+        done: set[int] = set()
+        for name, whole in self._initialized(self._model, "", seed):
+            target = targets.get(name)
+            if name in self._blank and target is not None and not _untouched(whole):
+                if id(target) not in done:
+                    local(target).copy_(whole[region(target)])
+                done.add(id(target))
+        self._blank = {name for name in self._blank if id(targets.get(name)) not in done}
+        if check:
+            self.check(())
+
+    def check(self, loaded: Collection[str]) -> None:
+        if blank := sorted(self._blank.difference(loaded)):
+            raise TaskError(
+                f"{blank[0]} was built on the meta device, and nothing gives it values. Add a "
+                "reset_parameters() to its module, or load it with run.init_from."
+            )
+
+    def _initialized(
+        self, module: nn.Module, prefix: str, seed: int
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        # A layer's initialiser may reach into its children (attention's does). The root's cannot.
+        with_children = module is not self._model and bool(_own_initializer(module))
+        if not with_children:
+            for name, child in module.named_children():
+                yield from self._initialized(child, f"{prefix}.{name}".lstrip("."), seed)
+        module.to_empty(device="cpu", recurse=with_children)
+        tensors = _tensors(module, prefix, with_children)
+        for tensor in tensors.values():
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+        seed_all(seed, "reset_parameters", prefix)
+        if with_children:
+            module.apply(self._initialize)
+        elif tensors:
+            self._initialize(module)
+        yield from tensors.items()
+        module.to_empty(device="meta", recurse=with_children)
+
+    def _initialize(self, module: nn.Module) -> None:
+        # Hugging Face models keep one initialiser for all their layers.
+        shared = getattr(self._model, "_init_weights", None)
+        for initializer in (_own_initializer(module), shared and partial(shared, module)):
+            if initializer:
+                initializer()
+
+
+def _own_initializer(module: nn.Module) -> Callable[[], object] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def _untouched(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and bool(tensor.isnan().any())

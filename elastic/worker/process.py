@@ -1,0 +1,72 @@
+"""Preparing a worker's process: its environment, device, allocator and kernels."""
+
+import ctypes
+import os
+import platform
+import sys
+from typing import TYPE_CHECKING
+
+from elastic.config import Config
+from elastic.worker.messages import Job
+
+if TYPE_CHECKING:
+    import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def enter_users_world(job: Job) -> None:
+    """The Task sees the variables, modules and relative paths that it would in the driver."""
+    for name, value in job.environment.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    sys.path += [path for path in job.import_path if path not in sys.path and os.path.exists(path)]
+    if os.path.isdir(job.directory):
+        os.chdir(job.directory)
+    # Before torch loads: it logs a stack trace for every connection that a dead peer drops.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+    if wants_deterministic_kernels(job.config):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def wants_deterministic_kernels(config: Config) -> bool:
+    chosen = config.train.deterministic_kernels
+    return config.train.deterministic if chosen is None else chosen
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a step's activations back to the kernel, and the next step faults them in."""
+    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def prepare_torch(config: Config, gpu: int | None) -> "torch.device":
+    import torch
+
+    torch.set_num_threads(max(1, int(config.scaling.cpus_per_worker)))
+    if wants_deterministic_kernels(config):
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    if gpu is None:
+        keep_freed_memory()
+        return torch.device("cpu")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def hardware(device: "torch.device") -> str:
+    """Workers that differ in this may round differently."""
+    import torch
+
+    chip = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    if device.type == "cuda":
+        chip = (
+            f"{torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}, {chip}"
+        )
+    return f"{chip}, torch {torch.__version__}"

@@ -1,0 +1,116 @@
+"""Faults at a given worker, step and phase, and scripts that act between two given steps."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from elastic import Callback
+from elastic.pulse import Pulse
+
+
+def desk():
+    """Inside a worker: its desk, which knows its id and its step."""
+    (watchdog,) = (t for t in threading.enumerate() if t.name == "elastic-watchdog")
+    return watchdog._target.__self__._desk
+
+
+def me():
+    return desk().status.worker
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@dataclass
+class Fault:
+    """`action` runs when the worker enters `phase` for the `nth` time, `after` that many steps."""
+
+    worker: int | None
+    after: int | None
+    phase: str
+    action: Callable = die
+    nth: int = 1
+
+
+def arm(faults):
+    """Call it in `Task.setup`."""
+    own, enter = desk(), Pulse.enter
+    counts = [0] * len(faults)
+
+    def entering(pulse, phase):
+        enter(pulse, phase)
+        for index, fault in enumerate(faults):
+            here = fault.worker in (None, own.status.worker) and fault.after in (None, own.step)
+            if here and fault.phase == phase:
+                counts[index] += 1
+                if counts[index] == fault.nth:
+                    fault.action()
+
+    Pulse.enter = entering
+
+
+def until(condition, what="a condition", timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def members(trainer):
+    return [worker for worker in trainer.status().workers if worker.state == "training"]
+
+
+def settled(workers):
+    """An action: wait until just so many workers train."""
+    return lambda trainer: until(lambda: len(members(trainer)) == workers, f"{workers} members")
+
+
+def resize(workers):
+    def action(trainer):
+        trainer.scale(workers)
+        settled(workers)(trainer)
+
+    return action
+
+
+def kill(*ranks):
+    """An action: SIGKILL the members at these places, and wait until the run knows."""
+
+    def action(trainer):
+        victims = [members(trainer)[rank] for rank in ranks]
+        for victim in victims:
+            os.kill(victim.pid, signal.SIGKILL)
+        gone = {victim.id for victim in victims}
+        until(lambda: not gone & {w.id for w in trainer.status().workers}, "the deaths")
+
+    return action
+
+
+class Script(Callback):
+    """Runs `actions[step]`, once. Training waits for it if that step has an evaluation."""
+
+    def __init__(self, actions=None):
+        self.actions = dict(actions or {})
+        self.steps, self.events = [], []
+
+    def on_step(self, record):
+        self.steps.append(record["step"])
+        actions = self.actions.pop(record["step"], [])
+        for action in actions if isinstance(actions, list) else [actions]:
+            action(self.trainer)
+
+    def on_event(self, event):
+        self.events.append(event)
+
+
+def events(result, kind):
+    return [event for event in result.events if event.kind == kind]

@@ -1,0 +1,159 @@
+"""A cluster without Ray: real processes, groups and kills, forked from a warm server."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+from queue import SimpleQueue
+
+from actors.coordinator import ElasticCoordinator
+from elastic import ElasticTrainer
+from elastic.membership.messages import Died, Drain
+from elastic.run.cluster import CoordinatorLost
+from elastic.worker.worker import Worker
+
+os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.support.warm"])
+
+
+def _host(number, job, node, gpu, environment, polls, orders):
+    os.environ.update(environment)
+    worker = Worker(number, job, node, "127.0.0.1", gpu)
+
+    def listen():
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                worker.tell(orders.recv())
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            polls.send(worker.poll(polls.recv()))
+    os._exit(0)
+
+
+class _Process:
+    def __init__(self, cluster, number, node):
+        (self.polls, polls), (self.orders, orders) = FORKS.Pipe(), FORKS.Pipe()
+        gpu = cluster.free_gpus.pop() if cluster.use_gpu else None
+        arguments = (number, cluster.job, node, gpu, dict(os.environ), polls, orders)
+        self.process, self.gpu = FORKS.Process(target=_host, args=arguments), gpu
+        self.process.start()
+        polls.close()
+        orders.close()
+        self.outgoing = SimpleQueue()
+        threading.Thread(target=self._read, args=(number, cluster.post), daemon=True).start()
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def _read(self, number, post):
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                post(self.polls.recv())
+        post(Died(number, "its process was killed, or crashed"))
+
+    def _write(self):
+        # On a thread, since a frozen worker's pipe fills up.
+        while item := self.outgoing.get():
+            with contextlib.suppress(OSError):
+                item[0].send(item[1])
+
+
+class LocalCluster:
+    """`capacity` is how many workers it runs at once; the rest are pending."""
+
+    environment = {}  # noqa: RUF012
+
+    def __init__(self, node_of=lambda worker: "node-0", capacity=64, gpus=0):
+        self.node_of, self.capacity = node_of, capacity
+        self.use_gpu, self.free_gpus = bool(gpus), list(range(gpus))
+        self.processes, self.pending, self.spared = {}, {}, set()
+        self.coordinator_dies = False
+        self._all, self._lock = [], threading.RLock()
+
+    def start(self, job, post):
+        self.job, self.post = job, post
+
+    def spawn(self, workers, avoid_nodes):
+        self.pending.update(dict.fromkeys(workers))
+        self.resize(self.capacity)
+
+    def resize(self, capacity):
+        with self._lock:
+            self.capacity = capacity
+            while self.pending and len(self.processes) < capacity:
+                number = min(self.pending)
+                self.processes[number] = _Process(self, number, self.node_of(number))
+                self._all.append(self.processes[number])
+                if receipt := self.pending.pop(number):
+                    self.poll(number, receipt)
+
+    def poll(self, worker, receipt):
+        with self._lock:
+            if worker in self.pending:
+                self.pending[worker] = receipt
+            else:
+                self.processes[worker].outgoing.put((self.processes[worker].polls, receipt))
+
+    def tell(self, worker, message):
+        self.processes[worker].outgoing.put((self.processes[worker].orders, message))
+
+    def kill(self, worker):
+        """A worker in `spared` lives on, as one beyond a partition would."""
+        with self._lock:
+            self.pending.pop(worker, None)
+            if host := self.processes.pop(worker, None):
+                if worker not in self.spared:
+                    host.process.kill()
+                self.free_gpus += [host.gpu] * self.use_gpu
+            self.resize(self.capacity)
+
+    def signal(self, worker, number=signal.SIGKILL):
+        os.kill(self.processes[worker].process.pid, number)
+
+    def drain_node(self, node):
+        self.post(Drain(nodes=frozenset([node])))
+
+    def new_coordinator(self, incarnation, recall, now):
+        self._incarnation = incarnation
+        self._coordinator = ElasticCoordinator(incarnation, self.job.rules, _copied(recall), now)
+
+    def decide(self, now, inputs):
+        decision = _copied(self._coordinator.decide(now, inputs))
+        dies, self.coordinator_dies = self.coordinator_dies, False
+        self.post(CoordinatorLost(self._incarnation, "killed") if dies else decision)
+
+    def shortage(self):
+        return f"The cluster has room for {self.capacity}."
+
+    def show(self, status):
+        pass
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.pending.clear()
+        for host in self._all:
+            host.process.kill()
+            host.process.join()
+            host.outgoing.put(None)
+
+
+def _copied(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+class LocalTrainer(ElasticTrainer):
+    """`ElasticTrainer` on a `LocalCluster`, which is `self.cluster` once `fit()` runs."""
+
+    def __init__(self, task, config, callbacks=(), **cluster):
+        super().__init__(task, config, callbacks)
+        self._options = cluster
+
+    def _open_cluster(self):
+        self.cluster = LocalCluster(**self._options)
+        return self.cluster

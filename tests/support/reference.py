@@ -1,0 +1,105 @@
+"""A plain one-process PyTorch loop over the same global batches, and comparisons with it."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+
+from elastic import Loss, Progress
+from elastic.config import load_config
+from elastic.data.order import Order
+from elastic.seeds import seed_all
+from elastic.task import set_progress
+
+
+@dataclass
+class Reference:
+    model: torch.nn.Module
+    optimizers: list
+    losses: list
+    norms: list
+
+
+def plain_loop(task, config, accumulate=False):
+    """Each global batch in one pass. With `accumulate`, micro-batch by micro-batch under the
+    trainer's seeds, for Tasks that draw random numbers or branch on their data."""
+    task, config = copy.deepcopy(task), load_config(config)
+    train, seed = config.train, config.run.seed
+
+    def seeded(method, *arguments):
+        seed_all(seed, method)
+        return getattr(task, method)(*arguments)
+
+    task.faults = ()
+    seeded("setup", torch.device("cpu"))
+    dataset = seeded("dataset")
+    order = Order(
+        len(dataset),
+        train.global_batch_size,
+        train.micro_batch_size if accumulate else train.global_batch_size,
+        shuffle_seed=seed if train.shuffle else None,
+        drop_last=train.drop_last,
+    )
+    steps = train.steps or train.epochs * order.steps_per_epoch
+    set_progress(task, Progress(0, 0, steps, True))
+    model = seeded("model").train()
+    made = seeded("optimizer", model)
+    optimizers = made if isinstance(made, list) else [made]
+    schedulers = [s for optimizer in optimizers if (s := seeded("scheduler", optimizer))]
+    reference = Reference(model, optimizers, [], [])
+    for step in range(1, steps + 1):
+        set_progress(task, Progress(step, order.epoch(step), steps, True))
+        total = weights = 0
+        for index in range(order.micro_batches(step)):
+            seed_all(seed, "load", step, index)
+            samples = [dataset[i] for i in order.samples(step, index)]
+            batch = task.collate(samples)
+            seed_all(seed, "loss", step, index)
+            loss = task.loss(model, batch)
+            loss = loss if isinstance(loss, Loss) else Loss(loss)
+            if weight := float(len(samples) if loss.weight is None else loss.weight):
+                total, weights = total + weight * loss.value, weights + weight
+        model.zero_grad()
+        (total / weights).backward()
+        reference.losses.append((total / weights).item())
+        reference.norms.append(_clip(model, train))
+        seed_all(seed, "update", step)
+        for stepped in optimizers + schedulers:
+            stepped.step()
+        with torch.no_grad():
+            task.after_update(model)
+    return reference
+
+
+def _clip(model, train):
+    gradients = [p.grad.to_dense() for p in model.parameters() if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients, train.clip_norm_type)
+    if train.clip_norm:
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), train.clip_norm, norm)
+    if train.clip_value:
+        torch.nn.utils.clip_grad_value_(model.parameters(), train.clip_value)
+    return norm.item()
+
+
+def assert_matches(result, reference, tolerance=2e-5):
+    """Weights, losses and gradient norms, to rounding."""
+    close = {"rtol": 10 * tolerance, "atol": tolerance}
+    torch.testing.assert_close(result.state_dict(), dict(reference.model.state_dict()), **close)
+    torch.testing.assert_close(result.history["loss"].to_pylist(), reference.losses, **close)
+    torch.testing.assert_close(result.history["grad_norm"].to_pylist(), reference.norms, **close)
+
+
+def bits(result):
+    """Every bit of the weights, and of the history's numbers."""
+    weights = {
+        key: value.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        for key, value in result.state_dict().items()
+    }
+    return weights, repr(result.history.drop_columns(["workers", "time"]).to_pylist())
+
+
+def assert_same_bits(result, other):
+    (weights, history), (other_weights, other_history) = bits(result), bits(other)
+    assert weights.keys() == other_weights.keys()
+    assert [key for key in weights if weights[key] != other_weights[key]] == []
+    assert history.split("}, ") == other_history.split("}, ")
