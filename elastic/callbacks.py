@@ -1,0 +1,182 @@
+"""Ready callbacks that act on a metric of each evaluation."""
+
+import json
+import math
+import os
+from typing import Any, Literal
+
+from elastic.callback import Callback
+from elastic.errors import CheckpointError, ConfigError
+from elastic.events import Event
+from elastic.report.history import read_history
+from elastic.state import catalog
+from elastic.storage import Folder, is_uri, without_credentials
+
+Mode = Literal["min", "max"]
+
+
+class _Judge(Callback):
+    """Turns evaluations into costs: lower is better, and NaN is never better."""
+
+    def __init__(self, metric: str, mode: Mode) -> None:
+        if mode not in ("min", "max"):
+            raise ConfigError(f"{type(self).__name__}: mode is {mode!r}. Give 'min' or 'max'.")
+        self.metric, self.mode = metric, mode
+
+    def _cost(self, value: float) -> float:
+        return value if self.mode == "min" else -value
+
+    def _value(self, record: dict[str, Any]) -> float | None:
+        """None if no evaluation ran at this step."""
+        if record.get("eval_loss") is None:
+            return None
+        if record.get(self.metric) is None:
+            known = ", ".join(
+                n for n, v in record.items() if n.startswith("eval_") and v is not None
+            )
+            raise ConfigError(
+                f"{type(self).__name__}: the evaluation at step {record['step']} has no "
+                f"{self.metric!r}. Choose one of: {known}."
+            )
+        return record[self.metric]
+
+    def _stored(self, up_to: int) -> dict[int, float]:
+        """The metric by step, from before a resume."""
+        history = read_history(self._run())
+        if not {"eval_loss", self.metric} <= set(history.column_names):
+            return {}
+        rows = history.filter(history["eval_loss"].is_valid()).to_pylist()
+        rows = [row for row in rows if row["step"] <= up_to and row[self.metric] is not None]
+        return {row["step"]: row[self.metric] for row in rows}
+
+    def _run(self) -> Folder:
+        path = self.trainer.path
+        if not is_uri(path):
+            return Folder.at(path)
+        # Through the config, since `trainer.path` leaves out credentials.
+        name = path.partition("?")[0].rpartition("/")[2]
+        return Folder.at(self.trainer.config.run.storage_path) / name
+
+
+class EarlyStopping(_Judge):
+    """Stops after `patience` evaluations in a row that did not beat the best by `min_delta`."""
+
+    def __init__(
+        self,
+        metric: str = "eval_loss",
+        mode: Mode = "min",
+        *,
+        patience: int = 3,
+        min_delta: float = 0.0,
+    ) -> None:
+        super().__init__(metric, mode)
+        if not (patience >= 1 and min_delta >= 0):
+            raise ConfigError(
+                f"EarlyStopping: patience is {patience} and min_delta is {min_delta}. "
+                "Give a patience of 1 or more, and a min_delta of 0 or more."
+            )
+        self.patience, self.min_delta = patience, min_delta
+        self._values: dict[int, float] = {}
+
+    def on_event(self, event: Event) -> None:
+        if event.kind in ("start", "resume") and not self.trainer.config.train.eval_every_steps:
+            raise ConfigError(
+                "EarlyStopping needs evaluations during the run. Set train.eval_every_steps."
+            )
+        if event.kind in ("start", "rollback"):
+            self._values = {step: v for step, v in self._values.items() if step <= event.step}
+        elif event.kind == "resume":
+            self._values = self._stored(event.step)
+            self._stop_if_stale()
+
+    def on_step(self, record: dict[str, Any]) -> None:
+        if (value := self._value(record)) is not None:
+            self._values[record["step"]] = value
+            self._stop_if_stale()
+
+    def _stop_if_stale(self) -> None:
+        every = self.trainer.config.train.eval_every_steps or 1
+        best, stale = math.inf, 0
+        for step, value in self._values.items():
+            # An evaluation at the end of an earlier, shorter fit() must not use up patience.
+            if step % every == 0:
+                better = self._cost(value) < best - self.min_delta
+                best, stale = (self._cost(value), 0) if better else (best, stale + 1)
+        if stale >= self.patience:
+            self.trainer.stop()
+
+
+class KeepBest(_Judge):
+    """Keeps the checkpoint of the best evaluation in the run's `best` folder.
+
+    That folder is laid out like a run, so `load_weights`, `run.init_from` and `elastic export`
+    take it. The old checkpoint goes only once the new one is whole.
+    """
+
+    def __init__(self, metric: str = "eval_loss", mode: Mode = "min") -> None:
+        super().__init__(metric, mode)
+        self.step: int | None = None
+        self.value: float | None = None
+
+    def on_event(self, event: Event) -> None:
+        # A rollback changes nothing: the kept weights did reach their score.
+        if event.kind in ("start", "resume"):
+            self.step = self.value = None
+        if event.kind == "resume":
+            self._recall()
+            # The last fit() may have ended between saving this step and copying it.
+            value = self._stored(event.step).get(event.step)
+            if value is not None and self._is_better(value):
+                saved = catalog.newest_whole(self._run() / "checkpoints", lambda *_: None)
+                if saved and saved[0].step == event.step:
+                    self._keep(str(saved[0]), event.step, value)
+
+    def on_step(self, record: dict[str, Any]) -> None:
+        value = self._value(record)
+        if value is not None and self._is_better(value):
+            path = self.trainer.checkpoint()
+            name = path.rpartition("/checkpoints/")[2].partition("?")[0]
+            # After a rollback during the save, this step will come again.
+            if name.startswith(f"step-{record['step']:08d}-"):
+                self._keep(name, record["step"], value)
+
+    def _is_better(self, value: float) -> bool:
+        return self._cost(value) < (math.inf if self.value is None else self._cost(self.value))
+
+    def _recall(self) -> None:
+        kept = self._run() / "best" / "checkpoints"
+        for name in reversed(catalog.names(kept)):
+            if (kept / str(name)).exists(catalog.MANIFEST):
+                score = json.loads((kept / str(name)).read("score.json"))
+                if (score["metric"], score["mode"]) == (self.metric, self.mode):
+                    self.step, self.value = score["step"], score["value"]
+                return
+
+    def _keep(self, name: str, step: int, value: float) -> None:
+        run = self._run()
+        source, kept = run / "checkpoints" / name, run / "best" / "checkpoints"
+        score = {"metric": self.metric, "mode": self.mode, "step": step, "value": value}
+        try:
+            (kept / name).write("score.json", json.dumps(score).encode())
+            for file in [*json.loads(source.read(catalog.MANIFEST))["files"], catalog.MANIFEST]:
+                _copy(source, kept / name, file)
+            for old in kept.names():
+                if old != name:
+                    (kept / old).delete(catalog.MANIFEST)
+                    kept.delete(old)
+        except OSError as error:
+            raise CheckpointError(
+                without_credentials(f"KeepBest cannot copy step {step} to {kept}: {error}")
+            ) from None
+        self.step, self.value = step, value
+
+
+def _copy(source: Folder, target: Folder, name: str) -> None:
+    if not source.local:
+        source.filesystem.copy_file(f"{source.path}/{name}", f"{target.path}/{name}")
+        return
+    with target.writing(name) as draft:
+        try:
+            os.link(f"{source.path}/{name}", draft)  # a checkpoint's files never change
+        except OSError:
+            source.filesystem.copy_file(f"{source.path}/{name}", draft)

@@ -1,0 +1,109 @@
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from elastic import CheckpointError, ConfigError, EarlyStopping, KeepBest, callbacks, load_weights
+from tests.support.faults import Fault, Script, events
+from tests.support.local import LocalTrainer
+from tests.support.tasks import Regression
+
+
+class Scored(Regression):
+    """Its evaluation at step i gives `scores[i - 1]`."""
+
+    def eval_metrics(self, outputs):
+        return {"score": self.scores[self.progress.step - 1]}
+
+
+@pytest.fixture
+def run(configure):
+    def run(scores, *hooks, name="run", faults=(), **checkpoint):
+        config = configure(
+            run={"name": name},
+            train={"steps": len(scores), "eval_every_steps": 1},
+            checkpoint={"keep": 1, **checkpoint},
+        )
+        return LocalTrainer(Scored(scores=scores, faults=faults), config, hooks).fit()
+
+    return run
+
+
+def stop_at(step):
+    return Script({step: lambda trainer: trainer.stop()})
+
+
+def kept_steps(result):
+    return [int(path.name.split("-")[1]) for path in Path(result.path).glob("best/checkpoints/*")]
+
+
+# The best is step 4. Step 5 is better only by a little, and step 8 comes too late.
+SCORES = [5, math.nan, 6, 3, 2.95, 4, 3, 1, 1]
+
+
+def stopping():
+    return EarlyStopping("eval_score", patience=3, min_delta=0.1)
+
+
+def test_early_stopping_ends_at_the_step_where_patience_runs_out(run):
+    assert run(SCORES, stopping()).metrics["step"] == 7
+    rising = EarlyStopping("eval_score", "max", patience=2)
+    assert run(SCORES, rising, name="max").metrics["step"] == 5
+
+
+def test_early_stopping_counts_repeated_steps_once(run):
+    result = run(SCORES, stopping(), faults=[Fault(0, 6, "compute")], every_steps=4)
+    assert [event.step for event in events(result, "rollback")] == [4]
+    assert result.metrics["step"] == 7
+
+
+def test_early_stopping_remembers_across_resumes(run):
+    assert run(SCORES, stopping(), stop_at(5)).metrics["step"] == 5
+    assert run(SCORES, stopping()).metrics["step"] == 7
+    assert run(SCORES, stopping()).metrics["step"] == 7
+
+
+def test_the_best_checkpoint_outlives_pruning_a_rollback_and_a_resume(run):
+    scores = [5, math.nan, 2, 4, 3, 2, 2.5]
+    run(scores, KeepBest("eval_score"), stop_at(5), faults=[Fault(0, 4, "compute")])
+    result = run(scores, best := KeepBest("eval_score"))
+    assert len(events(result, "rollback")) == 1
+    assert (best.step, best.value, kept_steps(result)) == (3, 2, [3])
+    three_steps = run(scores[:3], name="three").state_dict()
+    torch.testing.assert_close(load_weights(f"{result.path}/best"), three_steps, rtol=0, atol=0)
+
+
+def test_a_failed_copy_leaves_the_old_best_and_a_resume_makes_it_good(run, tmp_path, monkeypatch):
+    copy, scores = callbacks._copy, [3, 1, 2]
+
+    def filling_up(source, target, name):
+        if "step-00000002" in source.name and name == "manifest.json":
+            raise OSError("No space left on device")
+        copy(source, target, name)
+
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="copy step 2"):
+        patch.setattr(callbacks, "_copy", filling_up)
+        run(scores, KeepBest("eval_score"))
+    one_step = run(scores[:1], name="one").state_dict()
+    torch.testing.assert_close(load_weights(tmp_path / "run/best"), one_step, rtol=0, atol=0)
+    assert kept_steps(run(scores, KeepBest("eval_score"))) == [2]
+
+
+def test_the_last_step_can_be_the_best(run):
+    result = run([1, 2, 3], KeepBest("eval_score", "max"))
+    shutil.rmtree(Path(result.path, "checkpoints"))
+    assert kept_steps(result) == [3]
+    assert load_weights(f"{result.path}/best")
+
+
+def test_mistakes_are_named(run, configure):
+    with pytest.raises(ConfigError, match=r"no 'score'.*eval_loss, eval_score"):
+        run([1, 2], KeepBest("score"))
+    with pytest.raises(ConfigError, match="eval_every_steps"):
+        LocalTrainer(Regression(), configure(), [EarlyStopping()]).fit()
+    with pytest.raises(ConfigError, match="mode is 'best'"):
+        KeepBest(mode="best")
+    with pytest.raises(ConfigError, match="patience is 0"):
+        EarlyStopping(patience=0)
