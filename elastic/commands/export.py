@@ -1,0 +1,87 @@
+"""`elastic export`: a run's weights, in the form that other programs load."""
+
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from elastic.errors import CheckpointError, ConfigError
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "export",
+        help="write a run's weights for use elsewhere",
+        description="For a CausalLM run, write a folder that from_pretrained loads. "
+        "For any other, write one model.safetensors.",
+    )
+    parser.add_argument("source", metavar="RUN", help="a run's folder, RUN/best, or a checkpoint")
+    parser.add_argument("out", metavar="OUT", help="a new or empty local folder")
+    parser.add_argument(
+        "--base",
+        metavar="MODEL",
+        help="the Hugging Face model that the run started from, if it has moved",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: Namespace) -> int:
+    out = Path(args.out).expanduser().resolve()
+    try:
+        if "://" in args.out or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+            raise ConfigError("OUT must be a local folder that is new or empty.")
+        weights, base = _read(args.source, args.base)
+        out.mkdir(parents=True, exist_ok=True)
+        # A failure half-way leaves OUT empty, so the command can be run again.
+        with tempfile.TemporaryDirectory(dir=out, prefix=".draft-") as draft:
+            if base:
+                from elastic.recipes.causal_lm import save_pretrained
+
+                save_pretrained(base, weights, draft)
+            else:
+                _save_tensors(weights, os.path.join(draft, "model.safetensors"))
+            for file in list(Path(draft).iterdir()):
+                file.rename(out / file.name)
+    except OSError as error:
+        raise CheckpointError(f"Cannot export to {out}: {error}") from None
+    print(out if base else out / "model.safetensors")
+    return 0
+
+
+def _read(source: str, base: str | None) -> tuple[dict[str, Any], str | None]:
+    """The weights, and for a CausalLM run the model that it started from."""
+    from elastic.state import catalog
+    from elastic.state.loading import load_weights
+
+    checkpoint, _ = catalog.find_weights(source)
+    if not base and checkpoint.exists(catalog.MANIFEST):
+        task = json.loads(checkpoint.read(catalog.MANIFEST))["task"]
+        if {"text_field", "activation_checkpointing"} <= task.keys():
+            base = task.get("base")
+            if not base:
+                raise ConfigError(
+                    f"{checkpoint} does not name the model that it started from. Give --base."
+                )
+    return load_weights(source), base
+
+
+def _save_tensors(weights: dict[str, Any], path: str) -> None:
+    import torch
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    tensors, seen = {}, set()
+    for key, value in weights.items():
+        if isinstance(value, torch.Tensor):
+            # The format has no ties, and load_state_dict wants every key.
+            tensors[key] = value.clone() if id(value) in seen else value
+            seen.add(id(value))
+        else:
+            print(f"elastic: left out {key}, which is not a tensor", file=sys.stderr)
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(error) from None
