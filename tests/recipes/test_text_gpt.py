@@ -1,12 +1,14 @@
+import argparse
 import gzip
 import tracemalloc
 
 import pytest
 import torch
 
-from elastic import ConfigError, DataError, Progress
+from elastic import ConfigError, DataError, ElasticError, Progress
 from elastic.recipes import TextGPT
 from elastic.task import set_progress
+from tests.support.reference import assert_matches, plain_loop
 
 
 def predicted(dataset):
@@ -94,3 +96,16 @@ def test_the_rate_rises_then_falls_to_a_tenth_at_the_last_step():
     assert rates[:6] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1, 1])
     assert rates[5:] == sorted(rates[5:], reverse=True)
     assert rates[-1] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(("shard", "tensor"), [(1, 2), (2, 2)])
+def test_a_mesh_trains_as_one_process_does(fit, configure, shard, tensor):
+    task = TextGPT(argparse.__file__, width=16, context=8, max_eval_samples=5)
+    train = {"steps": 4, "global_batch_size": 8, "micro_batch_size": 2, "clip_norm": 1.0}
+    result = fit(task, shard * tensor, train=train, mesh={"shard": shard, "tensor": tensor})
+    assert_matches(result, plain_loop(task, configure(train=train), accumulate=True))
+
+
+def test_heads_must_divide_among_tensor_ranks(fit):
+    with pytest.raises(ElasticError, match="does not divide 1 heads"):
+        fit(TextGPT(argparse.__file__, heads=1), 2, mesh={"tensor": 2})
