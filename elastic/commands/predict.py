@@ -73,9 +73,11 @@ def _read_option(text: str) -> tuple[str, Any]:
         return key, value.split(",")
     if key in ("header_line", "footer_rows") and value.isdecimal():
         return key, int(value)
+    if key == "quotes" and value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
     raise ConfigError(
         f"--read {text} is not understood. Give format=, encoding=, delimiter=, decimal=, "
-        "missing=A,B, names=A,B, header_line=N or footer_rows=N."
+        "missing=A,B, names=A,B, header_line=N, footer_rows=N or quotes=false."
     )
 
 

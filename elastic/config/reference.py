@@ -70,10 +70,10 @@ twice, a second document, curly quotes, non-breaking spaces around a key and cus
 
 ## Interpolation and secrets
 
-OmegaConf's `${{train.steps}}`, `${{.sibling}}`, `${{oc.env:NAME,default}}`, `oc.decode`, `oc.select`
-and resolvers that you register are resolved once, in the process that loads the config. A resolver
-sees its arguments, not the rest of the config. A variable is text under `task`; for a number, write
-`${{oc.decode:${{oc.env:LR}}}}`. `\\${{` is a plain `${{`.
+OmegaConf's `${{train.steps}}`, `${{.sibling}}`, `${{oc.env:NAME,default}}`, `oc.decode`,
+`oc.select` and resolvers that you register are resolved once, in the process that loads the config.
+A resolver sees its arguments, not the rest of the config. A variable is text under `task`; for a
+number, write `${{oc.decode:${{oc.env:LR}}}}`. `\\${{` is a plain `${{`.
 
 The run's folder keeps the resolved config as `config.yaml`, without secrets:
 

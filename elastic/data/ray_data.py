@@ -1,7 +1,9 @@
 """A Ray Data Dataset, run once in preserved order into a memory-mapped table."""
 
 import contextlib
+import os
 import queue
+import shutil
 import threading
 import time
 import uuid
@@ -33,7 +35,11 @@ def convert(dataset: Any, source: str, run_id: str | None) -> Table:
 
     slot = ["ray.data", run_id or uuid.uuid4().hex, source]
     with cache.entry(slot, version=None, fill=fill, temporary=True) as folder:
-        return Table(folder)
+        table = Table(folder)
+        if run_id is None:
+            # Nobody else can find it. The mapping keeps the rows until this process ends.
+            shutil.rmtree(os.path.dirname(folder), ignore_errors=True)
+        return table
 
 
 def _blocks(dataset: Any, source: str) -> Iterator[pa.Table]:

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from elastic.errors import TaskError
@@ -42,6 +43,16 @@ def as_indexable(dataset: Any, method: str, run_id: str | None = None) -> Any:
     if problem := _problem(dataset):
         raise TaskError(f"{source} returned {problem}")
     return dataset
+
+
+def opening_data() -> AbstractContextManager[None]:
+    """Wraps the call of `Task.dataset()`, in which Ray Data may run tasks (`count()`, a split)."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return nullcontext()
+    from elastic.data.ray_data import without_cpu_reservations
+
+    return without_cpu_reservations()
 
 
 def _problem(dataset: Any) -> str | None:

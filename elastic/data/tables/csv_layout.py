@@ -1,13 +1,16 @@
 """Finds a delimited file's separator and header from its first rows."""
 
+import contextlib
 import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TextIO
+from functools import cached_property
+from typing import Any, TextIO
 
+from elastic.data.tables.csv_types import is_marker
 from elastic.data.tables.names import tidy
 from elastic.data.tables.options import Options
 from elastic.errors import DataError
@@ -26,21 +29,32 @@ class Layout:
     delimiter: str
     line: int
     """Of the header, or of the first row if `names` stand in for it."""
-    names: list[str]
-    """Empty where a column has none."""
+    cells: list[str]
+    """The header as it is written."""
+    quotes: bool
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Empty where a column has none."""
+        return [tidy(cell) for cell in self.cells]
 
 
-def records(text: TextIO, delimiter: str, name: str, first_line: int = 1) -> Iterator[Record]:
+def records(
+    text: TextIO, name: str, first_line: int, delimiter: str, quotes: bool
+) -> Iterator[Record]:
     """Each row that is not blank, with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     text.seek(0)
     lines: Iterable[str] = itertools.islice(text, first_line - 1, None)
     lines = (line.replace("\x00", "").strip("\ufeff\x1a") for line in lines)
-    if delimiter not in " \t":
+    if quotes and delimiter not in " \t":
         # Strict parsing, which catches stray quotes, would also refuse padding after a quote.
         padding = re.compile(rf'(?<=[^"]")[ \t]+(?={re.escape(delimiter)}(?: *"|[^"]*$)|$)')
         lines = (padding.sub("", line) if '" ' in line else line for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    reader = csv.reader(
+        lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
     line = first_line
     try:
         for row in reader:
@@ -50,7 +64,8 @@ def records(text: TextIO, delimiter: str, name: str, first_line: int = 1) -> Ite
     except csv.Error as error:
         raise DataError(
             f"{name}, line {line}: a quote in this row does not close where its cell ends "
-            f'({error}). Inside a quoted cell, write a quote as "".'
+            f'({error}). Inside a quoted cell, write a quote as "". If the file quotes no '
+            "cells and its quotes are just text, pass quotes=False."
         ) from None
 
 
@@ -59,44 +74,50 @@ def find_layout(text: TextIO, name: str, options: Options) -> Layout | None:
     start, delimiters = options.header_line or 1, options.delimiter or _DELIMITERS
     if hint := re.fullmatch(r'\ufeff?"?sep=(.)"?[,;\t]*\s*', text.readline(100)):
         start, delimiters = max(start, 2), options.delimiter or hint[1]
-    heads = {delimiter: _head(text, delimiter, name, start) for delimiter in delimiters}
+
+    def rows(delimiter: str) -> Iterator[Record]:
+        return records(text, name, start, delimiter, options.quotes)
+
+    heads = {delimiter: _head(rows(delimiter)) for delimiter in delimiters}
     ranks = {d: _rank(head, options) for d, head in heads.items() if _width(head) > 1}
-    if ranks:
-        delimiter, *others = sorted(ranks, key=lambda d: ranks[d])
-        if others and ranks[others[0]] == ranks[delimiter]:
-            raise DataError(
-                f"{name}, line {heads[delimiter][0][0]}: both {delimiter!r} and {others[0]!r} "
-                "could separate the columns. Pass delimiter=."
-            )
-    else:
-        delimiter = delimiters[0]
+    delimiter, *others = sorted(ranks, key=lambda d: ranks[d]) or [delimiters[0]]
+    if others and ranks[others[0]] == ranks[delimiter]:
+        raise DataError(
+            f"{name}, line {heads[delimiter][0][0]}: both {delimiter!r} and {others[0]!r} "
+            "could separate the columns. Pass delimiter=."
+        )
     head = heads[delimiter]
+    if not options.delimiter:
+        if _is_one_column_of_numbers(lines := _head(rows(_NO_DELIMITER))):
+            delimiter, head = _NO_DELIMITER, lines
+        elif not ranks and _is_spaced(lines):
+            raise DataError(
+                f"{name}, line {lines[1][0]}: spaces seem to separate these numbers. Pass "
+                'delimiter=" ", or delimiter="," if this is one column.'
+            )
+    if len(head) < 2:
+        # Raises if the head is that short because a row is broken.
+        list(itertools.islice(rows(delimiter), 2))
     if not head:
-        # Raises if the very first row is broken.
-        next(records(text, delimiter, name, start), None)
         return None
-    if not options.delimiter and _is_one_column_of_numbers(text, name, start):
-        delimiter, head = _NO_DELIMITER, _head(text, _NO_DELIMITER, name, start)
     if options.names:
-        return Layout(delimiter, head[0][0], list(options.names))
+        return Layout(delimiter, head[0][0], list(options.names), options.quotes)
     line, cells = head[0 if options.header_line else _header_index(head)]
-    names = [tidy(cell) for cell in cells]
+    layout = Layout(delimiter, line, cells, options.quotes)
     if not options.header_line:
-        _check_header(names, f"{name}, line {line}", line)
-    return Layout(delimiter, line, names)
+        _check_header(layout.names, f"{name}, line {line}", line)
+    return layout
 
 
-def _head(text: TextIO, delimiter: str, name: str, start: int) -> list[Record]:
+def _head(rows: Iterator[Record]) -> list[Record]:
     head: list[Record] = []
     size = 0
-    try:
-        for record in itertools.islice(records(text, delimiter, name, start), _HEAD_ROWS):
+    # With the wrong delimiter quotes seem misplaced. With the right one, the error comes again.
+    with contextlib.suppress(DataError):
+        for record in itertools.islice(rows, _HEAD_ROWS):
             head.append(record)
             if (size := size + sum(map(len, record[1]))) > _HEAD_CHARACTERS:
                 break
-    except DataError:
-        # With the wrong delimiter quotes seem misplaced. With the right one, this comes up again.
-        pass
     return head
 
 
@@ -119,9 +140,27 @@ def _header_index(head: list[Record]) -> int:
         words_below = not any(_NUMBER.fullmatch(cell.strip()) for cell in below)
         comment = cells[0].startswith(("# ", "// ")) and words_below
         row_labels = len(cells) == width == 2 and not cells[0].strip() and not words_below
-        if not comment and (row_labels or _filled(cells) > used // 2):
+        if comment or (words_below and _is_above_header(head[index:], width)):
+            continue
+        if row_labels or _filled(cells) > used // 2:
             return index
     return len(head) - 1
+
+
+def _is_above_header(head: list[Record], width: int) -> bool:
+    """Whether the first row stands apart from a second one that names columns of numbers."""
+    if len(head) < 3:
+        return False
+    (title_line, title), (line, header), (first_line, _) = head[:3]
+    narrow = _filled(title) != _filled(header) and len(title) != width
+    apart = narrow or (line > title_line + 1 and first_line == line + 1)
+    if not apart or len(header) != width or _filled(header) < width:
+        return False
+    columns = zip(*(cells for _, cells in head[2:] if len(cells) == width), strict=True)
+    return any(
+        not is_marker(name) and all(_NUMBER.fullmatch(cell.strip()) for cell in cells)
+        for name, cells in zip(header, columns, strict=False)
+    )
 
 
 def _rank(head: list[Record], options: Options) -> tuple[int, int, int]:
@@ -134,13 +173,17 @@ def _rank(head: list[Record], options: Options) -> tuple[int, int, int]:
     return int(len(header) < 2 or fitting <= len(rows) // 2), int(numbers), line
 
 
-def _is_one_column_of_numbers(text: TextIO, name: str, start: int) -> bool:
+def _is_one_column_of_numbers(lines: list[Record]) -> bool:
     """A name above numbers such as 1,5 is not a title above two columns."""
-    first, *rest = [cells[0].strip() for _, cells in _head(text, _NO_DELIMITER, name, start)] or [
-        ""
-    ]
-    numbers = all(_NUMBER.fullmatch(cell) and cell.count(",") < 2 for cell in rest)
-    return bool(rest) and numbers and not set(first) & set(_DELIMITERS)
+    cells = [cells[0].strip() for _, cells in lines]
+    numbers = all(_NUMBER.fullmatch(cell) and cell.count(",") < 2 for cell in cells[1:])
+    return len(cells) > 1 and numbers and not set(cells[0]) & set(_DELIMITERS)
+
+
+def _is_spaced(lines: list[Record]) -> bool:
+    rows = [cells[0].split() for _, cells in lines]
+    aligned = len(rows) > 1 and all(len(row) == len(rows[0]) > 1 for row in rows)
+    return aligned and all(_NUMBER.fullmatch(cell) for row in rows[1:] for cell in row)
 
 
 def _check_header(names: list[str], where: str, line: int) -> None:

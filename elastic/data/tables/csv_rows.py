@@ -3,15 +3,17 @@
 import re
 from collections import deque
 from collections.abc import Iterator
+from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from elastic.data.tables.csv_layout import Layout, Record, find_layout, records
+from elastic.data.tables.csv_plain import plain_blocks
 from elastic.data.tables.csv_types import Evidence, convert
 from elastic.data.tables.files import File
-from elastic.data.tables.names import Columns, tidy
+from elastic.data.tables.names import Columns
 from elastic.data.tables.options import TYPES, Options
 from elastic.data.tables.stage import ARROW_ERRORS, Stage
 from elastic.data.tables.text import open_text
@@ -36,28 +38,15 @@ class CsvReader:
             if layout is None:
                 return
             self._delimiters.add(layout.delimiter)
-            extra = {
-                key: value for key, value in file.partitions.items() if key not in layout.names
-            }
+            extra = {k: value for k, value in file.partitions.items() if k not in layout.names}
             names = [*layout.names, *extra]
             named = [index for index, name in enumerate(names) if name]
             where = f"{file.name}, line {layout.line}"
             at = [named[i] for i in self._columns.positions([names[i] for i in named], where)]
             self._evidence = self._evidence or [Evidence(name) for name in self._columns.names]
-            rows = records(text, layout.delimiter, file.name, layout.line)
-            lines: list[int] = []
-            cells: list[str] = []
-            size = 0
-            for line, row in self._body(rows, layout, file.name):
-                lines.append(line)
-                cells += row
-                cells += extra.values()
-                size += len("".join(row)) + _CELL_BYTES * len(row)
-                if size > _CHUNK_BYTES:
-                    self._park(lines, cells, at, file.name)
-                    lines, cells, size = [], [], 0
-            if lines:
-                self._park(lines, cells, at, file.name)
+            for lines, columns in self._chunks(text, layout, file.name):
+                columns += [pa.repeat(value, len(lines)) for value in extra.values()]
+                self._park(lines, [columns[index] for index in at], file.name)
 
     def finish(self, where: str) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         if not self._evidence:
@@ -85,14 +74,40 @@ class CsvReader:
 
         return schema, batches()
 
+    def _chunks(
+        self, text: TextIO, layout: Layout, name: str
+    ) -> Iterator[tuple[pa.Array, list[pa.Array]]]:
+        """The rows of data as columns of text, with the lines that they start on."""
+        line = layout.line
+        if not self._options.names:
+            line += 1 + "".join(layout.cells).count("\n")
+        if not self._options.footer_rows:
+            for batch in plain_blocks(text, layout, line):
+                yield pa.array(np.arange(line, line + batch.num_rows)), batch.columns
+                line += batch.num_rows
+        rows = self._body(records(text, name, line, layout.delimiter, layout.quotes), layout, name)
+        width = len(layout.names)
+        while True:
+            lines: list[int] = []
+            cells: list[str] = []
+            size = 0
+            for line, row in rows:
+                lines.append(line)
+                cells += row
+                if (size := size + len("".join(row)) + _CELL_BYTES * width) > _CHUNK_BYTES:
+                    break
+            if not lines:
+                return
+            flat = pa.array(cells, pa.string())
+            yield pa.array(lines), [flat.take(np.arange(i, len(flat), width)) for i in range(width)]
+
     def _body(self, rows: Iterator[Record], layout: Layout, name: str) -> Iterator[Record]:
-        """The rows of data, each as wide as the header."""
-        header = None if self._options.names else next(rows)[1]
+        """Each row as wide as the header."""
         width = len(layout.names)
         # An unnamed first column holds the row labels that pandas and R write.
         unnamed = [index for index in range(1, width) if not layout.names[index]]
         for line, row in self._without_footer(rows, layout, name):
-            if header and row[0] == header[0] and width > 1 and [*map(tidy, row)] == layout.names:
+            if width > 1 and row == layout.cells:
                 continue
             if len(row) != width:
                 needed = max(index for index in range(width) if index not in unnamed) + 1
@@ -125,7 +140,7 @@ class CsvReader:
                 yield (previous := held.popleft())
         if footer_rows is None and held:
             line, row = held[0]
-            if previous and _looks_like_footer(held[0], previous):
+            if _looks_like_footer(held[0], previous or (line, [])):
                 raise DataError(
                     f"{name}, line {line}: the last row, {layout.delimiter.join(row)[:60]!r}, "
                     "looks like a total or a note. Pass footer_rows=1 to leave it out, or "
@@ -133,16 +148,16 @@ class CsvReader:
                 )
             yield line, row
 
-    def _park(self, lines: list[int], cells: list[str], at: list[int], name: str) -> None:
-        flat, width = pa.array(cells, pa.string()), len(cells) // len(lines)
-        # Indentation is part of a text of several lines.
-        flat = pc.if_else(pc.match_substring(flat, "\n"), flat, pc.utf8_trim_whitespace(flat))
-        flat = pc.if_else(pc.is_in(flat, self._missing), None, flat)
-        columns = [flat.take(np.arange(index, len(cells), width)) for index in at]
-        numbered = pa.array(lines)
-        for evidence, column in zip(self._evidence, columns, strict=True):
-            evidence.add(column, numbered, name)
-        self._stage.add(pa.RecordBatch.from_arrays(columns, self._columns.names))
+    def _park(self, lines: pa.Array, columns: list[pa.Array], name: str) -> None:
+        cleaned = []
+        for evidence, cells in zip(self._evidence, columns, strict=True):
+            # Indentation is part of a text of several lines.
+            cells = pc.if_else(
+                pc.match_substring(cells, "\n"), cells, pc.utf8_trim_whitespace(cells)
+            )
+            cleaned.append(pc.if_else(pc.is_in(cells, self._missing), None, cells))
+            evidence.add(cleaned[-1], lines, name)
+        self._stage.add(pa.RecordBatch.from_arrays(cleaned, self._columns.names))
 
 
 def _looks_like_footer(last: Record, previous: Record) -> bool:

@@ -92,6 +92,9 @@ class Evidence:
         if "word" in self.first:
             decorated = pc.and_not(like(_DECORATED), number)
             self.numbers += pc.sum(decorated).as_py() or 0
+        if settled and "with ." in self.first:
+            # Floats with a point: nothing below can change that.
+            return
         for decimal, pattern in _FRACTION.items():
             if f"fraction {decimal}" not in self.first:
                 note(f"fraction {decimal}", like(pattern))
@@ -159,6 +162,10 @@ class Evidence:
         return DataError(
             f"{cell.place}: {cell.text[:60]!r} in the column {self.name!r} {problem}. {advice}."
         )
+
+
+def is_marker(cell: str) -> bool:
+    return cell.strip().lower() in _MARKERS.to_pylist()
 
 
 def convert(cells: pa.Array, kind: str, decimal: str) -> pa.Array:

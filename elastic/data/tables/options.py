@@ -26,6 +26,7 @@ class Options:
     header_line: int | None
     names: Sequence[str] | None
     footer_rows: int | None
+    quotes: bool
 
     def __post_init__(self) -> None:
         _require("columns", self.columns, _is_names(self.columns), "a list of different names")
@@ -39,6 +40,7 @@ class Options:
             "delimiter", self.delimiter, one and self.delimiter not in list('"\r\n'), "one sign"
         )
         _require("decimal", self.decimal, self.decimal in (".", ","), "'.' or ','")
+        _require("quotes", self.quotes, isinstance(self.quotes, bool), "True or False")
         for name, least in (("header_line", 1), ("footer_rows", 0)):
             value = getattr(self, name)
             _require(name, value, type(value) is int and value >= least, f"{least} or more")

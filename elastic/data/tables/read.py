@@ -42,6 +42,7 @@ def read_table(
     header_line: int | None = None,
     names: Sequence[str] | None = None,
     footer_rows: int | None = None,
+    quotes: bool = True,
 ) -> Table:
     """A dataset of dict rows over Parquet, CSV, TSV, JSON Lines or Arrow files.
 
@@ -60,6 +61,7 @@ def read_table(
         header_line: The line that the table starts on, from 1.
         names: Column names for a file with no header.
         footer_rows: How many rows to leave out at the end of each file.
+        quotes: False if no cell is quoted, so that a quote is just text.
     """
     if not isinstance(path_or_uri, str | os.PathLike) or not os.fspath(path_or_uri):
         raise DataError(f"read_table takes one path, folder, glob or URI, not {path_or_uri!r}.")
@@ -76,6 +78,7 @@ def read_table(
         header_line=header_line,
         names=_listed(names),
         footer_rows=footer_rows,
+        quotes=quotes,
     )
     location = os.fspath(path_or_uri)
     if not is_uri(location):

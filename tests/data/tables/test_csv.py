@@ -1,7 +1,7 @@
 import pytest
 
 from elastic import DataError
-from elastic.data.tables import csv_rows
+from elastic.data.tables import csv_plain, csv_rows
 
 CLEAN = 'name,price,count,sold\nZoë,1234.5,1200,true\n"Lee, A",,3,false\nMüller,-0.25,40,true\n'
 ROWS = [
@@ -9,6 +9,11 @@ ROWS = [
     {"name": "Lee, A", "price": None, "count": 3, "sold": False},
     {"name": "Müller", "price": -0.25, "count": 40, "sold": True},
 ]
+
+
+@pytest.fixture(autouse=True, params=[1, 1 << 20], ids=["arrow first", "careful only"])
+def block_size(request, monkeypatch):
+    monkeypatch.setattr(csv_plain, "_BLOCK", request.param)
 
 
 def separated(by):
@@ -30,6 +35,8 @@ FORMS = {
     "old mac": CLEAN.replace("\n", "\r"),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
     "title": "Sales, 2024\n\n" + CLEAN,
+    "title of three cells": "Sales, north, all\n" + CLEAN,
+    "title as wide as the table": "Sales, north, all, final\n\n" + CLEAN,
     "padded title": "Sales;;;\nExported:;today;;\n;;;\n" + separated(";"),
     "title with commas": "Sales, north, 2024\n" + separated(";"),
     "comment": "# made by a, b, c, d\n" + CLEAN,
@@ -94,6 +101,8 @@ NUMBERS = "x,y\n" + "1,a\n" * 9
         ("x,2020\n1,2\n", "line 1.*header_line=1", {"header_line": 1}, 1),
         ("y,x\na,1\nb,2\nTotal,3\n", "line 4.*total", {"footer_rows": 1}, 2),
         ("x;a,b\n1;c,d\n", "line 1: both ',' and ';'", {"delimiter": ";"}, 1),
+        ('x\ty\n"Hi" he said\t1\n', "line 2: .*quotes=False", {"quotes": False}, '"Hi" he said'),
+        ("x y\n1 2\n3 4\n", "line 2: spaces", {"delimiter": " "}, 3),
         ("x,,z\n1,2,3\n4,5,6\n", "line 2: column 2.*no name", {"columns": ["x"]}, 4),
         (
             ("x,y\n" + "Привет" + ",1\n").encode("cp1251"),
