@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--systems", nargs="+", choices=systems.SYSTEMS, help="default: those a target names")
     add("--rounds", type=int, help="default: each measure's own; 0 only redraws the report")
     add("--out", type=Path, default=Path("runs/compare"), help="merges with what is there")
-    add("--env", **pairs, help="an environment variable for every system alike")
+    add("--env", **pairs, help="an environment variable for every system alike; no value unsets it")
     add("--set", **pairs, help="a setting for elastic, such as scaling.spares=1")
     add("--bucket-mb", type=float, help="DDP's bucket size, if another is faster on this machine")
     add("--gpu", action="store_true", help="one CUDA device for each worker, and NCCL")

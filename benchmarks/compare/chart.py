@@ -30,8 +30,11 @@ def draw(compared: list[Comparison], path: Path) -> None:
 
 def _panel(axes: Axes, one: Comparison) -> None:
     row, target = one.row, one.row.target
-    factor, name = unit(row.figure, max(series.median for series in one.series.values()))
-    for place, (contender, series) in enumerate(one.series.items()):
+    bars = one.series
+    if not row.against and row.ours in bars:
+        bars = {row.ours: bars[row.ours]}  # a peer's seconds would hide a limit of milliseconds
+    factor, name = unit(row.figure, max(series.median for series in bars.values()))
+    for place, (contender, series) in enumerate(bars.items()):
         middle, low, high = (
             factor * value for value in (series.median, min(series.values), max(series.values))
         )
@@ -48,8 +51,8 @@ def _panel(axes: Axes, one: Comparison) -> None:
             target.bound * best_peer * factor, color="black", linestyle="--", linewidth=0.8
         )
 
-    axes.set_yticks(range(len(one.series)), ["elastic" if n == row.ours else n for n in one.series])
-    axes.invert_yaxis()
+    axes.set_yticks(range(len(bars)), ["elastic" if n == row.ours else n for n in bars])
+    axes.set_ylim(max(len(bars), 2) - 0.5, -0.5)
     axes.set_xlim(0, axes.get_xlim()[1] * 1.25)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)

@@ -18,6 +18,8 @@ from benchmarks.compare.trial import THREADS, Trial
 
 DEADLINE_S = 240.0
 POLL_S = 0.05
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+"""What elastic's workers would choose for themselves, and so the peers get too."""
 
 
 class TrialError(Exception):
@@ -83,11 +85,12 @@ def run(trial: Trial, log: Path, extra_environment: Mapping[str, str]) -> Iterat
             "MKL_NUM_THREADS": str(THREADS),
             "GLOO_SOCKET_IFNAME": "lo",
             "TORCHFT_USE_OTEL": "false",
+            **ALLOCATOR,
             **quiet_environment(Path(folder)),
             **extra_environment,
         }
         log.unlink(missing_ok=True)
-        processes = Processes(log, environment)
+        processes = Processes(log, {key: value for key, value in environment.items() if value})
         try:
             running = Running(trial, processes)
             running.system.start()
