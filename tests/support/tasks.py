@@ -11,6 +11,9 @@ from torch.utils.data import TensorDataset
 from elastic import Loss, Task
 from tests.support.faults import arm
 
+GATED = {"micro_batch_size": 2, "eval_every_steps": 2}
+"""A `train` section under which a Script can act at every second step."""
+
 
 def table(rows, seed=0):
     x = torch.randn(rows, 8, generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,140 @@
+"""Workers that freeze, hang, drift or cannot be reached."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+from elastic import ClusterError
+from elastic.comm import gloo
+from elastic.worker import alignment, life, watchdog
+from tests.support.faults import Fault, desk, events, freeze, me, settled, until
+from tests.support.tasks import GATED, Noisy
+
+SILENCE = {"silence_timeout_s": 3}
+
+
+def evicted(result):
+    return [event.worker for event in events(result, "eviction")]
+
+
+@pytest.mark.parametrize("phase", ["compute", "update"])
+def test_a_frozen_worker_is_evicted_and_nothing_of_it_is_published_when_it_wakes(survives, phase):
+    zombie = []
+
+    def spare(trainer):
+        settled(2)(trainer)
+        trainer.cluster.spared.add(0)
+        zombie.append(trainer.cluster.processes[0].process.pid)
+
+    def wake(trainer):
+        os.kill(zombie[0], signal.SIGCONT)
+
+    task = Noisy(faults=[Fault(0, 4, phase, freeze)])
+    result = survives(
+        task, (1, 2), {2: spare, 6: wake}, faults=SILENCE, checkpoint={"every_steps": 5, "keep": 1}
+    )
+    assert evicted(result) == [0]
+    assert "did not answer" in events(result, "eviction")[0].message
+    assert [event.step for event in events(result, "checkpoint")][-2:] == [10, 12]
+
+
+def test_the_last_copy_is_waited_for_past_the_silence_timeout(survives):
+    def freeze_for_a_while(trainer):
+        trainer.cluster.signal(0, signal.SIGSTOP)
+        time.sleep(2.5 * SILENCE["silence_timeout_s"])
+        trainer.cluster.signal(0, signal.SIGCONT)
+
+    assert evicted(survives(Noisy(), 1, {4: freeze_for_a_while}, faults=SILENCE)) == []
+
+
+def test_a_last_copy_that_never_wakes_is_given_up_after_the_hang_timeout(fit):
+    task = Noisy(faults=[Fault(0, 3, "compute", freeze)])
+    result = fit(task, train=GATED, faults={"silence_timeout_s": 2, "hang_timeout_s": 4})
+    assert evicted(result) == [0]
+    assert [event.step for event in events(result, "rollback")] == [0]
+
+
+def test_a_worker_that_hangs_in_getitem_is_evicted_with_its_stack(survives):
+    class Stuck(torch.utils.data.Subset):
+        def __getitems__(self, indices):
+            if me() == 0 and desk().step == 3:
+                time.sleep(999)
+            return super().__getitems__(indices)
+
+    class Hanging(Noisy):
+        def dataset(self):
+            return Stuck(super().dataset(), range(self.rows))
+
+    result = survives(Hanging(), (1, 3), {2: settled(3)}, faults={"hang_timeout_s": 4})
+    assert evicted(result) == [0]
+    assert "in __getitems__\n    time.sleep(999)" in events(result, "eviction")[0].message
+
+
+def test_steps_that_outlast_the_silence_timeout_evict_nobody(survives):
+    faults = [Fault(w, 2, "compute", lambda w=w: time.sleep(4 + 4 * w)) for w in (0, 1)]
+    assert evicted(survives(Noisy(faults=faults), 2, faults=SILENCE)) == []
+
+
+def lose_messages_to(peer):
+    """As a cut link does: nothing arrives, and nothing fails."""
+
+    def cut():
+        answers = watchdog.Watchdog._answers
+        watchdog.Watchdog._answers = lambda self, other: other.id != peer and answers(self, other)
+        exchange = gloo.GlooGroup.exchange
+
+        def silent(group, sends, receives):
+            gloo.GlooGroup.exchange = exchange
+            until(lambda: group.aborted)
+            group.check()
+
+        gloo.GlooGroup.exchange = silent
+
+    return cut
+
+
+def test_of_two_that_cannot_reach_each_other_the_younger_goes(survives):
+    task = Noisy(faults=[Fault(0, 3, "reduce", lose_messages_to(1))])
+    result = survives(task, (1, 3), {2: settled(3)}, faults=SILENCE)
+    assert evicted(result) == [1]
+    assert "cannot reach each other" in events(result, "eviction")[0].message
+
+
+def test_an_abort_that_hangs_costs_that_process(survives):
+    faults = [Fault(0, 3, "reduce", lambda: time.sleep(999)), Fault(1, 3, "reduce")]
+    result = survives(Noisy(faults=faults), (1, 3), {2: settled(3)}, faults=SILENCE)
+    assert evicted(result) == [0]
+
+
+class Drifting(Noisy):
+    """One worker's memory flips a bit, between the audits of steps 3 and 6."""
+
+    culprit = 0
+
+    def after_update(self, model):
+        if self.progress.step == 6 and me() == self.culprit:
+            model[0].weight.view(torch.int32)[0, 0] ^= 1
+
+
+def test_a_replica_that_drifts_is_named_and_healed_from_the_majority(survives):
+    result = survives(Drifting(), 3, faults={"audit_every_steps": 3})
+    assert [event.worker for event in events(result, "drift")] == [0]
+
+
+def test_drift_without_a_majority_stops_the_run(fit):
+    with pytest.raises(ClusterError, match=r"drifted apart by step 6, with no majority.*worker 1"):
+        fit(Drifting(), 2, train=GATED, faults={"audit_every_steps": 3})
+
+
+def test_other_hardware_gets_one_warning_and_follows_the_first(survives):
+    class Mixed(Drifting):
+        def setup(self, device):
+            if me():
+                life.hardware = alignment.hardware = lambda device: "another chip"
+
+    result = survives(Mixed(culprit=1), 2, faults={"audit_every_steps": 3})
+    (warning,) = events(result, "warning")
+    assert "another chip" in warning.message

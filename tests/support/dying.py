@@ -1,0 +1,22 @@
+"""Faults for Tasks that know nothing of the tests: recipes and examples."""
+
+import copy
+import os
+
+from tests.support.faults import Fault, arm
+
+
+def dying(task, worker, after, phase="reduce"):
+    """The same Task, but this worker is killed in the middle of the step that follows `after`."""
+
+    driver = os.getpid()
+
+    class Dying(type(task)):
+        def setup(self, device):
+            if os.getpid() != driver:  # which rebuilds the weights of checkpoint.exclude
+                arm([Fault(worker, after, phase)])
+            super().setup(device)
+
+    twin = copy.copy(task)
+    twin.__class__ = Dying
+    return twin
