@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from actors.internals import loopback_only
+from actors.internals import forget_token, loopback_only
 from elastic.errors import ClusterError
 
 _embedded: dict[str, str | None] | None = None
@@ -65,9 +65,12 @@ def _token_environment(home: Path) -> dict[str, str]:
 def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
     global _embedded
     with tempfile.TemporaryDirectory(prefix="elastic-") as home:
-        token = _token_environment(Path(home))
+        variables = quiet_environment(Path(home)) | _token_environment(Path(home))
+        # Ray would run the workers at low priority, but here they are the foreground job.
+        variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
+        forget_token()
         try:
-            with environment(quiet_environment(Path(home)) | token) as before, loopback_only():
+            with environment(variables) as before, loopback_only():
                 ray.init(
                     **{
                         "address": "local",
@@ -83,6 +86,7 @@ def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
         finally:
             _embedded = None
             ray.shutdown()
+            forget_token()
 
 
 def users_environment() -> dict[str, str | None]:

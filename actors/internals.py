@@ -7,6 +7,7 @@ from typing import Any
 import ray._private.ray_constants
 import ray._private.state
 import ray._private.worker
+import ray._raylet
 
 
 def draining_nodes() -> set[str]:
@@ -22,6 +23,11 @@ def loopback_only() -> Iterator[None]:
         yield
     finally:
         constants.ENABLE_RAY_CLUSTER = before
+
+
+def forget_token() -> None:
+    """Ray keeps the first token that a process reads, which the next cluster would refuse."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 class DeathNotices:
