@@ -29,10 +29,13 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> int:
+    from elastic.storage import is_uri, without_credentials
+
     out = Path(args.out).expanduser().resolve()
     try:
-        if "://" in args.out or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-            raise ConfigError("OUT must be a local folder that is new or empty.")
+        if is_uri(args.out) or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
+            shown = without_credentials(args.out)
+            raise ConfigError(f"Cannot export to {shown}. Give a new or empty local folder.")
         weights, base = _read(args.source, args.base)
         out.mkdir(parents=True, exist_ok=True)
         # A failure half-way leaves OUT empty, so the command can be run again.

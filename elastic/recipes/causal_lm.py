@@ -145,7 +145,9 @@ def _load(kind: str, base: str, **options: Any) -> Any:
     try:
         return getattr(transformers, kind).from_pretrained(base, **options)
     except (OSError, ValueError) as error:
+        missing = base.startswith(("/", ".")) and not os.path.isdir(base)
+        reason = "there is no such folder." if missing else str(error).partition("\n")[0]
         raise TaskError(
-            f"Cannot load {base}: {str(error).splitlines()[0]}\nGive the name of a causal language "
+            f"Cannot load {base}: {reason}\nGive the name of a causal language "
             "model on the Hugging Face Hub, or a folder that `save_pretrained` wrote."
         ) from None
