@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +29,10 @@ class Plot:
     x_range: tuple[float, float]
     y_range: tuple[float, float]
 
-    def x(self, value: np.ndarray | float) -> np.ndarray:
+    def x(self, value: np.ndarray | float) -> Any:
         return np.interp(value, self.x_range, (_LEFT, self.width - _RIGHT))
 
-    def y(self, value: np.ndarray | float) -> np.ndarray:
+    def y(self, value: np.ndarray | float) -> Any:
         return np.interp(value, self.y_range, (self.height - _BOTTOM, _TOP))
 
     def points(self, x: np.ndarray, y: np.ndarray) -> str:
@@ -135,8 +136,7 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
         elif event.kind == "resume":
             tip = f"resumed from step {event.step}"
             dots.append(plot.box("resume", (time, time), (0, lanes), tip))
-    y_ticks = _ticks(0, lanes, number, finest=1)
-    return plot.svg(f"up to {count(lanes, 'worker')}", _time_ticks(timeline), y_ticks, bars + dots)
+    return plot.svg(f"up to {count(lanes, 'worker')}", _time_ticks(timeline), [], bars + dots)
 
 
 def _buckets(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:

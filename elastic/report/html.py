@@ -71,7 +71,7 @@ def render(run: Folder) -> str:
 
 
 def _state(run: Folder, events: list[Event]) -> tuple[str, str]:
-    """The events come first: `fit()` writes the report before it gives up its lease."""
+    """How the last `fit()` ended, and its error. One that left no event has only its lease."""
     last = next((e for e in reversed(events) if e.kind in (*_STATES, "start", "resume")), None)
     if last and last.kind in _STATES:
         return _STATES[last.kind], last.message if last.kind == "failure" else ""

@@ -27,8 +27,8 @@ _STYLES = {
     **dict.fromkeys(["join", "finish"], "green"),
 }
 _ENDS = ("finish", "stop", "failure")
-# Joins and deaths say what a regroup would, and fit() raises a failure.
-_UNSAID = ("regroup", "failure")
+# Joins and deaths say what a regroup would, a rebalance is routine, and fit() raises a failure.
+_UNSAID = ("regroup", "rebalance", "failure")
 
 
 class ProgressDisplay(Callback):
@@ -87,11 +87,12 @@ class ProgressDisplay(Callback):
             self.__enter__()
         if event.kind in _ENDS:
             self.__exit__()
-        frequent = event.kind in ("checkpoint", "rebalance")
+        frequent = event.kind == "checkpoint"
         if event.kind in _UNSAID or (frequent and not self._due(event.kind, self._interval_s)):
             return
         first, *more = event.message.split("\n")
-        self._say(f"step {event.step}  {event.kind}: {first}", _STYLES.get(event.kind, "dim"))
+        first = f"Warning: {first}" if event.kind == "warning" else first
+        self._say(f"step {event.step}  {first}", _STYLES.get(event.kind, "dim"))
         for line in more:
             self._say(f"    {line}", "dim")
 
@@ -153,7 +154,8 @@ class ProgressDisplay(Callback):
             members = sum(worker.state in ("training", "leaving") for worker in status.workers)
             words = "  ".join(self._figures(status.step, status.loss, members, status))
         elif status and status.waiting_for:
-            words = f"step {status.step}  {status.state}: {printable(status.waiting_for)}"
+            awaited = printable(status.waiting_for).removeprefix("Waiting: ")
+            words = f"step {status.step}  waiting: {awaited}"
         else:
             words = status.state if status else "starting"
         done, total = (status.step, status.total_steps) if status else (0, 0)

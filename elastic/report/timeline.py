@@ -7,8 +7,8 @@ import numpy as np
 
 from elastic.events import Event
 
-# Where two overlap, the later one counts.
-USES = ("steps", "start-up", "finishing", "waiting", "repeated", "stalls")
+# Where two overlap, the later one counts: a stall includes any wait for workers.
+USES = ("steps", "start-up", "finishing", "stalls", "repeated", "waiting")
 DEPARTURES = ("leave", "death", "eviction")
 ENDS = ("finish", "stop", "failure")
 

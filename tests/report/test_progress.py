@@ -54,7 +54,7 @@ def test_a_log_gets_few_plain_lines_and_always_the_last_step():
     assert stream.getvalue().splitlines() == [
         "step 1/100  loss 1.2500  640 samples/s  2 workers",
         "step 40/100  loss 1.2500  640 samples/s  2 workers  2 min 00 s left  eval_loss 2.5",
-        "step 50  death: worker 1 died",
+        "step 50  worker 1 died",
         "step 100/100  loss 1.2500  640 samples/s  2 workers  eval_loss 2.5",
     ]
 
