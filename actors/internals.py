@@ -7,7 +7,7 @@ from typing import Any
 import ray._private.ray_constants
 import ray._private.state
 import ray._private.worker
-import ray._raylet
+from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
 
 
 def draining_nodes() -> set[str]:
@@ -27,7 +27,7 @@ def loopback_only() -> Iterator[None]:
 
 def forget_token() -> None:
     """Ray keeps the first token that a process reads, which the next cluster would refuse."""
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 class DeathNotices:

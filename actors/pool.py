@@ -61,8 +61,9 @@ class Pool:
             target=self._watch_nodes, name="elastic-nodes", daemon=True
         )
         # New classes for each run: Ray remembers to which cluster it has exported one.
-        self._worker_class: Any = ray.remote(concurrency_groups={"orders": 1})(ElasticWorker)
-        self._coordinator_class: Any = ray.remote(num_cpus=0)(ElasticCoordinator)
+        remote: Any = ray.remote
+        self._worker_class = remote(concurrency_groups={"orders": 1})(ElasticWorker)
+        self._coordinator_class = remote(num_cpus=0)(ElasticCoordinator)
 
     def start(self, job: Job, post: Callable[[object], None]) -> None:
         self._job, self._rules, self._post = ray.put(job), job.rules, post

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 Kind = Literal[
     "start",  # fit() began with a new run
-    "resume",  # fit() began from a checkpoint
+    "resume",  # training goes on from a checkpoint, and no step repeats
     "waiting",  # too few workers to train; the message says what is awaited
     "join",  # `worker` became a member
     "leave",  # `worker` left at a step boundary, or lost its replica

@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 
 @pytest.fixture
 def configure(tmp_path):

@@ -59,7 +59,7 @@ class NcclGroup(Group):
     def _form(self) -> None:
         torch.cuda.set_device(self._device)
         meeting = self._meeting
-        backend = dist.ProcessGroupNCCL(
+        backend: Any = dist.ProcessGroupNCCL(
             meeting.store("nccl"), self.rank, self.size, options(meeting.wait_s)
         )
         try:

@@ -4,8 +4,11 @@ A `Status` and an `Order` each say all that currently holds, not what changed. S
 is lost, late or repeated does no harm: the next one puts things right.
 """
 
-from dataclasses import dataclass, field
+import pickle
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
+from functools import cached_property
+from typing import Any
 
 from elastic.events import Kind
 
@@ -44,6 +47,18 @@ class Plan:
     @property
     def members(self) -> list[Member]:
         return [member for replica in self.replicas for member in replica.members]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Every member gets the same plan, so it is pickled once and not once for each."""
+        return _unpack_plan, (self._packed,)
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return pickle.dumps([getattr(self, each.name) for each in fields(self)])
+
+
+def _unpack_plan(packed: bytes) -> Plan:
+    return Plan(*pickle.loads(packed))
 
 
 class Stage(IntEnum):

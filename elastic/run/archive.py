@@ -73,12 +73,20 @@ class Archive:
         self._beats.start()
 
     def open(self) -> int:
-        """Once the run is known to fit the folder. Returns the last generation that wrote here."""
+        """Returns the last generation that wrote here."""
         with storage_errors(self.folder):
-            self.folder.write("config.yaml", dump_config(self._config).encode())
+            if not self.folder.exists("config.yaml"):
+                self._write_config()
             (self.folder / ".probes").write(self.probe, b"")
             self._tensorboard = TensorBoardLog(self.folder)
             return max((name.generation for name in catalog.names(self.checkpoints)), default=0)
+
+    def accept_config(self) -> None:
+        """Once a worker has shown that the run fits the folder: until then the old one stays."""
+        self._submit(self._write_config)
+
+    def _write_config(self) -> None:
+        self.folder.write("config.yaml", dump_config(self._config).encode())
 
     def newest(self) -> tuple[Name, dict[str, Any]] | None:
         """The newest whole checkpoint, once those under way are finished."""

@@ -20,8 +20,9 @@ from elastic.run import preflight
 from elastic.run.archive import Archive
 from elastic.run.cluster import Cluster
 from elastic.run.identity import Identity
+from elastic.run.publisher import Published
 from elastic.run.signals import saving_on_signals
-from elastic.run.supervisor import Published, Supervisor
+from elastic.run.supervisor import Supervisor
 from elastic.state import catalog
 from elastic.status import Controls
 from elastic.storage import Folder, without_credentials
@@ -48,13 +49,12 @@ class Session:
         self, open_cluster: Callable[[], AbstractContextManager[Cluster]], controls: Controls
     ) -> Result:
         archive = Archive(self.folder, self._config, self.inbox.put)
-        with contextlib.ExitStack() as signals:
+        with saving_on_signals(lambda: self.inbox.put(Stop())) as take_signals_back:
             try:
                 with contextlib.ExitStack() as stack:
                     stack.callback(self.ended.set)
                     supervisor = self._start(stack, archive, open_cluster)
-                    # After the cluster has started, since Ray installs a handler of its own.
-                    signals.enter_context(saving_on_signals(lambda: self.inbox.put(Stop())))
+                    take_signals_back()  # from Ray
                     if self._config.control.enabled:
                         stack.enter_context(serve(controls, self.folder, self._config.control))
                     finished = self._supervise(supervisor)

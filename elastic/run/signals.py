@@ -13,8 +13,11 @@ def _exit_for(number: int) -> BaseException:
 
 
 @contextlib.contextmanager
-def saving_on_signals(stop: Callable[[], None]) -> Iterator[None]:
-    """After a signal, the block's end raises what the signal would have."""
+def saving_on_signals(stop: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    """After a signal, the block's end raises what the signal would have.
+
+    Yields a function that takes the signals back from a library that installed its own handler.
+    """
     received: list[int] = []
 
     def handle(number: int, _: Any) -> None:
@@ -25,12 +28,16 @@ def saving_on_signals(stop: Callable[[], None]) -> Iterator[None]:
         with contextlib.suppress(RuntimeError, OSError):  # it may have interrupted a write
             print("\nSaving before the exit. Signal again to exit at once.", file=sys.stderr)
 
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread():
-        numbers = ()  # type: ignore[assignment]
-    before = {number: signal.signal(number, handle) for number in numbers}
+    in_main = threading.current_thread() is threading.main_thread()
+    before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main}
+
+    def install() -> None:
+        for number in before:
+            signal.signal(number, handle)
+
+    install()
     try:
-        yield
+        yield install
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

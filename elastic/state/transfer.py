@@ -22,7 +22,7 @@ def transfer(
     note: Any,
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], Any] | None:
     """Every member calls it. Takers get (tree, tensors, the first donor's `note`), all whole."""
-    header = None
+    header: Any = None
     if team.rank == donors[0]:
         assert snapshot is not None
         header = (snapshot.tree, _specs(snapshot), note)

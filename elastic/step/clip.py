@@ -61,8 +61,8 @@ def clip_grad_norm_(
     gradient there. Plain gradients must be equal on all ranks. Returns the norm before clipping
     as a plain tensor, the same on every rank. `foreach` is accepted and changes nothing.
     """
-    tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    tensors = list({id(tensor): tensor for tensor in tensors}.values())
+    given = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    tensors: list[Any] = list({id(tensor): tensor for tensor in given}.values())
     order = float(norm_type)
     if not order > 0:
         raise ValueError(f"norm_type must be positive, not {norm_type}.")
@@ -70,7 +70,7 @@ def clip_grad_norm_(
     norms = []
     for tensor in tensors:
         if is_sharded(tensor):
-            meshes.setdefault(tensor.device_mesh, []).append(tensor)  # type: ignore[attr-defined]
+            meshes.setdefault(tensor.device_mesh, []).append(tensor)
         elif tensor.grad is not None:
             values = tensor.grad.coalesce().values() if tensor.grad.is_sparse else tensor.grad
             norms.append(chunk_norm(values, order))

@@ -37,10 +37,10 @@ class Optimizers:
         for optimizer in self.all:
             for group in optimizer.param_groups:
                 group["params"] = [self._copies[p] for p in group["params"]]
-            for parameter in list(optimizer.state):
-                optimizer.state[self._copies[parameter]] = {
+            for stepped in list(optimizer.state):
+                optimizer.state[self._copies[stepped]] = {
                     key: _on_host(value) if isinstance(value, torch.Tensor) else value
-                    for key, value in optimizer.state.pop(parameter).items()
+                    for key, value in optimizer.state.pop(stepped).items()
                 }
 
     @property

@@ -18,7 +18,8 @@ Rows = tuple[torch.Tensor, torch.Tensor]
 
 def sparse_parameters(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> set[int]:
     """Their ids. A table that another layer shares gets a dense gradient."""
-    sparse, dense = set(), set()
+    sparse: set[int] = set()
+    dense: set[int] = set()
     for module in model.modules():
         declared = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         for parameter in module.parameters(recurse=False):

@@ -23,7 +23,7 @@ def finish_last_step(
     holds, verdict = desk.status.holds is not None, learner.verdict
     standing = Standing(None, None, None)
     if holds:
-        applied = verdict and (verdict.generation, verdict.step)
+        applied = (verdict.generation, verdict.step) if verdict else None
         standing = Standing(learner.step, applied, learner.held)
     desk.pulse.enter("vote")
     standings = [replica[0] for replica in team.vote(standing)]

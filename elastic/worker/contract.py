@@ -148,7 +148,7 @@ def describe(learner: Learner, hardware: str) -> Profile:
         shape[f"parameter {name}"] = f"{dtype}{list(parameter.shape)} at position {index}"
     for key in learner.model.state_dict().keys() - learner.parameters.keys():
         shape[f"state {key}"] = "present"
-    hyperparameters = {}
+    hyperparameters: dict[str, float] = {}
     for index, optimizer in enumerate(optimizers.all):
         groups = [sorted(optimizers.names[p] for p in g["params"]) for g in optimizer.param_groups]
         members_digest = xxhash.xxh3_64_hexdigest(repr(groups).encode())[:8]

@@ -121,7 +121,7 @@ class Generation:
             with self._desk.editing_outbox() as outbox:
                 outbox.add_evaluation(columns)
                 outbox.settle(learner.step)
-        gated = self._job.wait_for_callbacks and self._evaluates(learner.step)
+        gated = self._job.wait_for_callbacks and self._plan.train and self._evaluates(learner.step)
         while True:
             if gated:
                 wish = self._await_callbacks()

@@ -231,7 +231,8 @@ def test_a_drained_last_copy_is_handed_over(survives, capacity):
 
     sections = {"cluster": {"capacity": capacity}, "scaling": {"spares": capacity - 1}}
     result = survives(Noisy(), 1, {4: drain}, faults={"max_failures": 0}, **sections)
-    assert [event.step for event in events(result, "rollback")] == ([4] if capacity == 1 else [])
+    assert [event.step for event in events(result, "resume")] == ([4] if capacity == 1 else [])
+    assert not events(result, "rollback")
 
 
 def test_shrinking_empties_whole_nodes(survives):

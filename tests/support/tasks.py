@@ -61,6 +61,7 @@ class Augmented(TensorDataset):
 class Noisy(Regression):
     """All that could tie the result to the worker: dropout, BatchNorm, augmentation, weights."""
 
+    rows = 52  # BatchNorm refuses a micro-batch of one
     width = 96  # more than one slice of a bucket
 
     def model(self):

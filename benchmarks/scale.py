@@ -1,0 +1,85 @@
+"""The coordinator's time for a change of membership, and a step's traffic, at 8 to 1,024 workers.
+
+    python -m benchmarks.scale
+
+It drives the real state machine, reduction routes and vote encoding, with no processes. Nodes
+have 8 workers, each worker has 2 micro-batches, and the gradient is 40 buckets of 25 MiB.
+"""
+
+import math
+import pickle
+import time
+from dataclasses import replace
+
+from elastic.comm.gather import FRAME
+from elastic.membership import messages as m
+from elastic.membership.machine import Machine
+from elastic.step.dealing import deal
+from elastic.step.routes import stages
+from elastic.step.tally import Tally
+from elastic.step.vote import Ballot, Wish
+
+PER_NODE, BUCKETS, BUCKET = 8, 40, (25 << 20) // 4
+
+
+def change_of_membership(workers: int) -> tuple[float, int]:
+    """Seconds of deciding from a death to the next plan, and the bytes of one worker's order."""
+    rules = m.Rules(1, 1, 0, 15, 600, 900, 5)
+    machine = Machine(rules, m.Recall(m.Memory(workers)), 0)
+    machine.decide(0, [])
+    statuses = [
+        m.Status(n, f"{n // PER_NODE:056x}", "10.0.0.1", 1, phase="idle") for n in range(workers)
+    ]
+    machine.decide(0, list(statuses))
+    statuses = [replace(s, built=s.worker, holds=1, order=9) for s in statuses]
+    machine.decide(0, list(statuses))
+    aborted: list[m.Input] = [replace(status, left=1, broken="aborted") for status in statuses[1:]]
+    began = time.perf_counter()
+    machine.decide(0, [m.Died(0, "killed")])
+    commands = machine.decide(0, aborted)
+    seconds = time.perf_counter() - began
+    orders = [command.order for command in commands if isinstance(command, m.Tell)]
+    assert len(orders) == workers - 1
+    assert all(order.plan and order.plan.generation == 2 for order in orders)
+    return seconds, len(pickle.dumps(orders[0]))
+
+
+def reduction(workers: int) -> tuple[int, float, float]:
+    """The busiest sampled worker's messages, and its bytes in all and off its node, in gradients."""
+    nodes = tuple(str(n // PER_NODE) for n in range(workers))
+    shares = deal(2 * workers, (1.0,) * workers)
+    worst = (0, 0.0, 0.0)
+    for rank in {0, 1, workers // 2, workers - 1}:
+        sent = []
+        for stage in stages(rank, nodes, shares, BUCKET):
+            sent += [link for link in stage.to_owners for _ in link.subtrees] + list(
+                stage.from_holders
+            )
+        sizes = [(k.stop - k.start, nodes[k.peer] != nodes[rank]) for k in sent if k.peer != rank]
+        away = sum(size for size, crosses in sizes if crosses)
+        worst = max(worst, (len(sizes) * BUCKETS, sum(s for s, _ in sizes) / BUCKET, away / BUCKET))
+    return worst
+
+
+def vote(workers: int) -> tuple[int, int]:
+    """Rounds, and the bytes that one worker sends."""
+    tallies = {index: Tally(8.0, 1.5, {}) for index in range(2)}
+    ballot = len(
+        pickle.dumps([Ballot(tallies, 2**300 - 1, [1.0], None, False, 0.1, 0.1, 0.1, Wish())])
+    )
+    rounds = math.ceil(math.log2(workers))
+    return rounds, sum(max(FRAME, min(2**r, workers - 2**r) * ballot) for r in range(rounds))
+
+
+if __name__ == "__main__":
+    print(
+        "| Workers | Deciding | One order | Reduction: messages | gradients sent | off the node | Vote: rounds | sent |"
+    )
+    print("|---" * 8 + "|")
+    for size in (8, 32, 128, 512, 1024):
+        seconds, order = min(change_of_membership(size) for _ in range(5))
+        (messages, sent, away), (rounds, ballots) = reduction(size), vote(size)
+        print(
+            f"| {size:,} | {seconds * 1000:.1f} ms | {order / 1024:.0f} KiB | {messages:,} | {sent:.2f} "
+            f"| {away:.2f} | {rounds} | {ballots / 1024:.0f} KiB |"
+        )

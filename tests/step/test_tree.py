@@ -1,0 +1,76 @@
+"""The tree, the routes and the deal, at sizes that processes would not allow."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from elastic.step.dealing import Dealer, deal
+from elastic.step.reduce import TreeReduction
+from elastic.step.routes import stages
+from elastic.step.tree import subtrees
+
+
+def tree_sum(leaves):
+    if len(leaves) == 1:
+        return leaves[0].clone()
+    half = 1 << (len(leaves) - 1).bit_length() - 1
+    return tree_sum(leaves[:half]) + tree_sum(leaves[half:])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_deal_on_any_nodes_gives_the_bits_of_the_one_tree(seed):
+    rng = random.Random(seed)
+    size, count, length = rng.randint(2, 9), rng.randint(1, 21), 256 * rng.choice([1, 40, 333])
+    nodes = tuple(sorted(rng.choice("abc") for _ in range(size)))
+    shares = deal(count, tuple(rng.choice([1.0, 1.0, 3.0]) for _ in range(size)))
+    leaves = list(torch.randn(count, length, generator=torch.Generator().manual_seed(seed)))
+    wires = {(a, b): SimpleQueue() for a in range(size) for b in range(size)}
+
+    def work(rank):
+        def exchange(sends, receives):
+            for peer, tensor in sends:
+                wires[rank, peer].put(tensor.clone())
+            for peer, tensor in receives:
+                message = wires[peer, rank].get(timeout=30)
+                assert message.shape == tensor.shape
+                tensor.copy_(message)
+
+        team = SimpleNamespace(rank=rank, nodes=nodes, data=SimpleNamespace(exchange=exchange))
+        sums = [tree_sum(leaves[a:b]) for a, b in subtrees(shares[rank], count)]
+        sums += [torch.full((length,), torch.nan)]
+        TreeReduction()(team, shares, sums)
+        return sums[0]
+
+    with ThreadPoolExecutor(size) as threads:
+        assert all(torch.equal(total, tree_sum(leaves)) for total in threads.map(work, range(size)))
+
+
+def test_a_nodes_subtrees_are_merged_before_they_cross_the_network():
+    nodes, length = ("a",) * 8 + ("b",) * 8, 1 << 20
+    crossing = sum(
+        (link.stop - link.start) * len(link.subtrees)
+        for rank in range(8)
+        for stage in stages(rank, nodes, deal(16, (1.0,) * 16), length)
+        for link in stage.to_owners
+        if nodes[link.peer] == "b"
+    )
+    assert crossing == length // 2
+
+
+def test_a_share_is_few_subtrees():
+    assert subtrees(range(0, 11), 11) == ((0, 11),)
+    assert subtrees(range(3, 9), 11) == ((3, 4), (4, 8), (8, 9))
+    assert subtrees(range(8, 11), 11) == ((8, 11),)
+
+
+def test_the_deal_follows_a_lasting_difference_and_not_noise():
+    dealer, rng = Dealer(2), random.Random(0)
+    assert not any(
+        dealer.observe(16, [rng.uniform(0.8, 1.2), rng.choice([1, 1, 1, 3])]) for _ in range(200)
+    )
+    assert any(dealer.observe(16, [0.8, 2.4]) for _ in range(6))
+    assert dealer.shares(16) == (range(12), range(12, 16))

@@ -1,0 +1,83 @@
+"""The step against a group that behaves like NCCL at its worst."""
+
+import pytest
+import torch
+
+from elastic.comm.gloo import GlooGroup
+from elastic.comm.group import GroupBroken
+from elastic.comm.team import Team
+from elastic.state import transfer
+from elastic.worker import life
+from tests.support.faults import Fault, settled, until
+from tests.support.reference import assert_same_bits
+from tests.support.tasks import GATED, Noisy
+
+
+class WorstGroup(GlooGroup):
+    """An exchange hangs on a dead peer until the abort, then leaves garbage and reports success."""
+
+    def exchange(self, sends, receives):
+        self._swallow(lambda: GlooGroup.exchange(self, sends, receives), [t for _, t in receives])
+
+    def allreduce(self, tensor):
+        self._swallow(lambda: GlooGroup.allreduce(self, tensor), [tensor])
+
+    def _swallow(self, call, targets):
+        try:
+            call()
+        except GroupBroken:
+            until(lambda: self.aborted)
+            for target in targets:
+                target.view(torch.uint8).fill_(0x3C)  # finite, so that no overflow gives it away
+
+
+class LateGroup(WorstGroup):
+    """Also, a state transfer's calls return at once, and the data comes only with `confirm`.
+
+    A reduction's cannot be late here: its sums rely on a stream's order, and the CPU has none.
+    """
+
+    pending = ()
+
+    def exchange(self, sends, receives):
+        if any(tensor.dtype != torch.uint8 for _, tensor in [*sends, *receives]):
+            return super().exchange(sends, receives)
+        for _, target in receives:
+            target.fill_(0x3C)
+        self.pending = [*self.pending, (sends, receives)]
+
+    def confirm(self):
+        pending, self.pending = self.pending, ()
+        for sends, receives in pending:
+            super().exchange(sends, receives)
+        super().confirm()
+
+
+class OnWorstGroup(Noisy):
+    def setup(self, device):
+        super().setup(device)
+        specs = transfer._specs
+        # As on a GPU: the state travels on the data group, the vote on another.
+        transfer._specs = lambda snapshot: [(*spec[:3], False) for spec in specs(snapshot)]
+
+        def team(generation, control, _, siblings, nodes):
+            data = LateGroup(control._meeting, "data", control.rank, control.size)
+            return Team(generation, control, data, siblings, nodes)
+
+        life.Team = team
+
+
+@pytest.mark.parametrize(
+    "fault", [Fault(1, 3, "reduce"), Fault(0, 4, "transfer")], ids=["step", "join"]
+)
+def test_no_buffer_of_an_aborted_exchange_is_applied(fit, fault):
+    faults = [Fault(2, 3, "compute"), fault] if fault.phase == "transfer" else [fault]
+    result = fit(OnWorstGroup(faults=faults), (1, 4), {2: settled(4), 4: settled(4)}, train=GATED)
+    assert_same_bits(result, fit(Noisy(), train=GATED))
+
+
+def test_nor_of_an_aborted_allreduce(fit):
+    train = GATED | {"deterministic": False}
+    result = fit(OnWorstGroup(faults=[Fault(1, 3, "reduce")]), (1, 3), {2: settled(3)}, train=train)
+    alone = fit(Noisy(), train=train).history["loss"].to_pylist()
+    assert result.history["loss"].to_pylist() == pytest.approx(alone, rel=1e-3)
