@@ -1,10 +1,11 @@
 """Does `read_table` take the same private memory, and time in proportion, for ten times the rows?
 
-    python benchmarks/table_memory.py [--rows 300000] [--formats csv jsonl parquet]
+    python benchmarks/table_memory.py [--rows 200000] [--formats csv jsonl parquet]
 
 Each measurement is a fresh process that converts a file into an empty cache and then fetches a
 tenth of its rows in random batches of 256. Private memory is the peak of Linux's RssAnon: the
-mapped table is the system's page cache, which all workers of a node share.
+mapped table is the system's page cache, which all workers of a node share. Times are CPU seconds of
+the reading thread, which does all the work, so that other load on the machine matters less.
 """
 
 import argparse
@@ -60,14 +61,14 @@ def measure(path: str) -> dict[str, float]:
     # Arrow imports pandas on first use, which would flatter the ratio of times.
     pa.array([0])
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
+    start = time.thread_time()
     table = read_table(path)
-    converted = time.perf_counter()
+    converted = time.thread_time()
     random = np.random.default_rng(0)
     batches = len(table) // 2560
     for _ in range(batches):
         table.__getitems__(random.integers(len(table), size=256).tolist())
-    end = time.perf_counter()
+    end = time.thread_time()
     return {
         "private_mb": peak / 1024,
         "convert_s": converted - start,
@@ -89,7 +90,7 @@ def run(suffix: str, rows: int) -> dict[str, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rows", type=int, default=300_000, help="of the smaller table")
+    parser.add_argument("--rows", type=int, default=200_000, help="of the smaller table")
     parser.add_argument("--formats", nargs="+", default=["csv", "jsonl", "parquet"])
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
