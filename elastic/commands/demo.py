@@ -1,0 +1,22 @@
+"""`elastic demo`: train while workers are killed, and end with an undisturbed run's weights."""
+
+from argparse import Namespace
+from typing import Any
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "demo",
+        help="kill workers during a run, and compare its weights with an undisturbed run's",
+        description=(
+            "Train a small GPT on Python's documentation while workers are killed and replaced, "
+            "then again undisturbed. Exits with 0 only if both runs end with the same weights."
+        ),
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: Namespace) -> int:
+    from elastic.demo import demo
+
+    return 0 if demo() else 1
