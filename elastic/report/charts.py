@@ -13,7 +13,7 @@ from elastic.report.text import count, duration, number, printable
 from elastic.report.timeline import DEPARTURES, Timeline
 
 POINTS = 500
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 10, 24
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 26, 10, 24
 
 Ticks = list[tuple[float, str]]
 
@@ -112,7 +112,10 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
         return '<p class="empty">No worker has joined.</p>'
     lanes = max(member.lane for member in members) + 1
     lane_px = min(26.0, 400 / lanes)
-    plot = Plot(1120, round(lanes * lane_px) + _TOP + _BOTTOM, (0, timeline.total_s), (0, lanes))
+    # Stalls get a strip of their own below the lanes: a few hundred would hide them.
+    strip = -14 / lane_px
+    height = round((lanes - strip) * lane_px) + _TOP + _BOTTOM
+    plot = Plot(1120, height, (0, timeline.total_s), (strip, lanes))
     bars, dots, lane_of = [], [], {}
     for member in members:
         span, y = (member.start_s, member.end_s), member.lane + 0.5
@@ -125,14 +128,15 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
         lane_of.update({(member.worker, time): y for time in span})
     for use, start, end in timeline.spans():
         if use in ("stalls", "waiting", "repeated"):
-            bars.append(plot.box(use, (start, end), (0, lanes), f"{use}: {duration(end - start)}"))
-    for event in events:
+            rows = (strip, 0) if use == "stalls" else (0, lanes)
+            bars.append(plot.box(use, (start, end), rows, f"{use}: {duration(end - start)}"))
+    for event in sorted(events, key=lambda event: event.kind != "join"):  # departures on top
         time = float(timeline.at(event.time))
         if event.kind in ("join", *DEPARTURES):
             # One that was no member when it died sits on the axis.
             y = lane_of.get((event.worker or 0, time), 0)
             tip = f"step {event.step}, {event.kind}: {event.message[:200]}"
-            dots.append(plot.dot(event.kind, time, y, round(max(2, lane_px / 5), 1), tip))
+            dots.append(plot.dot(event.kind, time, y, round(max(2.5, lane_px / 5), 1), tip))
         elif event.kind == "resume":
             tip = f"resumed from step {event.step}"
             dots.append(plot.box("resume", (time, time), (0, lanes), tip))
