@@ -1,5 +1,8 @@
+import itertools
+import json
 import math
 import random
+from pathlib import Path
 
 import pytest
 
@@ -177,3 +180,21 @@ def test_only_a_lasting_change_of_speed_starts_a_new_survey():
     assert (run.target, run.targets) == (2, survey)
     run.curve = slow
     assert run.run(2 * DRIFT_S).target == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "min_efficiency", "expected"),
+    [("sleeping", 0.2, 5), ("sleeping", 0.7, 2), ("no free core", 0.5, 1)],
+)
+def test_recorded_timings(name, min_efficiency, expected):
+    recording = json.loads(Path(__file__).with_name("timings.json").read_text())[name]
+    steps = {int(size): itertools.cycle(times) for size, times in recording["step_ms"].items()}
+    workers, now, changed = max(steps), 0.0, 0.0
+    policy = Efficient(1, workers, 1, min_efficiency)
+    while now < 3 * DRIFT_S:
+        seconds = next(steps[workers]) / 1000
+        now += seconds
+        if target := policy.observe(workers, recording["samples"], seconds, now):
+            workers, changed = target, now
+    assert workers == expected
+    assert changed < 60
