@@ -25,6 +25,11 @@ DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 ANSWER_S = 15.0
 UPLOAD_S = 600.0
 OUTAGE_S = 60.0  # how long a followed job's cluster may be out of reach
+_CHATTY = [
+    "ray.dashboard.modules.dashboard_sdk",
+    "ray.dashboard.modules.job.sdk",
+    "ray._private.runtime_env.packaging",
+]
 
 
 def jobs_address(given: str | None) -> str:
@@ -53,8 +58,8 @@ class _Client(JobSubmissionClient):
 class Jobs:
     def __init__(self, address: str) -> None:
         self.address = address
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
-        logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.WARNING)
+        for name in _CHATTY:
+            logging.getLogger(name).setLevel(logging.WARNING)
         with self._explained(), patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
             self._client = _Client(address)
             # The version, which is all that Ray has asked for so far, may need no token.
