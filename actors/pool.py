@@ -19,8 +19,8 @@ from actors.placement import Placement, describe, needs
 from actors.worker import KEEP_GPUS_VISIBLE, ElasticWorker
 from elastic.config import Config
 from elastic.errors import ClusterError
-from elastic.membership.messages import Died, Drain, Input, Order, Recall, Status
-from elastic.run.cluster import CoordinatorLost, Unanswered
+from elastic.membership.messages import Died, Drain, Input, Order, Recall, Status, Unanswered
+from elastic.run.cluster import CoordinatorLost
 from elastic.status import RunStatus
 from elastic.worker.messages import Job, Receipt, Requests
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from elastic.config import Config
 from elastic.data.order import Order
-from elastic.data.sources import as_indexable
+from elastic.data.sources import as_indexable, opening_data
 from elastic.errors import ConfigError, TaskError
 from elastic.seeds import seed_all
 from elastic.task import Progress, Task, set_progress
@@ -23,7 +23,8 @@ class Place(NamedTuple):
 
 
 class Feed:
-    def __init__(self, task: Task, config: Config) -> None:
+    def __init__(self, task: Task, config: Config, fit_id: str) -> None:
+        self._fit_id = fit_id
         self._task, self._seed, train = task, config.run.seed, config.train
         self.dataset = self._open("dataset")
         self.eval_dataset = self._open("eval_dataset")
@@ -55,10 +56,11 @@ class Feed:
 
     def _open(self, method: str) -> Any:
         seed_all(self._seed, method)
-        dataset = getattr(self._task, method)()
+        with opening_data():
+            dataset = getattr(self._task, method)()
         if dataset is None and method == "eval_dataset":
             return None
-        dataset = as_indexable(dataset, method)
+        dataset = as_indexable(dataset, method, self._fit_id)
         if len(dataset) == 0:
             raise TaskError(f"{method}() returned no samples: its length is 0.")
         return dataset

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from elastic.membership.messages import Plan, Rules
+from elastic.membership.messages import Plan, Rules, Stage
 from elastic.membership.roster import Roster, Worker
 from elastic.pulse import OWN_WORK, STARTING, WAITING_FOR_PEERS
 
@@ -37,7 +37,12 @@ class Judge:
 
     def _silent(self, worker: Worker) -> Blame | None:
         rules, silence = self._rules, self._now - worker.heard
-        if worker.status is None or silence <= rules.silence_timeout_s:
+        if worker.status is None:
+            return None
+        # With its node's Ray gone too, Ray needs long to call it dead. Two witnesses are enough.
+        if worker.unanswered and self._holds_up_an_abort(worker) and self._has_understudy(worker):
+            return Blame(worker, "both its peers and the driver lost their connection to it")
+        if silence <= rules.silence_timeout_s:
             return None
         # Imports and model() can hold the interpreter's lock for long.
         phase = worker.status.phase
@@ -47,6 +52,23 @@ class Judge:
         if silence <= rules.hang_timeout_s and self._is_needed(worker):
             return None
         return Blame(worker, f"it did not answer for {silence:.1f} s")
+
+    def _holds_up_an_abort(self, worker: Worker) -> bool:
+        order, left = worker.order, worker.status.left if worker.status else 0
+        return (
+            order.plan is not None and order.stage == Stage.ABORT and left < order.plan.generation
+        )
+
+    def _has_understudy(self, worker: Worker) -> bool:
+        """Another copy of the state has answered since the group broke."""
+        return any(
+            all(
+                not (w := self._roster[n]).unanswered and not self._holds_up_an_abort(w)
+                for n in copy
+            )
+            for copy in self._copies
+            if worker.id not in copy
+        )
 
     def _is_needed(self, worker: Worker) -> bool:
         """It has the state, and no other copy answers."""

@@ -24,6 +24,7 @@ from elastic.membership.messages import (
     Stage,
     Status,
     Stop,
+    Unanswered,
 )
 from elastic.membership.plans import Planner
 from elastic.membership.roster import Worker
@@ -70,6 +71,8 @@ class Machine:
                     memory.leaving |= {item.worker}
             case Died() if item.worker in self.roster:
                 self._lose(self.roster[item.worker], "death", f"died: {item.reason}")
+            case Unanswered() if item.worker in self.roster:
+                self.roster[item.worker].unanswered = True
             case Refuse() if item.worker in self.roster:
                 self._lose(self.roster[item.worker], "eviction", f"was refused: {item.reason}")
             case Drain():

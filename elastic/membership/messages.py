@@ -160,6 +160,13 @@ class Died:
 
 
 @dataclass(frozen=True)
+class Unanswered:
+    """A poll failed, though the worker may be alive."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
 class Refuse:
     """The driver found this worker unfit."""
 
@@ -190,7 +197,7 @@ class Stop:
     pass
 
 
-Input = Status | Died | Refuse | Drain | Scale | Saved | Stop
+Input = Status | Died | Unanswered | Refuse | Drain | Scale | Saved | Stop
 
 
 # Its commands, which the driver carries out.

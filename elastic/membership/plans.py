@@ -44,9 +44,7 @@ class Planner:
         lost = len(survivors) < len(plan.replicas)
         if memory.stage < Stage.ABORT and (lost or broken or is_deadlocked(self.rules, crew)):
             if not lost:
-                self._books.cause = (
-                    f"The group broke: {broken or 'all waited for each other'}"
-                )
+                self._books.cause = f"The group broke: {broken or 'all waited for each other'}"
             self._books.count_failure()
             self._set_stage(Stage.ABORT, crew)
         changed = ({r.id for r in wanted}, train) != ({r.id for r in plan.replicas}, plan.train)
@@ -140,7 +138,7 @@ class Planner:
         ready = min(replicas * rules.replica_size, len(self.roster) - len(self.memory.leaving))
         state = (
             f"{ready} of the {rules.min_workers} workers of scaling.min_workers are ready, "
-            f"and {pending} have no place on the cluster yet"
+            f"and {pending} are yet to be started by Ray"
         )
         if waited > rules.startup_timeout_s:
             message = f"After {waited:.0f} s (faults.startup_timeout_s), {state}."

@@ -16,6 +16,7 @@ class Worker:
     """None while Ray has not started it."""
     heard: float = 0.0
     told: float = 0.0
+    unanswered: bool = False
     error_since: float | None = None
     unreachable_since: float | None = None
 
@@ -23,7 +24,7 @@ class Worker:
         def since(earlier: float | None, holds: object) -> float | None:
             return None if not holds else now if earlier is None else earlier
 
-        self.status, self.heard = status, now
+        self.status, self.heard, self.unanswered = status, now, False
         self.error_since = since(self.error_since, status.error)
         self.unreachable_since = since(self.unreachable_since, status.unreachable)
 

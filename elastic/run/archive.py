@@ -32,6 +32,8 @@ class Committed:
 
     written: Written
     failure: str
+    name: Name
+    """That of an older one, if this step was saved before."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Archive:
         self.probe = uuid.uuid4().hex
         self._config, self._post = config, post
         self._damaged: set[Name] = set()
+        self._newest: Name | None = None
         self._failing = False
         self._thread = ThreadPoolExecutor(1, "elastic-archive")
         self._closed = threading.Event()
@@ -96,7 +99,12 @@ class Archive:
                 self._damaged.add(name)
                 self._post(Trouble(f"{problem} Trying the checkpoint before it"))
 
-        return self._call(lambda: catalog.newest_whole(self.checkpoints, on_damage))
+        def find() -> tuple[Name, dict[str, Any]] | None:
+            found = catalog.newest_whole(self.checkpoints, on_damage)
+            self._newest = found[0] if found else None
+            return found
+
+        return self._call(find)
 
     def rewind(self, step: int) -> None:
         def rewind() -> None:
@@ -123,6 +131,12 @@ class Archive:
 
     def _commit(self, parts: list[Written], identity: dict[str, Any]) -> None:
         name = parts[0].name
+        if self._newest and self._newest.step == name.step:
+            # The first stays, since somebody may hold its path.
+            with contextlib.suppress(OSError):
+                self.checkpoints.delete(str(name))
+            self._post(Committed(parts[0], "", self._newest))
+            return
         failure = next((part.failure for part in parts if part.failure), "")
         files = {file: info for part in parts for file, info in part.files.items()}
         try:
@@ -131,6 +145,7 @@ class Archive:
                 self.history.flush()
                 content = {"step": name.step, "time": time.time(), "files": files, **identity}
                 catalog.write_manifest(self.checkpoints / str(name), content)
+                self._newest = name
         except (OSError, pa.ArrowException) as error:
             failure = str(error)
         try:
@@ -140,7 +155,7 @@ class Archive:
                 catalog.prune(self.checkpoints, name, self._config.checkpoint.keep, self._damaged)
         except OSError as error:
             self._post(Trouble(f"Cannot remove old checkpoints: {error}"))
-        self._post(Committed(parts[0], without_credentials(failure)))
+        self._post(Committed(parts[0], without_credentials(failure), name))
 
     def close(self, state: State, error: str = "") -> None:
         """Raises if the history cannot be stored."""

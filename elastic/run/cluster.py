@@ -22,13 +22,6 @@ class CoordinatorLost:
     reason: str
 
 
-@dataclass(frozen=True)
-class Unanswered:
-    """A poll failed, though the worker may be alive."""
-
-    worker: int
-
-
 class Cluster(Protocol):
     """No call blocks. Answers are handed to `post`, from any thread; so is any exception."""
 

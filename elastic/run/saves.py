@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 
 from elastic.errors import CheckpointError
+from elastic.run.archive import Committed
 from elastic.state.catalog import Name
 from elastic.worker.messages import Written
 
@@ -12,6 +13,8 @@ class Saves:
         self.request = 0
         """The number of the open request, or 0."""
         self.newest: Name | None = None
+        self.was_parting = False
+        """Whether the workers stopped training at the newest."""
         self._every_s, self._size = every_s, parts
         self._asked = 0
         self._since = 0.0
@@ -37,10 +40,10 @@ class Saves:
         self._parts = {name: parts for name, parts in self._parts.items() if name > part.name}
         return [parts[position] for position in sorted(parts)]
 
-    def finish(self, written: Written, failure: str, now: float) -> None:
-        self._since = now
+    def finish(self, committed: Committed, now: float) -> None:
+        written, failure, self._since = committed.written, committed.failure, now
         if not failure:
-            self.newest = written.name
+            self.newest, self.was_parting = committed.name, written.ends_generation
         if written.request >= self.request:
             self.request = 0
         self.answer(written.request, failure)

@@ -16,7 +16,7 @@ from elastic.membership import messages as m
 from elastic.membership.ledger import Mark
 from elastic.membership.policy import Efficient
 from elastic.run.archive import Archive, Committed, Trouble
-from elastic.run.cluster import Cluster, CoordinatorLost, Decision, Unanswered
+from elastic.run.cluster import Cluster, CoordinatorLost, Decision
 from elastic.run.coordination import Coordination
 from elastic.run.identity import Identity
 from elastic.run.overview import run_state, worker_infos
@@ -130,8 +130,9 @@ class Supervisor:
                     self._carry_out(command)
             case CoordinatorLost():
                 self._coordination.lost(item, self._now)
-            case Unanswered():
+            case m.Unanswered():
                 self._workers.missed(item.worker)
+                self._coordination.add(item)
             case m.Died():
                 self._coordination.add(item)
             case m.Scale():
@@ -262,9 +263,8 @@ class Supervisor:
             if self._ledger.mark.line:  # else it was verified a moment ago
                 found = self._archive.newest()
                 self.saves.newest = found[0] if found else None
-            name, memory = self.saves.newest, self._coordination.recall.memory
-            planned = name is not None and name.generation == memory.saved
-            self._publisher.restart(plan.line, name.step if name else 0, planned)
+            name = self.saves.newest
+            self._publisher.restart(plan.line, name.step if name else 0, self.saves.was_parting)
             self._workers.request(self._now, released=self._ledger.mark)
             self._restoring = replace(plan, checkpoint=str(name) if name else None)
         return replace(order, plan=self._restoring)
@@ -283,11 +283,12 @@ class Supervisor:
                 raise CheckpointError(f"{failure}.{older}")
             self.emit("warning", failure)
         else:
-            self.emit("checkpoint", f"Saved step {step}", step=step, seconds=written.pause_s)
+            if committed.name == written.name:
+                self.emit("checkpoint", f"Saved step {step}", step=step, seconds=written.pause_s)
             self._ended |= written.ends_run and written.line == self._ledger.mark.line
             if written.ends_generation:
                 self._coordination.add(m.Saved(written.name.generation))
-        self.saves.finish(written, failure, self._now)
+        self.saves.finish(committed, self._now)
 
     # Status
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -176,9 +177,12 @@ class Gradients:
         for each in self.sparse:
             each.parameter.grad = each.gradient()
 
-    def drop_pending(self) -> None:
-        """After a failure, once the group is aborted: let no thread touch the buffers again."""
+    def discard(self) -> None:
+        """After a failed reduction, once its group is closed."""
         self._courier.discard()
+        # The next step overwrites the gradients, but garbage between them would enter the norm.
+        for flat in chain(*self._flats):
+            flat.zero_()
 
     def close(self) -> None:
         self._courier.close()

@@ -86,6 +86,7 @@ class Learner:
 
     def abandon_step(self) -> None:
         """Back to the last committed step. A held gradient stays: its verdict may yet come."""
-        self.gradients.drop_pending()
+        if self.held is None:
+            self.gradients.discard()
         self.buffers.restore()
         self.clear_gradients()

@@ -24,6 +24,8 @@ class Desk:
         self.requests = Requests()
         self.outbox = Outbox()
         self.step = 0
+        self.pause_s = 0.0
+        """Time since the last step that went into evaluation, callbacks and saves."""
         self.sends_records = True
         """While all is well, one member's copy is enough."""
         self.observe: Callable[[], dict[str, Any]] = dict
@@ -100,7 +102,7 @@ class Desk:
         with self._changed:
             self.outbox.settle(record.step - 1)
             self.outbox.records.append(record)
-            self.step = record.step
+            self.step, self.pause_s = record.step, 0.0
 
     def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
         with self._changed:

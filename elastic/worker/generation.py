@@ -44,7 +44,6 @@ class Generation:
         self._served = 0
         """The last request for a checkpoint that was met."""
         self._saved_step: int | None = None
-        self._pause_s = 0.0
 
     def run(self) -> None:
         """Until a pause, the end of the run, or `GroupBroken`."""
@@ -89,11 +88,10 @@ class Generation:
                 row,
                 samples,
                 verdict.step_s,
-                self._pause_s,
+                self._desk.pause_s,
                 complete,
             )
         )
-        self._pause_s = 0.0
 
     def _evaluates(self, step: int) -> bool:
         feed, every = self._learner.feed, self._job.config.train.eval_every_steps
@@ -136,7 +134,7 @@ class Generation:
             if saves:
                 self._save(wish.save, parks, last)
             if parks or wish.pause or not held:
-                self._pause_s = time.perf_counter() - began
+                self._desk.pause_s += time.perf_counter() - began
                 return not (parks or wish.pause)
 
     def _await_callbacks(self) -> Wish:

@@ -47,7 +47,9 @@ class Life:
             ) from None
         seed_all(job.config.run.seed, "setup")
         self._task.setup(self._device)
-        self._loader = Loader(Feed(self._task, job.config), job.config.train.loader_workers)
+        self._loader = Loader(
+            Feed(self._task, job.config, job.probe), job.config.train.loader_workers
+        )
 
     def collectives(self) -> int:
         mesh = self._mesh

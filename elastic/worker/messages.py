@@ -20,7 +20,7 @@ class Job:
     folder: str
     """The run's, with any credentials."""
     probe: str
-    """A file that the driver wrote there, which the worker must find."""
+    """Unique to this fit(): a file that the driver wrote there, which the worker must find."""
     use_gpu: bool
     wait_for_callbacks: bool
     directory: str

@@ -41,6 +41,15 @@ def test_a_frozen_worker_is_evicted_and_nothing_of_it_is_published_when_it_wakes
     assert [event.step for event in events(result, "checkpoint")][-2:] == [10, 12]
 
 
+def test_a_lost_node_that_ray_has_yet_to_notice_costs_no_timeout(survives):
+    def report_no_death(trainer):
+        settled(2)(trainer)
+        trainer.cluster.unnoticed.add(0)
+
+    task, faults = Noisy(faults=[Fault(0, 3, "compute")]), {"silence_timeout_s": 900}
+    assert evicted(survives(task, (1, 2), {2: report_no_death}, faults=faults)) == [0]
+
+
 def test_the_last_copy_is_waited_for_past_the_silence_timeout(survives):
     def freeze_for_a_while(trainer):
         trainer.cluster.signal(0, signal.SIGSTOP)

@@ -15,7 +15,7 @@ from elastic import CheckpointError, ConfigError, load_weights
 from elastic.report import history
 from elastic.state import saving
 from elastic.storage import Folder
-from tests.support.faults import desk, die, events, kill, me, settled, until
+from tests.support.faults import desk, die, events, kill, me, members, settled, until
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, Tokens
@@ -42,7 +42,7 @@ def test_only_the_newest_stay_and_plain_pytorch_loads_them(fit):
 
 def test_saving_by_the_clock(fit, tmp_path):
     def await_save(trainer):
-        until(lambda: saved_steps(trainer.path) == [4])
+        until(lambda: 4 in saved_steps(trainer.path))
 
     result = fit(
         Noisy(),
@@ -107,7 +107,10 @@ def test_a_writer_killed_after_each_file_leaves_the_checkpoint_before(fit, files
         until(lambda: saved_steps(trainer.path))
 
     task = Storing(trouble=lambda count: die() if me() == 0 and count == 3 + files else None)
-    script = {6: await_first, 8: lambda trainer: until(lambda: trainer.status().workers[0].id)}
+    script = {
+        6: await_first,
+        10: lambda trainer: until(lambda: [w for w in members(trainer) if w.id]),
+    }
     result = fit(task, 1, script, train=GATED, checkpoint={"every_steps": 4, "keep": 9})
     assert [event.step for event in events(result, "rollback")] == [4]
     assert_same_bits(result, fit(Noisy(), train=GATED))

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 from actors.coordinator import ElasticCoordinator
 from elastic import ElasticTrainer
-from elastic.membership.messages import Died, Drain
+from elastic.membership.messages import Died, Drain, Unanswered
 from elastic.run.cluster import CoordinatorLost
 from elastic.worker.worker import Worker
 
@@ -46,14 +46,15 @@ class _Process:
         polls.close()
         orders.close()
         self.outgoing = SimpleQueue()
-        threading.Thread(target=self._read, args=(number, cluster.post), daemon=True).start()
+        threading.Thread(target=self._read, args=(number, cluster), daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
 
-    def _read(self, number, post):
+    def _read(self, number, cluster):
         with contextlib.suppress(EOFError, OSError):
             while True:
-                post(self.polls.recv())
-        post(Died(number, "its process was killed, or crashed"))
+                cluster.post(self.polls.recv())
+        died = Died(number, "its process was killed, or crashed")
+        cluster.post(Unanswered(number) if number in cluster.unnoticed else died)
 
     def _write(self):
         # On a thread, since a frozen worker's pipe fills up.
@@ -70,7 +71,7 @@ class LocalCluster:
     def __init__(self, node_of=lambda worker: "node-0", capacity=64, gpus=0):
         self.node_of, self.capacity = node_of, capacity
         self.use_gpu, self.free_gpus = bool(gpus), list(range(gpus))
-        self.processes, self.pending, self.spared = {}, {}, set()
+        self.processes, self.pending, self.spared, self.unnoticed = {}, {}, set(), set()
         self.coordinator_dies = False
         self._all, self._lock = [], threading.RLock()
 

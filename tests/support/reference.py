@@ -9,6 +9,7 @@ from elastic import Loss, Progress
 from elastic.config import load_config
 from elastic.data.order import Order
 from elastic.seeds import seed_all
+from elastic.state.snapshot import as_bytes
 from elastic.task import set_progress
 
 
@@ -92,7 +93,7 @@ def assert_matches(result, reference, tolerance=2e-5):
 def bits(result):
     """Every bit of the weights, and of the history's numbers."""
     weights = {
-        key: value.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        key: as_bytes(value).numpy().tobytes() if isinstance(value, torch.Tensor) else value
         for key, value in result.state_dict().items()
     }
     return weights, repr(result.history.drop_columns(["workers", "time"]).to_pylist())
