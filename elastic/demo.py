@@ -41,7 +41,7 @@ class Saboteur(Callback):
         self.regrew |= self.was_alone and workers == WORKERS
         if self._next_kill and step >= self._next_kill and not self.was_alone:
             self._kill_oldest()
-        elif record.get("eval_loss") is not None and STEPS // 2 <= step < STEPS:
+        elif step == STEPS - _EVAL_EVERY or (step == _EVAL_EVERY and not self._next_kill):
             self._let_newcomers_catch_up()
 
     def _kill_oldest(self) -> None:
@@ -56,7 +56,7 @@ class Saboteur(Callback):
             self._next_kill = status.step + _STEPS_BETWEEN_KILLS
 
     def _let_newcomers_catch_up(self) -> None:
-        """On a fast machine the run would be over before they have imported torch."""
+        """Training waits here, at an evaluation. Else it could end before they import torch."""
         deadline = time.monotonic() + _PATIENCE_S
         while any(w.state in ("pending", "starting") for w in self.trainer.status().workers):
             if time.monotonic() > deadline:

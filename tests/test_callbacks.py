@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from elastic import CheckpointError, ConfigError, EarlyStopping, KeepBest, callbacks, load_weights
+from elastic.storage import Folder
+from tests.state.test_s3 import bucket  # noqa: F401
 from tests.support.faults import Fault, Script, events
 from tests.support.local import LocalTrainer
 from tests.support.tasks import Regression
@@ -19,10 +21,10 @@ class Scored(Regression):
 
 
 @pytest.fixture
-def run(configure):
-    def run(scores, *hooks, name="run", faults=(), **checkpoint):
+def run(configure, tmp_path):
+    def run(scores, *hooks, name="run", faults=(), storage=tmp_path, **checkpoint):
         config = configure(
-            run={"name": name},
+            run={"name": name, "storage_path": str(storage)},
             train={"steps": len(scores), "eval_every_steps": 1},
             checkpoint={"keep": 1, **checkpoint},
         )
@@ -96,6 +98,15 @@ def test_the_last_step_can_be_the_best(run):
     shutil.rmtree(Path(result.path, "checkpoints"))
     assert kept_steps(result) == [3]
     assert load_weights(f"{result.path}/best")
+
+
+def test_both_resume_from_s3(run, bucket):  # noqa: F811
+    run(SCORES, stopping(), KeepBest("eval_score"), stop_at(4), storage=bucket)
+    result = run(SCORES, stopping(), KeepBest("eval_score"), storage=bucket)
+    assert result.metrics["step"] == 7
+    (kept,) = (Folder.at(bucket) / "run/best/checkpoints").names()
+    assert kept.startswith("step-00000005")
+    assert load_weights(bucket.replace("?", "/run/best?"))
 
 
 def test_mistakes_are_named(run, configure):
