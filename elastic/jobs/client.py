@@ -91,7 +91,7 @@ class Jobs:
 
         async def attend() -> JobDetails:
             nonlocal heard_at
-            tailing = asyncio.create_task(tail())
+            tailing, shown_at_end = asyncio.create_task(tail()), None
             while True:
                 # A dead connection looks like a quiet job, so ask as well.
                 await asyncio.wait([tailing], timeout=ANSWER_S)
@@ -100,8 +100,9 @@ class Jobs:
                 if over:
                     tailing.result()
                 heard_at = time.monotonic()
-                if over:
+                if over or shown == shown_at_end:
                     return details
+                shown_at_end = shown if details.status.is_terminal() else None
 
         while True:
             try:

@@ -1,3 +1,4 @@
+import asyncio
 import socket
 from types import SimpleNamespace
 
@@ -39,7 +40,7 @@ def test_an_address_that_does_not_answer(monkeypatch, listens):
 
 
 class Flaky:
-    """Ray's client, for a job whose log connection breaks."""
+    """Ray's client, for a job whose log connection breaks (None) or goes silent (...)."""
 
     def __init__(self, connections):
         self.connections = connections
@@ -48,6 +49,8 @@ class Flaky:
         for text in self.connections.pop(0) if self.connections else [None]:
             if text is None:
                 raise RuntimeError("WebSocket connection closed unexpectedly")
+            if text is ...:
+                await asyncio.Event().wait()
             yield text
 
     def get_job_info(self, job_id):
@@ -66,6 +69,11 @@ def test_the_log_is_shown_once_across_lost_connections(monkeypatch):
     jobs = following(monkeypatch, [["a\n", "b\n", None], ["a\n"], ["a\nb\nc\n", "d\n"]])
     assert jobs.follow("job", log.append).status == JobStatus.SUCCEEDED
     assert "".join(log) == "a\nb\nc\nd\n"
+
+
+def test_a_connection_that_goes_silent_does_not_outlast_the_job(monkeypatch):
+    monkeypatch.setattr(client, "ANSWER_S", 0.01)
+    assert following(monkeypatch, [["a\n", ...]]).follow("job", print).status == "SUCCEEDED"
 
 
 def test_a_lasting_outage_ends_the_following(monkeypatch):

@@ -130,8 +130,9 @@ def test_a_job_grows_shrinks_and_loses_a_node_with_the_bits_of_one_worker(autosc
 
     until(lambda: not autoscaler.nodes() and not autoscaler.demand(), "an empty cluster")
     assert job.elastic("status").stdout.startswith(f"{job.run}: finished\nstep {STEPS},")
-    kinds = [event.kind for event in read_events(job.run)]
-    assert {"waiting", "leave", "death"} <= set(kinds)
+    kinds = {event.kind for event in read_events(job.run)}
+    assert {"waiting", "leave"} <= kinds
+    assert {"death", "eviction"} & kinds  # Ray's health check races the run's own
     assert "rollback" not in kinds
 
     alone = ray_job(autoscaler, project, "alone", "python", "script.py")
