@@ -1,6 +1,7 @@
 """The private parts of Ray that this package uses, each behind one small function."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,11 +35,13 @@ class DeathNotices:
     """Drops Ray's own lines about the deaths of our workers and nodes: events report those."""
 
     def __init__(self) -> None:
-        self._ours: set[str] = set()
+        self._pids: set[str] = set()
+        self._nodes: set[str] = set()
         self._print: Any = None
 
-    def expect(self, pid: int, node: str) -> None:
-        self._ours |= {f"PID: {pid} ", node}
+    def expect(self, pid: int, node: str = "") -> None:
+        self._pids.add(str(pid))
+        self._nodes.add(node)
         # It stays in place, as a notice may come after the run has ended.
         if self._print is None:
             self._print = ray._private.worker.print_to_stdstream
@@ -46,8 +49,8 @@ class DeathNotices:
 
     def _filter(self, data: dict[str, Any], ignore_prefix: bool) -> None:
         text = " ".join(data.get("lines", ())) if data.get("pid") == "raylet" else ""
-        died = "A worker died" in text and any(t in text for t in list(self._ours) if "PID" in t)
-        lost = "marked dead" in text and any(t in text for t in list(self._ours))
+        died = "A worker died" in text and self._pids.intersection(re.findall(r"PID: (\d+)", text))
+        lost = "marked dead" in text and self._nodes.intersection(re.findall(r"[0-9a-f]{56}", text))
         if not (died or lost):
             self._print(data, ignore_prefix)
 

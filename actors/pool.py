@@ -99,6 +99,9 @@ class Pool:
         actor = self._coordinator_class.options(scheduling_strategy=here)
         self._incarnation = incarnation
         self._coordinator = actor.remote(incarnation, self._rules, recall, now)
+        self._coordinator.pid.remote().future().add_done_callback(
+            lambda pid: None if pid.exception() else death_notices.expect(pid.result())
+        )
 
     def decide(self, now: float, inputs: list[Input]) -> None:
         incarnation = self._incarnation

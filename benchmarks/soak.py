@@ -2,6 +2,7 @@
 
     python -m benchmarks.soak --seeds 0 1 2 3 4
 
+Even seeds use shared memory between the workers, odd ones Gloo alone.
 `--without-ray` hosts the workers in forked processes, which start at once, and loses the
 coordinator's state without a process to kill. It gets through the faults several times faster.
 """
@@ -150,7 +151,7 @@ def soak(seed: int, faults: int, host: type[ElasticTrainer], folder: str) -> boo
     train = {"steps": 10**9, "global_batch_size": 20, "micro_batch_size": 2, "clip_norm": 1.0}
     config: dict[str, Any] = {"run": {"storage_path": folder, "seed": seed}, "train": train}
     stressed = {
-        "scaling": {"max_workers": MOST, "spares": 1},
+        "scaling": {"max_workers": MOST, "spares": 1, "shared_memory": seed % 2 == 0},
         "checkpoint": {"every_steps": 40},
         "faults": {
             "silence_timeout_s": SILENCE_S,

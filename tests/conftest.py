@@ -6,7 +6,12 @@ pytest.register_assert_rewrite("tests.support")
 
 
 @pytest.fixture
-def configure(tmp_path):
+def shared_memory():
+    return True
+
+
+@pytest.fixture
+def configure(tmp_path, shared_memory):
     """`configure(workers, train={...}, ...)`: a small run's config, under a new name.
 
     `workers` is a number, or (min, max).
@@ -18,7 +23,7 @@ def configure(tmp_path):
         config = {
             "run": {"name": f"run-{next(numbers)}", "storage_path": str(tmp_path)},
             "train": {"steps": 12, "global_batch_size": 20, "micro_batch_size": 3},
-            "scaling": {"min_workers": low, "max_workers": high},
+            "scaling": {"min_workers": low, "max_workers": high, "shared_memory": shared_memory},
             # A loaded test machine must not look like a fault; tests of timeouts set their own.
             "faults": {"silence_timeout_s": 60, "startup_timeout_s": 200},
         }

@@ -1,7 +1,7 @@
 """A Gloo group that can be aborted."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -34,34 +34,40 @@ class GlooGroup(Group):
         return dist.ProcessGroupGloo(self._meeting.store(self._name), self.rank, self.size, timeout)
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        backend = self._backend
-        if sends or receives:
-            self._run(
-                lambda: (
-                    [backend.recv([tensor], peer, 0) for peer, tensor in receives]
-                    + [backend.send([tensor], peer, 0) for peer, tensor in sends]
-                )
-            )
+        self.wait(self.post(sends, receives))
+
+    def post(self, sends: Messages, receives: Messages) -> list[Any]:
+        if not (sends or receives):
+            return []
+        with self._calling() as backend:
+            works = [backend.recv([tensor], peer, 0) for peer, tensor in receives]
+            return works + [backend.send([tensor], peer, 0) for peer, tensor in sends]
 
     def allreduce(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             options = dist.AllreduceOptions()
             options.timeout = self._limit
-            self._run(lambda: [self._backend.allreduce([tensor], options)])
+            with self._calling() as backend:
+                work = backend.allreduce([tensor], options)
+            self.wait([work])
 
-    def _run(self, post: Callable[[], list[Any]]) -> None:
-        self.check()
-        try:
-            works = post()
-        except RuntimeError as error:
-            raise GroupBroken(brief(error)) from None
-
+    def wait(self, works: list[Any]) -> None:
         # The call keeps the backend alive: dropping it would block on a wait that is stuck.
         def wait(_backend: Any = self._backend) -> None:
             for work in works:
                 work.wait(self._limit)
 
-        self._waiter.run(wait)
+        if works:
+            self._waiter.run(wait)
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[Any]:
+        backend = self._backend
+        self.check()
+        try:
+            yield backend
+        except RuntimeError as error:
+            raise GroupBroken(brief(error)) from None
 
     def abort(self) -> None:
         super().abort()

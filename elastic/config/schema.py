@@ -76,6 +76,8 @@ class ScalingConfig:
     """CPUs that Ray reserves for a worker. Also torch's thread count, rounded down."""
     resources_per_worker: dict[str, float] = field(default_factory=dict)
     """Custom Ray resources that a worker needs."""
+    shared_memory: bool = True
+    """On Linux, CPU tensors pass between the workers of one node through memory, not TCP."""
     policy: Literal["max", "efficient"] = "max"
     """`max` keeps `max_workers`. `efficient` gives back workers that add too little."""
     min_efficiency: float = 0.5

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from elastic.errors import ClusterError
-from elastic.membership.messages import Command, Input, Memory, Recall, Rules, Status
+from elastic.membership.messages import Command, Input, Recall, Rules, Status
 from elastic.run.cluster import Cluster, CoordinatorLost, Decision
 
 
@@ -12,9 +12,9 @@ class Coordination:
     what the last answer left, and the same batch again."""
 
     def __init__(
-        self, cluster: Cluster, rules: Rules, memory: Memory, announce: Callable[[str], None]
+        self, cluster: Cluster, rules: Rules, recall: Recall, announce: Callable[[str], None]
     ) -> None:
-        self.recall = Recall(memory)
+        self.recall = recall
         self._cluster, self._rules, self._announce = cluster, rules, announce
         self._incarnation = 0
         self._losses = 0

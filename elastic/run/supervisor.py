@@ -74,8 +74,12 @@ class Supervisor:
         self._ledger.restart(0, resumed.step if resumed else 0)
         self._cluster.start(self._job, self._inbox.put)
         memory = m.Memory(self._job.config.max_workers, generation, highest_step=self.step)
+        # The first workers need not wait for the coordinator to start and ask for them.
+        memory.next_worker = memory.target + self._job.rules.spares
+        recall = m.Recall(memory, dict.fromkeys(range(memory.next_worker), m.Order()))
+        self._workers.open(m.Spawn(tuple(recall.orders), frozenset()))
         self._coordination = Coordination(
-            self._cluster, self._job.rules, memory, lambda text: self.emit("coordinator", text)
+            self._cluster, self._job.rules, recall, lambda text: self.emit("coordinator", text)
         )
         self._update_status()
 

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from elastic.comm import nccl
+from elastic.comm import nccl, shared
 from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import Group, GroupBroken
 from elastic.comm.mesh import Mesh
@@ -186,11 +186,15 @@ class Life:
     def _new_team(self, plan: Plan, rank: int, mesh: Mesh) -> Team:
         peers = [replica.members[mesh.position] for replica in plan.replicas]
         meeting = self._meeting(peers[0], f"generation-{plan.generation}")
+        nodes = [peer.node for peer in peers]
         control = GlooGroup(meeting, "control", rank, len(peers))
+        if self._config.scaling.shared_memory and shared.AVAILABLE and len(set(nodes)) < len(nodes):
+            neighbours = [other for other, node in enumerate(nodes) if node == nodes[rank]]
+            control = shared.SharedGroup(meeting, "control", rank, len(peers), neighbours)
         data: Group = control
         if self._device.type == "cuda":
             data = nccl.NcclGroup(meeting, rank, len(peers), self._device)
-        return Team(plan.generation, control, data, mesh.siblings, [peer.node for peer in peers])
+        return Team(plan.generation, control, data, mesh.siblings, nodes)
 
     @property
     def _connect_s(self) -> float:

@@ -1,4 +1,4 @@
-"""One contract for both backends."""
+"""One contract for all backends."""
 
 import os
 import signal
@@ -14,18 +14,21 @@ from elastic.comm import nccl
 from elastic.comm.gather import FRAME, gather
 from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import GroupBroken
+from elastic.comm.shared import SharedGroup
 from elastic.comm.store import host_store
 from tests.support.ranks import on_ranks
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 backends = pytest.mark.parametrize(
-    "backend", ["gloo", pytest.param("nccl", marks=[pytest.mark.gpu, two_gpus])]
+    "backend", ["gloo", "shared", pytest.param("nccl", marks=[pytest.mark.gpu, two_gpus])]
 )
 
 
 def make(backend, meeting, rank, size=2, connect=True):
     if backend == "gloo":
         group, device = GlooGroup(meeting, "group", rank, size), torch.device("cpu")
+    elif backend == "shared":
+        group, device = SharedGroup(meeting, "group", rank, size, range(size)), torch.device("cpu")
     else:
         nccl.configure(30)
         torch.cuda.set_device(device := torch.device("cuda", rank))

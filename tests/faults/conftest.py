@@ -7,6 +7,12 @@ from tests.support.tasks import Noisy
 
 
 @pytest.fixture
+def shared_memory():
+    """Faults here strike Gloo's connections, as between nodes."""
+    return False
+
+
+@pytest.fixture
 def undisturbed(fit):
     return fit(Noisy(), train=TRAIN)
 

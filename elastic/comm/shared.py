@@ -1,0 +1,180 @@
+"""Messages between workers on one host, through shared memory instead of the network stack.
+
+Each direction between two workers is a small ring of slots, which stays in the CPU's cache. A
+byte on a Unix socket says that a slot was filled or emptied, and the socket's end that the peer
+is gone.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Sequence
+
+from elastic.comm.gather import gather
+from elastic.comm.gloo import GlooGroup
+from elastic.comm.group import GroupBroken, Messages
+from elastic.comm.store import Meeting
+
+AVAILABLE = hasattr(os, "memfd_create")
+_SLOTS, _SLOT = 8, 256 << 10
+_RING = _SLOTS * _SLOT
+_FILLED, _EMPTIED = b"f", b"e"
+
+Spans = deque[tuple[int, int]]
+"""Addresses and lengths, each at most a slot."""
+
+
+class _Link:
+    def __init__(self, connection: socket.socket, memory: int, first: bool) -> None:
+        self.connection = connection
+        self.outgoing: Spans = deque()
+        self.incoming: Spans = deque()
+        self._map = mmap.mmap(memory, 2 * _RING)
+        os.close(memory)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self._out, self._in = (base, base + _RING) if first else (base + _RING, base)
+        self._written = self._freed = self._announced = self._read = self._returned = 0
+
+    def advance(self) -> bool:
+        """Copy what can be copied now. True if more is to do."""
+        before = self._written
+        while self.outgoing and self._written - self._freed < _SLOTS:
+            address, length = self.outgoing.popleft()
+            ctypes.memmove(self._out + self._written % _SLOTS * _SLOT, address, length)
+            self._written += 1
+        if self._written > before:
+            self._ring(self._written - before)
+        while self.incoming and self._read < self._announced:
+            address, length = self.incoming.popleft()
+            ctypes.memmove(address, self._in + self._read % _SLOTS * _SLOT, length)
+            self._read += 1
+        if self._read - self._returned >= _SLOTS // 2:
+            with contextlib.suppress(OSError):  # the peer may have finished and left
+                self._ring(0)
+        return bool(self.outgoing or self.incoming)
+
+    def _ring(self, filled: int) -> None:
+        emptied, self._returned = self._read - self._returned, self._read
+        self.connection.sendall(_FILLED * filled + _EMPTIED * emptied, socket.MSG_NOSIGNAL)
+
+    def listen(self) -> None:
+        if not (news := self.connection.recv(4 * _SLOTS)):
+            raise ConnectionResetError("Connection closed by peer")
+        self._announced += news.count(_FILLED)
+        self._freed += news.count(_EMPTIED)
+
+
+class SharedGroup(GlooGroup):
+    """A Gloo group whose messages to `neighbours`, the ranks on this host, take the short way."""
+
+    def __init__(
+        self, meeting: Meeting, name: str, rank: int, size: int, neighbours: Sequence[int]
+    ) -> None:
+        super().__init__(meeting, name, rank, size)
+        self._neighbours = [peer for peer in neighbours if peer != rank]
+        self._links: dict[int, _Link] = {}
+        self._sockets: list[socket.socket] = []
+        self._in_use = threading.Lock()
+
+    def connect(self) -> None:
+        super().connect()
+        listener, name = self._socket(), f"\0elastic-{secrets.token_hex(8)}"
+        listener.bind(name)
+        listener.listen(socket.SOMAXCONN)
+        names = gather(self, name)
+        try:
+            self._links = dict(self._link(peer, names[peer], listener) for peer in self._neighbours)
+        except OSError as error:
+            raise GroupBroken(str(error)) from None
+        listener.shutdown(socket.SHUT_RDWR)
+
+    def _socket(self, accepted: socket.socket | None = None) -> socket.socket:
+        self._sockets.append(connection := accepted or socket.socket(socket.AF_UNIX))
+        self.check()  # an abort that came before this line did not know the socket
+        return connection
+
+    def _link(self, peer: int, name: str, listener: socket.socket) -> tuple[int, _Link]:
+        """Call a lower rank, or take the call of any higher one."""
+        if peer < self.rank:
+            connection, memory = self._socket(), os.memfd_create("elastic")
+            try:
+                os.ftruncate(memory, 2 * _RING)
+                connection.connect(name)
+                socket.send_fds(connection, [struct.pack("i", self.rank)], [memory])
+            except OSError:
+                os.close(memory)
+                raise
+            return peer, _Link(connection, memory, first=False)
+        while _user_of(connection := self._socket(listener.accept()[0])) != os.geteuid():
+            connection.close()  # the name is no secret from the host's other users
+        greeting, memories, _, _ = socket.recv_fds(connection, 4, 1)
+        if not memories:
+            raise ConnectionResetError("Connection closed by peer")
+        return struct.unpack("i", greeting)[0], _Link(connection, memories[0], first=True)
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        if not (sends or receives):
+            return
+        with self._in_use:
+            self.check()
+            busy: dict[int, _Link] = {}
+            far_sends = self._queue(sends, busy, outgoing=True)
+            far_receives = self._queue(receives, busy, outgoing=False)
+            try:
+                works = self.post(far_sends, far_receives)
+                _pump(list(busy.values()))
+            except (OSError, GroupBroken) as error:
+                self.abort()  # the links still hold addresses of this call's tensors
+                raise GroupBroken(str(error)) from None
+        self.wait(works)
+
+    def _queue(self, messages: Messages, busy: dict[int, _Link], outgoing: bool) -> Messages:
+        """Returns those for other hosts."""
+        far = []
+        for peer, tensor in messages:
+            if (link := self._links.get(peer)) is None:
+                far.append((peer, tensor))
+                continue
+            if not tensor.is_contiguous():
+                raise ValueError("a message must be contiguous")
+            busy[peer] = link
+            start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+            spans = link.outgoing if outgoing else link.incoming
+            spans.extend((at, min(_SLOT, end - at)) for at in range(start, end, _SLOT))
+        return far
+
+    def abort(self) -> None:
+        super().abort()
+        for connection in list(self._sockets):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        super().close()
+        with self._in_use:
+            for connection in self._sockets:
+                connection.close()
+            self._links, self._sockets = {}, []
+
+
+def _pump(links: list[_Link]) -> None:
+    while links := [link for link in links if link.advance()]:
+        if len(links) == 1:
+            links[0].listen()
+            continue
+        by_descriptor, poll = {link.connection.fileno(): link for link in links}, select.poll()
+        for descriptor in by_descriptor:
+            poll.register(descriptor, select.POLLIN)
+        for descriptor, _ in poll.poll():
+            by_descriptor[descriptor].listen()
+
+
+def _user_of(connection: socket.socket) -> int:
+    return struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
