@@ -8,7 +8,7 @@ import numpy as np
 from elastic.events import Event
 
 # Where two overlap, the later one counts: a stall includes any wait for workers.
-USES = ("steps", "start-up", "finishing", "stalls", "repeated", "waiting")
+USES = ("steps", "start-up", "finishing", "repeated", "stalls", "waiting")
 DEPARTURES = ("leave", "death", "eviction")
 ENDS = ("finish", "stop", "failure")
 

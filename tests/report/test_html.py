@@ -43,6 +43,7 @@ EVENTS = [
     event("waiting", 4, 110),
     event("join", 4, 114, worker=3),
     event("regroup", 4, 114, workers=1),
+    event("stall", 4, 114, seconds=4.5),
     event("failure", 7, 117),
     event("resume", 6, LATER),
     event("join", 6, LATER + 2, worker=0),
@@ -85,8 +86,8 @@ def test_each_second_of_running_is_counted_once():
     assert timeline.total_s == 22
     assert timeline.wall_time() == {
         "start-up": 3 + 2,
-        "stalls": 0.5,
-        "repeated": 2 + 1,
+        "stalls": 0.5 + 0.5,
+        "repeated": 1.5 + 1,
         "waiting": 4,
         "finishing": 1,
         "steps": 8.5,
@@ -103,7 +104,7 @@ def test_each_second_of_running_is_counted_once():
 def test_every_death_join_and_stall_is_drawn(tmp_path):
     page = page_of(stored(tmp_path))
     drawn = [style for tag, style in page.elements if tag in ("circle", "rect")]
-    expected = {"join": 5, "member": 5, "death": 2, "eviction": 1, "stalls": 1, "resume": 1}
+    expected = {"join": 5, "member": 5, "death": 2, "eviction": 1, "stalls": 2, "resume": 1}
     assert {style: drawn.count(style) for style in expected} == expected
     assert ("span", "state finished") in page.elements
 
@@ -112,7 +113,7 @@ def test_every_death_join_and_stall_is_drawn(tmp_path):
     "losses",
     [[], [0.0], [math.nan] * 3, [1, math.inf, -1e308, 1e308, None], [1e-30, 1e-30, 1e30], [5e-324]],
 )
-@pytest.mark.parametrize(("events", "state"), [(0, "crashed"), (3, "crashed"), (15, "failed")])
+@pytest.mark.parametrize(("events", "state"), [(0, "crashed"), (3, "crashed"), (16, "failed")])
 def test_any_history_gives_finite_pictures(tmp_path, losses, events, state):
     page = page_of(stored(tmp_path, EVENTS[:events], losses))
     assert ("span", f"state {state}") in page.elements
