@@ -79,9 +79,11 @@ def main(folder):
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1", RAY_worker_niceness="0")
     head = [RAY, "start", "--head", f"--node-ip-address={HEAD}", "--include-dashboard=false"]
     subprocess.run([*head, "--num-cpus=0", *SMALL], check=True, stdout=subprocess.DEVNULL)
-    nodes = {address: start_node(address) for address in NODES}
     ray.init(address=f"{HEAD}:6379", _node_ip_address=HEAD)
-    until(lambda: ray.cluster_resources().get("CPU") == 3, "three nodes")
+    nodes = {}
+    for address in NODES:  # in turn: they share a disk, and would race for one socket's name
+        nodes[address] = start_node(address)
+        until(lambda: ray.cluster_resources().get("CPU") == len(nodes), "the node")
     victims = []
 
     def cut_between_two(trainer):

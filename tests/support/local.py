@@ -55,12 +55,15 @@ class _Process:
                 cluster.post(self.polls.recv())
         died = Died(number, "its process was killed, or crashed")
         cluster.post(Unanswered(number) if number in cluster.unnoticed else died)
+        self.outgoing.put(None)
 
     def _write(self):
         # On a thread, since a frozen worker's pipe fills up.
         while item := self.outgoing.get():
             with contextlib.suppress(OSError):
                 item[0].send(item[1])
+        self.polls.close()
+        self.orders.close()
 
 
 class LocalCluster:
@@ -88,7 +91,8 @@ class LocalCluster:
             while self.pending and len(self.processes) < capacity:
                 number = min(self.pending)
                 self.processes[number] = _Process(self, number, self.node_of(number))
-                self._all.append(self.processes[number])
+                alive = [host for host in self._all if not host.polls.closed]
+                self._all = [*alive, self.processes[number]]
                 if receipt := self.pending.pop(number):
                     self.poll(number, receipt)
 
@@ -141,7 +145,6 @@ class LocalCluster:
         for host in self._all:
             host.process.kill()
             host.process.join()
-            host.outgoing.put(None)
 
 
 def _copied(value):

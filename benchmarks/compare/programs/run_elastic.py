@@ -64,6 +64,7 @@ def configuration(trial: Trial) -> dict[str, dict[str, Any]]:
             "max_workers": trial.workers,
             "cpus_per_worker": THREADS,
             "use_gpu": trial.gpu,
+            "shared_memory": trial.link_mbit is None,  # a slowed link stands for one between nodes
         },
         "checkpoint": {"every_steps": trial.checkpoint_every},
     }
