@@ -45,7 +45,7 @@ def change_of_membership(workers: int) -> tuple[float, int]:
 
 
 def reduction(workers: int) -> tuple[int, float, float]:
-    """The busiest sampled worker's messages, and its bytes in all and off its node, in gradients."""
+    """The busiest sampled worker's messages, and gradients sent in all and off its node."""
     nodes = tuple(str(n // PER_NODE) for n in range(workers))
     shares = deal(2 * workers, (1.0,) * workers)
     worst = (0, 0.0, 0.0)
@@ -73,13 +73,14 @@ def vote(workers: int) -> tuple[int, int]:
 
 if __name__ == "__main__":
     print(
-        "| Workers | Deciding | One order | Reduction: messages | gradients sent | off the node | Vote: rounds | sent |"
+        "| Workers | Deciding | One order | Reduction: messages | gradients sent | off the node "
+        "| Vote: rounds | sent |"
     )
     print("|---" * 8 + "|")
     for size in (8, 32, 128, 512, 1024):
         seconds, order = min(change_of_membership(size) for _ in range(5))
         (messages, sent, away), (rounds, ballots) = reduction(size), vote(size)
         print(
-            f"| {size:,} | {seconds * 1000:.1f} ms | {order / 1024:.0f} KiB | {messages:,} | {sent:.2f} "
-            f"| {away:.2f} | {rounds} | {ballots / 1024:.0f} KiB |"
+            f"| {size:,} | {seconds * 1000:.1f} ms | {order / 1024:.0f} KiB "
+            f"| {messages:,} | {sent:.2f} | {away:.2f} | {rounds} | {ballots / 1024:.0f} KiB |"
         )

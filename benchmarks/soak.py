@@ -180,11 +180,12 @@ def soak(seed: int, faults: int, host: type[ElasticTrainer], folder: str) -> boo
     flat = all(
         each[name] <= limit for each in grown.values() for name, limit in ALLOWED_GROWTH.items()
     )
-    seen = Counter(event.kind for event in result.events)
+    kinds = ("regroup", "eviction", "rollback", "drift")
+    seen = Counter(event.kind for event in result.events if event.kind in kinds)
     print(
-        f"seed {seed}: {'clean' if same and flat else 'FAILED'} after {time.monotonic() - began:.0f} s. "
-        f"Same bits: {same}. {train['steps']} steps, faults {dict(chaos.done)}, "
-        f"{ {kind: seen[kind] for kind in ('regroup', 'eviction', 'rollback', 'drift')} }, growth {grown}",
+        f"seed {seed}: {'clean' if same and flat else 'FAILED'}. Same bits: {same}, after "
+        f"{train['steps']} steps and {time.monotonic() - began:.0f} s.\n"
+        f"  faults {dict(chaos.done)}\n  events {dict(seen)}\n  growth {grown}",
         flush=True,
     )
     return same and flat

@@ -1,7 +1,6 @@
 """Forward and backward over this worker's micro-batches."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -12,28 +11,20 @@ from elastic.data.feed import Place
 from elastic.errors import TaskError
 from elastic.step.learner import Learner
 from elastic.step.precision import autocast
-from elastic.step.tally import Outcome, outcome_of
+from elastic.step.tally import Computed, Outcome, outcome_of
 from elastic.step.weights import Number, split
 
 
-@dataclass
-class Computed:
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
-    """By micro-batch."""
-    used: dict[int, int] = field(default_factory=dict)
-    """The bits of the parameters that each one gave a gradient."""
-    buffers: list[torch.Tensor] | None = None
-    """As micro-batch 0 left them."""
-
-
-def places(learner: Learner, step: int, share: range, count: int, training: bool) -> list[Place]:
+def places(
+    learner: Learner, step: int, share: Sequence[int], count: int, training: bool
+) -> list[Place]:
     """This worker's micro-batch of each leaf. Past the last of `count`, that one stands in."""
     shard, rank = learner.mesh.shard, learner.mesh.shard_rank
     return [Place(step, min(leaf * shard + rank, count - 1), training) for leaf in share]
 
 
 def forward_passes(
-    learner: Learner, share: range, wanted: list[Place], then: Iterable[Place] = ()
+    learner: Learner, share: Sequence[int], wanted: list[Place], then: Iterable[Place] = ()
 ) -> Iterator[tuple[int, int | None, Outcome]]:
     """(leaf, micro-batch, outcome) for each leaf. A stand-in has no number, and weighs nothing.
 
@@ -57,8 +48,11 @@ def forward_passes(
         learner.buffers.restore()
 
 
-def compute(learner: Learner, team: Team, step: int, share: range) -> Computed:
-    order, computed = learner.feed.order, Computed()
+def compute(learner: Learner, team: Team, step: int, shares: tuple[range, ...]) -> Computed:
+    order, earlier = learner.feed.order, learner.attempt
+    kept = learner.gradients.begin(team, shares, again=earlier is not None)
+    computed = learner.attempt = earlier.only(kept) if earlier else Computed()
+    share = [leaf for leaf in shares[team.rank] if leaf not in kept]
     wanted = places(learner, step, share, order.micro_batches(step), True)
     versions = _versions(learner)
     for leaf, index, outcome in forward_passes(learner, share, wanted, _guess(learner, wanted)):

@@ -13,7 +13,7 @@ from elastic.step.buckets import Slot, lay_out
 from elastic.step.courier import Courier
 from elastic.step.reduce import TreeReduction
 from elastic.step.sparse import SparseSum, reduce_sparse
-from elastic.step.tree import Node, push
+from elastic.step.tree import Node, buffers_needed, push
 from elastic.step.weights import Number, weighted
 
 
@@ -42,6 +42,7 @@ class Gradients:
         self._tree = TreeReduction()
         self._courier = Courier(mesh.device)
         self._arrived: set[Slot] | None = None
+        self._nodes: list[Node] = []
         self._hooks = [
             slot.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
             for slot in (self.slots if self.streaming else ())
@@ -63,12 +64,35 @@ class Gradients:
             self._flats.append(list(flats.values()))
             self._views.append({slot: slot.view(flats[slot.bucket]) for slot in self.slots})
 
-    def begin(self, team: Team, shares: tuple[range, ...]) -> None:
-        self._team, self._shares = team, shares
-        self._nodes: list[Node] = []
-        self._sent = 0
+    def begin(self, team: Team, shares: tuple[range, ...], again: bool) -> range:
+        """`again` is for a step whose last attempt `discard` found intact.
+
+        Returns the leaves whose sum is kept from that attempt, and must not be added again.
+        """
+        share, leaves = shares[team.rank], shares[-1].stop
+        self._kept: tuple[Node, int] | None = None
+        if again and self._nodes and (node := self._nodes[0])[0] in share and node[1] - 1 in share:
+            # It waits above the buffers that the leaves before it need, if there is one to spare.
+            level = buffers_needed(range(share.start, node[0]), leaves)
+            if level < len(self._flats):
+                self._kept = (node, level)
+                self._move(0, level)
+        self._team, self._shares, self._nodes = team, shares, []
+        self._sent, self._tree.has_written = 0, False
         for each in self.sparse:
-            each.begin(shares[-1].stop)
+            each.begin(leaves)
+        return range(*self._kept[0]) if self._kept else range(0)
+
+    def _add_kept(self, before_leaf: int) -> None:
+        if self._kept and self._kept[0][0] < before_leaf:
+            (node, source), top, self._kept = self._kept, len(self._nodes), None
+            self._move(source, top)
+            for level in range(top, top - push(self._nodes, node, self._shares[-1].stop), -1):
+                torch._foreach_add_(self._flats[level - 1], self._flats[level])
+
+    def _move(self, source: int, target: int) -> None:
+        if source != target:
+            torch._foreach_copy_(self._flats[target], self._flats[source])
 
     def add(
         self,
@@ -79,6 +103,7 @@ class Gradients:
     ) -> int:
         """Run one leaf's backward and add its gradients. Returns the bits of those it made."""
         share = self._shares[self._team.rank]
+        self._add_kept(leaf)
         if self._ordered:
             self._joins = push(self._nodes, (leaf, leaf + 1), self._shares[-1].stop)
             self._level = len(self._nodes) - 1
@@ -147,6 +172,7 @@ class Gradients:
     def reduce(self) -> None:
         """Send what is left, in order. Afterwards `totals` hold the sum over all leaves."""
         team = self._team
+        self._add_kept(self._shares[-1].stop)
         if not self._ordered and not self._shares[team.rank]:
             for flat in self._flats[0]:
                 flat.zero_()
@@ -177,12 +203,16 @@ class Gradients:
         for each in self.sparse:
             each.parameter.grad = each.gradient()
 
-    def discard(self) -> None:
-        """After a failed reduction, once its group is closed."""
+    def discard(self) -> bool:
+        """After a failure, once the group is closed. True if this worker's sums are intact."""
         self._courier.discard()
+        simple = self._ordered and self._mesh.size == 1 and not (self.sparse or self.arrived_twice)
+        if simple and not self._tree.has_written:
+            return True
         # The next step overwrites the gradients, but garbage between them would enter the norm.
         for flat in chain(*self._flats):
             flat.zero_()
+        return False
 
     def close(self) -> None:
         self._courier.close()

@@ -14,6 +14,7 @@ from elastic.step.gradients import Gradients
 from elastic.step.optimizers import Optimizers
 from elastic.step.precision import LossScale
 from elastic.step.sparse import sparse_parameters
+from elastic.step.tally import Computed
 from elastic.step.vote import Verdict
 from elastic.task import Task
 
@@ -47,6 +48,8 @@ class Learner:
         """Of the last step that it finished itself."""
         self.held: tuple[int, int] | None = None
         """(generation, step) of a reduced gradient that awaits its verdict."""
+        self.attempt: Computed | None = None
+        """The step under way. If a peer is lost before any sum is changed, it is of use again."""
         self._trainable = self._flags()
         self.gradients = self._lay_out()
 
@@ -86,7 +89,7 @@ class Learner:
 
     def abandon_step(self) -> None:
         """Back to the last committed step. A held gradient stays: its verdict may yet come."""
-        if self.held is None:
-            self.gradients.discard()
+        if self.held is None and not self.gradients.discard():
+            self.attempt = None
         self.buffers.restore()
         self.clear_gradients()

@@ -11,6 +11,8 @@ class TreeReduction:
     """Adds along the fixed tree. It keeps its receive buffers from bucket to bucket."""
 
     def __init__(self) -> None:
+        self.has_written = False
+        """Whether it has changed the caller's sums since the caller last reset this."""
         self._scratch: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def __call__(self, team: Team, shares: tuple[range, ...], sums: list[torch.Tensor]) -> None:
@@ -70,6 +72,7 @@ class TreeReduction:
                 else:
                     receives.append((link.peer, target))
         team.data.exchange(sends, receives)
+        self.has_written = True
         return _join(parts, in_place, leaves)
 
     def _spare(self, stage: int, count: int, length: int, like: torch.Tensor) -> torch.Tensor:

@@ -29,8 +29,7 @@ def decide_step(learner: Learner, team: Team, dealer: Dealer, wish: Callable[[],
 
     # 1. Compute this worker's micro-batches. Buckets start to go out during the last backward.
     stopwatch = Stopwatch(learner.mesh.device)
-    gradients.begin(team, shares)
-    computed = compute(learner, team, step, shares[team.rank])
+    computed = compute(learner, team, step, shares)
     stopwatch.stop()
 
     # 2. Reduce, bucket by bucket, in an order that follows from the model alone.
@@ -66,7 +65,7 @@ def decide_step(learner: Learner, team: Team, dealer: Dealer, wish: Callable[[],
         time=time.time(),
         wish=wish(),
     )
-    learner.held = (team.generation, step)
+    learner.held, learner.attempt = (team.generation, step), None
     learner.pulse.enter("vote")
     verdict = count(team.generation, step, team.vote(ballot), learner.loss_scale.scale, norm_type)
     if verdict.redo:

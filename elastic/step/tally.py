@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,24 @@ class Outcome(NamedTuple):
     def read(self) -> Tally:
         return Tally(
             _valid(float(self.weight)), self.loss.item(), scalars(self.metrics, "Loss.metrics")
+        )
+
+
+@dataclass
+class Computed:
+    """What a worker's micro-batches of one step gave, beside their gradients."""
+
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    used: dict[int, int] = field(default_factory=dict)
+    """The bits of the parameters that each one gave a gradient."""
+    buffers: list[torch.Tensor] | None = None
+    """As micro-batch 0 left them."""
+
+    def only(self, micro_batches: range) -> "Computed":
+        return Computed(
+            {index: self.outcomes[index] for index in micro_batches},
+            {index: self.used[index] for index in micro_batches},
+            self.buffers if 0 in micro_batches else None,
         )
 
 

@@ -34,6 +34,16 @@ def joined(nodes: Iterable[Node], leaves: int) -> tuple[Node, ...]:
     return tuple(stack)
 
 
+def buffers_needed(share: range, leaves: int) -> int:
+    """To sum these leaves in order. A leaf with a sibling is added to it, and needs none."""
+    stack: list[Node] = []
+    most = 0
+    for leaf in share:
+        joins = push(stack, (leaf, leaf + 1), leaves)
+        most = max(most, len(stack) + max(0, joins - 1))
+    return most
+
+
 @lru_cache(maxsize=4096)
 def subtrees(share: range, leaves: int) -> tuple[Node, ...]:
     """The fewest nodes that cover a worker's share of the leaves."""
