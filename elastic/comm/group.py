@@ -1,7 +1,8 @@
 """The interface that the step sees, whatever the backend."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -51,3 +52,12 @@ class Group(ABC):
     def close(self) -> None:
         """Abort and let go. Once this returns, the group writes to no buffer."""
         self.abort()
+
+
+def abort_together(aborts: Sequence[Callable[[], None]]) -> None:
+    """Aborting one NCCL communicator can wait for a stuck kernel of another, so all go at once."""
+    threads = [threading.Thread(target=abort, daemon=True) for abort in aborts]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from elastic.comm import nccl
+from elastic.comm.gather import gather
 from elastic.comm.gloo import GlooGroup, close_connections
-from elastic.comm.group import GroupBroken
+from elastic.comm.group import GroupBroken, abort_together
 from elastic.comm.store import Meeting
 from elastic.comm.team import ReplicaBroken
 from elastic.comm.waiter import Waiter
@@ -70,6 +71,15 @@ class Mesh:
         self.device_mesh = DeviceMesh.from_group(
             dims, self.device.type, ranks, mesh_dim_names=("shard", "tensor")
         )
+        if cuda:
+            _keep_own_seeds(self.device_mesh, self.device)
+
+    def meet(self) -> None:
+        """Wait for the siblings here, rather than under a backend's limit for connecting."""
+        try:
+            gather(self.siblings, None)
+        except GroupBroken as error:
+            raise ReplicaBroken(str(error)) from None
 
     def run(self, collective: Callable[[], object]) -> None:
         """Call one of torch's collectives so that `abort` is sure to end it."""
@@ -94,12 +104,8 @@ class Mesh:
         """From any thread."""
         self.siblings.abort()
         backends = self._backends
-        if self.device.type == "cuda" and backends:
-            # As one batch: aborting one communicator can wait for a kernel of another.
-            backends[0]._group_start()
-            for backend in backends:
-                backend.abort()
-            backends[0]._group_end()
+        if self.device.type == "cuda":
+            abort_together([backend.abort for backend in backends])
         else:
             for backend in backends:
                 close_connections(backend)
@@ -115,6 +121,15 @@ class Mesh:
 
 def _backend_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(device)
+
+
+def _keep_own_seeds(device_mesh: Any, device: torch.device) -> None:
+    """Else the first random op on a DTensor broadcasts rank 0's state, from a guessed device."""
+    from torch.distributed.tensor import _random
+
+    tracker = _random.OffsetBasedRNGTracker(device_mesh, run_state_sync=False)
+    tracker._device = device
+    _random._rng_tracker = tracker
 
 
 def _forget_default_group() -> None:

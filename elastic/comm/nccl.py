@@ -1,9 +1,8 @@
 """An NCCL group that can be aborted and rebuilt inside the living process."""
 
-import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 from elastic.comm.group import Group, GroupBroken, Messages
 from elastic.comm.store import Meeting
-from elastic.comm.waiter import Waiter, brief
+from elastic.comm.waiter import Waiter
 
 # Left as they are, torch's watchdog threads kill the survivors of a failure.
 SETTINGS = {
@@ -53,8 +52,14 @@ class NcclGroup(Group):
 
     def connect(self) -> None:
         if self.size > 1:
+            torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
             self._waiter.run(self._form)
-        self.check()
+            # Links are made at first use, under a short limit. Now nobody is late.
+            peers = [peer for peer in range(self.size) if peer != self.rank]
+            out, into = torch.zeros(2, len(peers), 1, device=self._device)
+            self.exchange(list(zip(peers, out, strict=True)), list(zip(peers, into, strict=True)))
+            self.allreduce(out)
+        self.confirm()
 
     def _form(self) -> None:
         torch.cuda.set_device(self._device)
@@ -74,26 +79,36 @@ class NcclGroup(Group):
             raise
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
-        if not (sends or receives):
-            return
-        with self._calling() as backend:
+        def post(backend: Any) -> Any:
             # As one batch: a lone send would wait for a receive that is queued behind it.
-            backend._start_coalescing()
-            try:
+            with self._aborting:  # an abort would free what the open batch refers to
+                self.check()
+                backend._start_coalescing()
                 for peer, tensor in receives:
                     backend.recv([_as_bytes(tensor)], peer, 0)
                 for peer, tensor in sends:
                     backend.send([_as_bytes(tensor)], peer, 0)
-            finally:
-                work = backend._end_coalescing()
-            work.wait()
+            return backend._end_coalescing()
+
+        if sends or receives:
+            self._enqueue(post)
 
     def allreduce(self, tensor: torch.Tensor) -> None:
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         if self.size > 1:
-            with self._calling() as backend:
-                backend.allreduce(
-                    [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
-                ).wait()
+            self._enqueue(lambda backend: backend.allreduce([real]))
+
+    def _enqueue(self, post: Callable[[Any], Any]) -> None:
+        """On the side thread: an abort does not end torch's polling, and spoils that thread's
+        count of open batches."""
+        stream, backend = torch.cuda.current_stream(self._device), self._backend
+        self.check()
+
+        def run() -> None:
+            with torch.cuda.stream(stream):
+                post(backend).wait()
+
+        self._waiter.run(run)
 
     def confirm(self) -> None:
         # `wait` only orders streams, and an abort lets the stream run on over garbage. The flag
@@ -114,17 +129,6 @@ class NcclGroup(Group):
     def close(self) -> None:
         super().close()
         torch.cuda.synchronize(self._device)
-
-    @contextlib.contextmanager
-    def _calling(self) -> Iterator[Any]:
-        backend = self._backend
-        self.check()
-        try:
-            yield backend
-        except RuntimeError as error:
-            if self.aborted or isinstance(error, dist.DistError):
-                raise GroupBroken(brief(error)) from None
-            raise
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

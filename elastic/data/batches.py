@@ -12,7 +12,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
         if device.type == "cuda" and batch.is_cpu and not batch.is_sparse:
             # From pinned memory the copy is queued behind the device's work; the CPU goes on.
-            return batch.pin_memory().to(device, non_blocking=True)
+            pinned = torch.empty_like(batch, pin_memory=True).copy_(batch)
+            return pinned.to(device, non_blocking=True)
         return batch.to(device)
     if isinstance(batch, MutableMapping):
         moved = copy.copy(batch)

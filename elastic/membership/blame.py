@@ -45,8 +45,9 @@ class Judge:
         if silence <= rules.silence_timeout_s:
             return None
         # Imports and model() can hold the interpreter's lock for long.
-        phase = worker.status.phase
-        starting = phase == "restore" or (phase in STARTING and not worker.order.plan)
+        phase, replica = worker.status.phase, worker.order.replica
+        building = replica is not None and worker.status.built != replica.id
+        starting = phase in ("boot", "restore") or building
         if starting and silence <= rules.startup_timeout_s:
             return None
         if silence <= rules.hang_timeout_s and self._is_needed(worker):

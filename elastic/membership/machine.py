@@ -85,7 +85,7 @@ class Machine:
             case Scale():
                 memory.target = item.workers
             case Saved():
-                memory.saved = item.generation
+                memory.saved = max(memory.saved, item.generation)
             case Stop():
                 memory.stopping = True
 

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from elastic.report.history import History
 from elastic.report.html import write_report
 from elastic.report.tensorboard import TensorBoardLog
 from elastic.run.lease import BEAT_S, Lease, State
+from elastic.run.serial import Serial
 from elastic.state import catalog
 from elastic.state.catalog import Name
 from elastic.storage import Folder, without_credentials
@@ -33,7 +34,7 @@ class Committed:
     written: Written
     failure: str
     name: Name
-    """That of an older one, if this step was saved before."""
+    """That of the newest, if this one was not needed."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,6 @@ class Archive:
         self._damaged: set[Name] = set()
         self._newest: Name | None = None
         self._failing = False
-        self._thread = ThreadPoolExecutor(1, "elastic-archive")
         self._closed = threading.Event()
         self._flushing: Future[None] | None = None
         self._tensorboard: TensorBoardLog | None = None
@@ -72,6 +72,7 @@ class Archive:
             except BaseException as error:
                 self._lease.release("failed", str(error))
                 raise
+        self._thread = Serial("elastic-archive")
         self._beats = threading.Thread(target=self._beat, name="elastic-lease", daemon=True)
         self._beats.start()
 
@@ -106,6 +107,9 @@ class Archive:
 
         return self._call(find)
 
+    def flush_queue(self) -> None:
+        self._call(lambda: None)
+
     def rewind(self, step: int) -> None:
         def rewind() -> None:
             self.history.truncate(step)
@@ -131,8 +135,8 @@ class Archive:
 
     def _commit(self, parts: list[Written], identity: dict[str, Any]) -> None:
         name = parts[0].name
-        if self._newest and self._newest.step == name.step:
-            # The first stays, since somebody may hold its path.
+        if self._newest and (name.step == self._newest.step or name < self._newest):
+            # A step's first save stays, as somebody may hold its path. A late one may be pruned.
             with contextlib.suppress(OSError):
                 self.checkpoints.delete(str(name))
             self._post(Committed(parts[0], "", self._newest))
@@ -161,7 +165,7 @@ class Archive:
         """Raises if the history cannot be stored."""
         self._closed.set()
         self._beats.join()
-        self._thread.shutdown()
+        self._thread.finish()
         with storage_errors(self.folder):
             try:
                 self._lease.renew()

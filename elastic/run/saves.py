@@ -1,5 +1,6 @@
 """The driver's side of checkpoints: asking for them, and collecting their parts."""
 
+import math
 from concurrent.futures import Future
 
 from elastic.errors import CheckpointError
@@ -13,8 +14,8 @@ class Saves:
         self.request = 0
         """The number of the open request, or 0."""
         self.newest: Name | None = None
-        self.was_parting = False
-        """Whether the workers stopped training at the newest."""
+        self.parting: Committed | None = None
+        """The last save, if the workers stopped training with it."""
         self._every_s, self._size = every_s, parts
         self._asked = 0
         self._since = 0.0
@@ -43,10 +44,20 @@ class Saves:
     def finish(self, committed: Committed, now: float) -> None:
         written, failure, self._since = committed.written, committed.failure, now
         if not failure:
-            self.newest, self.was_parting = committed.name, written.ends_generation
-        if written.request >= self.request:
+            self.newest = committed.name
+        self.parting = committed if written.ends_generation else None
+        # After a parting save no further step boundary comes, and none is needed.
+        met = math.inf if written.ends_generation else written.request
+        if met >= self.request:
             self.request = 0
-        self.answer(written.request, failure)
+        self.answer(met, failure)
+
+    def answer_at_rest(self, step: int) -> None:
+        """While nothing trains, a request gets what the last save of this step came to."""
+        if self.parting and self.parting.written.name.step == step:
+            self.answer(math.inf, self.parting.failure)
+        elif self.newest and self.newest.step == step:
+            self.answer(math.inf, "")
 
     def answer(self, up_to: float, failure: str) -> None:
         for number, waiting in self._waiting:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from queue import SimpleQueue
@@ -12,7 +13,6 @@ from queue import SimpleQueue
 from elastic.callback import Callback
 from elastic.config import Config
 from elastic.control.server import serve
-from elastic.errors import ElasticError
 from elastic.events import Event
 from elastic.membership.messages import Stop
 from elastic.result import Result
@@ -21,6 +21,7 @@ from elastic.run.archive import Archive
 from elastic.run.cluster import Cluster
 from elastic.run.identity import Identity
 from elastic.run.publisher import Published
+from elastic.run.serial import Serial
 from elastic.run.signals import saving_on_signals
 from elastic.run.supervisor import Supervisor
 from elastic.state import catalog
@@ -28,6 +29,8 @@ from elastic.status import Controls
 from elastic.storage import Folder, without_credentials
 from elastic.task import Task
 from elastic.worker.messages import Job
+
+_HURRY_S = 2.0
 
 
 class _Abandoned(Exception):
@@ -129,7 +132,7 @@ class Session:
             self._serve_callbacks()
         finally:
             self.inbox.put(_Abandoned())
-            thread.join()
+            thread.join(_HURRY_S)  # it has ended, unless a second signal found it in storage
         return supervisor.step == supervisor.status.total_steps > 0
 
     def _serve_callbacks(self) -> None:
@@ -158,8 +161,11 @@ class Session:
         event = Event("failure" if failed else "stop", step, time.time(), text)
         archive.add_event(event)
         # Neither trouble with storage nor a callback may hide the first error.
-        with contextlib.suppress(ElasticError):
-            archive.close("failed" if failed else "stopped", text)
+        closing = Serial("elastic-close")
+        closed = closing.submit(lambda: archive.close("failed" if failed else "stopped", text))
+        wait([closed], self._config.faults.hang_timeout_s if failed else _HURRY_S)
+        if closed.done():
+            closing.finish()
         for callback in self._callbacks if failed and self.supervisor else ():
             with contextlib.suppress(Exception):
                 callback.on_event(event)

@@ -153,15 +153,19 @@ class Supervisor:
                 )
             case Future():
                 self.saves.ask(item)
-                at_rest = self.saves.newest and self.saves.newest.step == self.step
-                if self.status.state in ("starting", "waiting") and at_rest:
-                    self.saves.answer(math.inf, "")
+                if self.status.state in ("starting", "waiting"):
+                    self.saves.answer_at_rest(self.step)
             case Committed():
                 self._committed(item)
             case Trouble():
                 self.emit("warning", item.message)
             case _Finish():
-                self._ended = True
+                self._ended, saved = True, self.saves.newest.step if self.saves.newest else 0
+                if self.step > saved:
+                    raise CheckpointError(
+                        f"The workers were lost at step {self.step}, before the stop could save. "
+                        f"Run again to go on from step {saved}."
+                    )
             case BaseException():
                 raise item
 
@@ -252,7 +256,7 @@ class Supervisor:
                     self._update_status()
                 self.emit(**details)
             case m.End(error=None):
-                self._archive.newest()  # waits for a manifest that is being written
+                self._archive.flush_queue()  # a manifest may be on its way
                 self._inbox.put(_Finish())
             case m.End():
                 shortage = f" {self._cluster.shortage()}" if command.starved else ""
@@ -268,7 +272,7 @@ class Supervisor:
                 found = self._archive.newest()
                 self.saves.newest = found[0] if found else None
             name = self.saves.newest
-            self._publisher.restart(plan.line, name.step if name else 0, self.saves.was_parting)
+            self._publisher.restart(plan.line, name.step if name else 0, bool(self.saves.parting))
             self._workers.request(self._now, released=self._ledger.mark)
             self._restoring = replace(plan, checkpoint=str(name) if name else None)
         return replace(order, plan=self._restoring)

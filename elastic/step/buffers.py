@@ -58,7 +58,9 @@ class Buffers:
                 if data
                 else torch.empty(0, dtype=dtype)
             )
-            self._committed[index] = new.view(shape).to(self._committed[index].device)
+            self._committed[index] = new.view(shape).to(
+                self._committed[index].device, non_blocking=True
+            )
         if changes:
             self.restore()
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
 import torch
 
@@ -11,7 +12,9 @@ class Courier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, "elastic-courier")
+        # A new thread is on device 0, and would open a context on another worker's GPU.
+        bind = partial(torch.cuda.set_device, device) if self._stream else None
+        self._thread = ThreadPoolExecutor(1, "elastic-courier", bind)
         self._jobs: list[Future[None]] = []
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -36,13 +39,13 @@ class Courier:
         """Order the caller's later work behind the jobs. Raises the first one's failure."""
         if self._jobs:
             self._jobs[-1].result()
-            self._jobs = []
-            if self._stream:
-                torch.cuda.current_stream(self._device).wait_stream(self._stream)
+            self.discard()
 
     def discard(self) -> None:
         wait(self._jobs)
         self._jobs = []
+        if self._stream:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
     def close(self) -> None:
         self._thread.shutdown()

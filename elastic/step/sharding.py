@@ -114,7 +114,9 @@ class Sharding:
     def _reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
         whole = weighted(whole, self._power)
         parts = torch.empty_like(whole)
-        self._mesh.run(lambda: dist.all_to_all_single(parts, whole, group=group))
+        # Explicit sizes: torch's path for equal ones cannot handle a non-blocking communicator.
+        sizes = [output.numel()] * group.size()
+        self._mesh.run(lambda: dist.all_to_all_single(parts, whole, sizes, sizes, group=group))
         first, *others = parts.view(group.size(), -1)
         output.copy_(first)
         for part in others:

@@ -30,6 +30,7 @@ def build(task: Task, config: Config, loader: Loader, mesh: Mesh, desk: Desk) ->
         from elastic.step.sharding import Sharding, apply_fsdp  # slow to import
 
         tied = ties(model)
+        mesh.meet()
         seed_all(seed, "parallelize")
         model = contract.checked_plan(task, task.parallelize(model, mesh.device_mesh), tied, config)
         if mesh.shard > 1:

@@ -125,5 +125,6 @@ class Desk:
         with self._changed:
             tripped = [wire for wire in self._tripwires if wire[0](self.order)]
             self._tripwires = [wire for wire in self._tripwires if wire not in tripped]
+        # Each on its own thread: aborting one NCCL group can wait for a kernel of another.
         for _, abort in tripped:
-            abort()
+            threading.Thread(target=abort, name="elastic-abort", daemon=True).start()

@@ -12,7 +12,7 @@ from elastic.state.catalog import Name
 from elastic.state.loading import restore
 from elastic.state.saving import Files, Saver
 from elastic.state.snapshot import capture
-from elastic.step.dealing import Dealer
+from elastic.step.dealing import Dealer, deal
 from elastic.step.evaluate import evaluate
 from elastic.step.learner import Learner
 from elastic.step.step import apply_verdict, decide_step
@@ -38,7 +38,7 @@ class Generation:
     ) -> None:
         self._job, self._desk, self._learner, self._team = job, desk, learner, team
         self._plan, self._saver, self._checkpoints = plan, saver, folder / "checkpoints"
-        self._dealer = Dealer(team.size)
+        self._dealer = Dealer([replica.id not in plan.holders for replica in plan.replicas])
         self._leads = team.rank == 0 and learner.mesh.position == 0
         self._saves = 0
         self._served = 0
@@ -56,7 +56,8 @@ class Generation:
             self._saved_step = learner.step
         wish, owed = self._close()
         desk.sends_records = self._leads
-        self._show_share()
+        leaves = learner.leaves(learner.feed.order.micro_batches(1))
+        desk.update(share=len(deal(leaves, (1.0,) * team.size)[team.rank]) / leaves)
         while self._cross_boundary(wish, owed):
             verdict = decide_step(learner, team, self._dealer, self._wish)
             self._commit(verdict)
@@ -188,17 +189,14 @@ class Generation:
     def _rebalance(self, verdict: Verdict) -> None:
         leaves = self._learner.leaves(self._learner.feed.order.micro_batches(verdict.step))
         if self._dealer.observe(leaves, verdict.compute_s):
-            self._show_share()
+            dealt = self._dealer.shares(leaves)
+            self._desk.update(share=len(dealt[self._team.rank]) / leaves)
             if self._leads:
-                shares = zip(self._plan.replicas, self._dealer.shares(leaves), strict=True)
-                deal = ", ".join(f"worker {r.members[0].id}: {len(share)}" for r, share in shares)
+                shares = zip(self._plan.replicas, dealt, strict=True)
+                counts = ", ".join(f"worker {r.members[0].id}: {len(share)}" for r, share in shares)
                 self._desk.note(
-                    Remark("rebalance", f"Micro-batches are now dealt by speed ({deal})")
+                    Remark("rebalance", f"Micro-batches are now dealt by speed ({counts})")
                 )
-
-    def _show_share(self) -> None:
-        leaves = self._learner.leaves(self._learner.feed.order.micro_batches(1))
-        self._desk.update(share=len(self._dealer.shares(leaves)[self._team.rank]) / leaves)
 
 
 def _done(desk: Desk, written: Written, files: Files, failure: str) -> None:

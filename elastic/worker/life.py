@@ -114,6 +114,7 @@ class Life:
             desk.wait_until(lambda: ended(desk.order))
         desk.sends_records = True
         desk.update(holds=None, error=None)
+        mesh.abort()  # first: closing the team waits for the device
         self._close_team()
         self._drop_learner()
         mesh.close()
@@ -145,11 +146,6 @@ class Life:
         rank = [each.id for each in plan.replicas].index(replica.id)
         if replica.id not in plan.holders:
             desk.update(holds=None)
-            if not plan.holders and rank == 0 and not self._pristine:
-                desk.pulse.enter("restore")
-                self._build(mesh)
-        assert self._learner is not None
-        self._pristine = False
         team = self._team = self._new_team(plan, rank, mesh)
 
         def aborted(order: Order) -> bool:
@@ -158,17 +154,31 @@ class Life:
         with desk.tripwire(aborted, team.abort):
             try:
                 self._connect(team)
+                if not plan.holders:
+                    self._start_afresh(team, mesh)
+                assert self._learner is not None
+                self._pristine = False
                 Generation(
                     self._job, desk, self._learner, team, plan, self._saver, self._folder
                 ).run()
             except GroupBroken as error:
                 desk.pulse.enter("reduce")
                 team.close()
+                assert self._learner is not None
                 self._learner.abandon_step()
                 desk.pulse.enter("vote")
                 team.withdraw()
                 return str(error)
         return ""
+
+    def _start_afresh(self, team: Team, mesh: Mesh) -> None:
+        """Only once connected: in a vote, peers wait for a slow model() as long as it takes."""
+        # By a vote, so that all siblings rebuild together or none does.
+        first_is_pristine = all(team.vote(self._pristine)[0])
+        if team.rank == 0 and not first_is_pristine:
+            self._desk.pulse.enter("restore")
+            self._desk.update()
+            self._build(mesh)
 
     def _connect(self, team: Team) -> None:
         desk, began = self._desk, time.monotonic()

@@ -10,7 +10,13 @@ from elastic.worker.messages import Job
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 _STICKY = ("CUDA error", "CUDNN_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_EXECUTION_FAILED")
-_TRANSPORT = ("gloo/transport", "NCCL communicator was aborted", "NCCL error")
+_TRANSPORT = (
+    "gloo/transport",
+    "NCCL communicator was aborted",
+    "NCCL error",
+    "NCCL Error",
+    "NCCL timeout",
+)
 
 
 def lost_sibling(error: BaseException) -> bool:

@@ -11,6 +11,8 @@ from elastic.membership.messages import Member, Order, Rules, Stage
 from elastic.pulse import OWN_WORK, WAITING_FOR_PEERS
 from elastic.worker.desk import Desk
 
+_COLLECTIVES = ("torch/distributed", "torch/cuda", "elastic/comm")
+
 
 class Watchdog:
     def __init__(self, desk: Desk, rules: Rules, thread: threading.Thread) -> None:
@@ -67,9 +69,8 @@ class Watchdog:
         """An abort that does not free the training thread costs this process."""
         built = self._desk.status.built
         if built is not None and (order.replica is None or order.replica.id != built):
-            stuck = phase != "build" and any(
-                "torch/distributed" in f.filename for f in self.stack()[-3:]
-            )
+            files = [frame.filename for frame in self.stack()[-3:]]
+            stuck = phase != "build" and any(place in f for f in files for place in _COLLECTIVES)
         else:
             stuck = order.stage == Stage.ABORT and phase in ("form", "transfer", "reduce")
         if stuck:

@@ -1,5 +1,6 @@
 """A user's script on an embedded Ray, with its Task in __main__. It prints what it finds."""
 
+import contextlib
 import json
 import os
 import signal
@@ -41,8 +42,17 @@ def say(**facts):
     print(json.dumps(facts), flush=True)
 
 
+def of_each(processes, ask):
+    """Ray's short-lived helpers may end between the listing and the question."""
+    answers = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            answers += ask(process)
+    return answers
+
+
 def children():
-    return [child for child in psutil.Process().children(True) if child.status() != "zombie"]
+    return of_each(psutil.Process().children(True), lambda c: [c] * (c.status() != "zombie"))
 
 
 class Interrupt(Callback):
@@ -52,22 +62,16 @@ class Interrupt(Callback):
     def on_step(self, record):
         if number := self.number:
             self.number, everyone = None, [psutil.Process(), *children()]
-            heads = [
-                c.environ() for c in children() if any("dashboard.py" in a for a in c.cmdline())
-            ]
+            heads = of_each(
+                children(), lambda c: [c.environ()] * ("dashboard.py" in str(c.cmdline()))
+            )
+            sockets = of_each(everyone, psutil.Process.net_connections)
             say(
                 first_step=record["step"],
                 pids=[child.pid for child in children()],
                 head={name: heads[0][name] for name in WATCHED},
                 head_skips_probes=os.path.exists(f"{heads[0]['HOME']}/ray_bootstrap_config.yaml"),
-                listening=sorted(
-                    {
-                        c.laddr.ip
-                        for p in everyone
-                        for c in p.net_connections()
-                        if c.status == "LISTEN"
-                    }
-                ),
+                listening=sorted({c.laddr.ip for c in sockets if c.status == "LISTEN"}),
                 own={name: os.environ[name] for name in WATCHED},
             )
             os.kill(os.getpid(), number)

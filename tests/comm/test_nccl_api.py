@@ -20,7 +20,7 @@ def test_the_options_make_a_non_blocking_group():
 @pytest.mark.parametrize(
     "method",
     "abort allreduce eager_connect_single_device get_error recv send _start_coalescing "  # noqa: SIM905
-    "_end_coalescing _group_start _group_end _set_default_timeout "
+    "_end_coalescing _set_default_timeout "
     "_get_sequence_number_for_group".split(),
 )
 def test_the_backend_has(method):

@@ -2,12 +2,11 @@
 
 import os
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
-from elastic import ClusterError, ConfigError, TaskError
+from elastic import CheckpointError, ClusterError, ConfigError, TaskError
 from elastic.comm import gloo, team
 from tests.support.faults import (
     Fault,
@@ -19,6 +18,7 @@ from tests.support.faults import (
     me,
     members,
     resize,
+    saved,
     settled,
     until,
 )
@@ -29,7 +29,7 @@ from tests.support.tasks import Noisy, Regression
 
 
 def test_kill_rank_0_then_its_successor(survives):
-    script = {2: settled(3), 4: kill(0), 6: [kill(0), settled(3)]}
+    script = {2: settled(3), 4: kill(0), 6: [saved(5), kill(0), settled(3)]}
     result = survives(Noisy(), (1, 3), script, checkpoint={"every_steps": 5})
     assert [event.worker for event in events(result, "death")] == [0, 1]
     assert [event.step for event in events(result, "checkpoint")] == [5, 10, 12]
@@ -91,7 +91,7 @@ def test_a_death_during_a_join(survives, fault):
     assert [event.worker for event in events(result, "death")] == [fault.worker]
 
 
-def miss_the_end():
+def miss_the_end(then):
     """This vote ends for the others, but not for this worker."""
     gather = team.gather
 
@@ -99,6 +99,7 @@ def miss_the_end():
         result = gather(group, value)
         if group.size > 1:
             team.gather = gather
+            then()
             until(lambda: group.aborted)
             group.check()
         return result
@@ -116,7 +117,18 @@ class Counting(Noisy):
 
 @pytest.mark.parametrize("missing", [(1,), (1, 2)], ids=["one-survivor-saw-it", "none-did"])
 def test_a_death_at_the_very_end_of_the_vote(survives, tmp_path, missing):
-    faults = [Fault(0, 3, "update"), *(Fault(w, 3, "vote", miss_the_end) for w in missing)]
+    def die_once_the_vote_has_ended_for_all():
+        until(lambda: all((tmp_path / f"voted-{worker}").exists() for worker in (1, 2)))
+        die()
+
+    def voted():
+        (tmp_path / f"voted-{me()}").touch()
+
+    faults = [
+        Fault(0, 3, "update", die_once_the_vote_has_ended_for_all),
+        Fault(2, 3, "update", voted),
+    ]
+    faults += [Fault(w, 3, "vote", lambda: miss_the_end(voted)) for w in missing]
     survives(Counting(faults=faults, log=tmp_path / "log"), (1, 3), {2: settled(3)})
     # Ten micro-batches: computed once if a survivor had the verdict, else twice.
     assert len((tmp_path / "log").read_text()) == 10 * len(missing)
@@ -149,7 +161,7 @@ def test_a_death_during_an_evaluation(survives):
 @pytest.mark.parametrize("step", [5, 12])
 def test_a_death_during_a_save(survives, step):
     task = Noisy(faults=[Fault(0, step, "save")])
-    result = survives(task, (1, 2), {2: settled(2)}, checkpoint={"every_steps": 5})
+    result = survives(task, (1, 2), {2: settled(2), 12: saved(10)}, checkpoint={"every_steps": 5})
     assert [event.step for event in events(result, "checkpoint")][-2:] == [10, 12]
     assert len(events(result, "death")) == 1
 
@@ -200,16 +212,31 @@ def test_a_spare_steps_in(survives):
 
 @pytest.mark.parametrize(("every_steps", "back_to"), [(None, 0), (4, 4)])
 def test_when_all_die_the_run_goes_on_from_its_checkpoint(fit, undisturbed, every_steps, back_to):
-    def await_checkpoint(trainer):
-        until(
-            lambda: not every_steps or list(Path(trainer.path).glob("checkpoints/*/manifest.json"))
-        )
-
-    script = Script({6: [await_checkpoint, kill(0, 1)]})
+    script = Script({6: [saved(4)] * bool(every_steps) + [kill(0, 1)]})
     result = fit(Noisy(), 2, script, train=TRAIN, checkpoint={"every_steps": every_steps})
     assert_same_bits(result, undisturbed)
     assert [event.step for event in events(result, "rollback")] == [back_to]
     assert script.steps == [*range(1, 7), *range(back_to + 1, 13)]
+
+
+def test_a_stop_whose_last_worker_dies_before_it_has_saved_is_an_error(fit):
+    task = Noisy(faults=[Fault(0, 4, "save")])
+    with pytest.raises(CheckpointError, match="lost at step 4, before the stop could save"):
+        fit(task, 1, {4: lambda trainer: trainer.stop()}, train=TRAIN)
+
+
+def test_a_worker_that_has_trained_builds_anew_to_start_from_the_seed(fit, undisturbed):
+    def bench_one_and_kill_the_other(trainer):
+        settled(2)(trainer)
+        resize(1)(trainer)
+        until(lambda: [w.id for w in trainer.status().workers] == [0, 1])
+        trainer.cluster.resize(0)
+        kill(0)(trainer)
+
+    script = {2: settled(2), 4: bench_one_and_kill_the_other}
+    result = fit(Noisy(), (1, 2), script, train=TRAIN, scaling={"spares": 1})
+    assert [event.step for event in events(result, "rollback")] == [0]
+    assert_same_bits(result, undisturbed)
 
 
 def test_a_lost_coordinator_loses_no_step(survives):

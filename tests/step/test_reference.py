@@ -188,7 +188,7 @@ class Unfreezing(Regression):
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_joiners_get_frozen_weights_requires_grad_and_what_after_update_did(check, offload):
-    script = {2: resize(1), 4: resize(2), 6: resize(1), 8: resize(3)}
+    script = {2: [settled(3), resize(1)], 4: resize(2), 6: resize(1), 8: resize(3)}
     result, _ = check(
         Unfreezing(), (1, 3), script=script, eval_every_steps=2, offload_optimizer=offload
     )

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from elastic import Callback
 from elastic.pulse import Pulse
@@ -74,9 +75,16 @@ def settled(workers):
     return lambda trainer: until(lambda: len(members(trainer)) == workers, f"{workers} members")
 
 
+def saved(step):
+    """An action: wait until that step's checkpoint is whole."""
+    pattern = f"checkpoints/step-{step:08d}-*/manifest.json"
+    return lambda trainer: until(lambda: list(Path(trainer.path).glob(pattern)), "a checkpoint")
+
+
 def resize(workers):
     def action(trainer):
         trainer.scale(workers)
+        until(lambda: trainer.status().target_workers == workers, "the new target")
         settled(workers)(trainer)
 
     return action
