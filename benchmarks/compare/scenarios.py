@@ -29,7 +29,7 @@ def memory(run: Running) -> Figures:
     run.wait_for_steps(4, run.trial.workers)
     peak = max(peak_rss_bytes(worker.pid) for worker in run.workers())
     micro_batches = run.trial.global_batch // run.trial.micro_batch
-    spare_buffers = math.ceil(math.log2(micro_batches)) if run.trial.deterministic else 0
+    spare_buffers = max(0, int(math.log2(micro_batches)) - 1) if run.trial.deterministic else 0
     allowed = spare_buffers * _gradient_bytes(run) if run.trial.system == "elastic" else 0
     return {"peak_bytes": peak, "peak_less_buffers_bytes": peak - allowed}
 

@@ -1,5 +1,9 @@
 """From a Task to a Learner at step 0."""
 
+import functools
+from typing import Any
+
+import torch
 from torch import nn
 
 from elastic.comm.mesh import Mesh
@@ -71,9 +75,8 @@ def _initialize(model: nn.Module, source: str, blueprint: Blueprint | None, desk
 
 
 def _compile(learner: Learner) -> None:
-    """In place, so that key names stay. One throw-away pass compiles before the worker joins."""
-    # Static shapes: when a kernel turns dynamic depends on what a worker has seen before.
-    learner.model.compile(dynamic=False)
+    """One throw-away pass compiles before the worker joins."""
+    _compile_forward(learner.model)
     pulse, learner.pulse = learner.pulse, Pulse()  # compiling counts as starting, not as a hang
     learner.feed.announce(1)
     wanted = places(learner, 1, range(1), learner.feed.order.micro_batches(1), training=True)
@@ -82,3 +85,18 @@ def _compile(learner: Learner) -> None:
             run_backward(learner, outcome, 1.0)
     learner.clear_gradients()
     learner.pulse = pulse
+
+
+def _compile_forward(module: nn.Module) -> None:
+    """In place, so that key names stay. `Module.compile` would skip torch's own containers."""
+    if type(module).forward is nn.Module.forward:  # loss() calls its children
+        for child in module.children():
+            _compile_forward(child)
+        return
+    eager = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return eager(*args, **kwargs)
+
+    # Static shapes: when a kernel turns dynamic depends on what a worker has seen before.
+    module.forward = functools.wraps(eager)(torch.compile(forward, dynamic=False))

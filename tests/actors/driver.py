@@ -68,7 +68,8 @@ class Interrupt(Callback):
             sockets = of_each(everyone, psutil.Process.net_connections)
             say(
                 first_step=record["step"],
-                pids=[child.pid for child in children()],
+                # After a SIGKILL, Ray's two agents try for a minute to report it before they end.
+                pids=of_each(children(), lambda c: [c.pid] * ("Agent" not in str(c.cmdline()))),
                 head={name: heads[0][name] for name in WATCHED},
                 head_skips_probes=os.path.exists(f"{heads[0]['HOME']}/ray_bootstrap_config.yaml"),
                 listening=sorted({c.laddr.ip for c in sockets if c.status == "LISTEN"}),

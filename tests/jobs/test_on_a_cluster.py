@@ -101,6 +101,7 @@ def test_submit_shows_the_log_and_returns_the_jobs_code(autoscaler, project):
     assert re.search(r"^elastic: .*Missing", done.stdout, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_job_grows_shrinks_and_loses_a_node_with_the_bits_of_one_worker(autoscaler, project):
     until(lambda: not autoscaler.nodes(), "a cluster without nodes")
     job = Submitted(autoscaler, project, "scaling.max_workers=3")
