@@ -78,6 +78,8 @@ def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
                         "resources": {"TPU": 0},  # detecting one asks a metadata server
                         "include_dashboard": False,
                         "logging_level": logging.ERROR,
+                        # One node has nobody to report to, and its cores are the workers'.
+                        "_system_config": {"raylet_report_resources_period_milliseconds": 1000},
                         **options,
                     }
                 )
@@ -101,6 +103,11 @@ def is_embedded() -> bool:
 def connection(cpus: float) -> Iterator[None]:
     """The Ray that is connected, the one at RAY_ADDRESS, or else an embedded one."""
     address = os.environ.get("RAY_ADDRESS")
+    if (address or "").startswith(("ray://", "http://", "https://")) and not ray.is_initialized():
+        raise ClusterError(
+            "RAY_ADDRESS is a Ray Client or Jobs address, but fit() must run on a node of the "
+            "cluster. Use `elastic submit`, or unset RAY_ADDRESS to train on this machine."
+        )
     if ray.is_initialized():
         yield
     elif not address or address == "local":

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import ray
@@ -61,7 +62,8 @@ class Pool:
             target=self._watch_nodes, name="elastic-nodes", daemon=True
         )
         # New classes for each run: Ray remembers to which cluster it has exported one.
-        remote: Any = ray.remote
+        # Without task events: polls would flood Ray's control store with them.
+        remote: Any = partial(ray.remote, enable_task_events=False)
         self._worker_class = remote(concurrency_groups={"orders": 1})(ElasticWorker)
         self._coordinator_class = remote(num_cpus=0)(ElasticCoordinator)
 

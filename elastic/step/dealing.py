@@ -32,10 +32,8 @@ def deal(leaves: int, costs: tuple[float, ...]) -> tuple[range, ...]:
 class Dealer:
     """Every member has one, fed the same timings from the vote, so all deal alike."""
 
-    def __init__(self, joiners: Sequence[bool]) -> None:
-        """A joiner's first step is slow, with cold caches and kernels, so it gets less of it."""
-        self._costs = tuple(2.0 if joins else 1.0 for joins in joiners)
-        self._first = True
+    def __init__(self, replicas: int) -> None:
+        self._costs = (1.0,) * replicas
         self._timings: deque[Sequence[float]] = deque(maxlen=_WINDOW)
 
     def shares(self, leaves: int) -> tuple[range, ...]:
@@ -43,9 +41,6 @@ class Dealer:
 
     def observe(self, leaves: int, seconds: Sequence[float]) -> bool:
         """Take each replica's compute time in a step. True if the deal changes."""
-        if self._first:
-            self._first, self._costs = False, (1.0,) * len(seconds)
-            return False
         if not 1 < len(seconds) < leaves:
             return False
         current = self.shares(leaves)

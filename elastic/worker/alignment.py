@@ -36,10 +36,10 @@ def finish_last_step(
             commit(passed_on)
 
 
-def audit(desk: Desk, learner: Learner, team: Team, plan: Plan) -> None:
+def audit(desk: Desk, learner: Learner, team: Team, plan: Plan, lone_holder: bool = False) -> None:
     """Compare digests. Joiners, and replicas that differ from the majority, get its state."""
-    for _ in range(2):
-        audits = _compare(desk, learner, team)
+    for digests in (team.size > 1 and not lone_holder, True):
+        audits = _compare(desk, learner, team, digests)
         try:
             donors = trusted(audits)
         except NoMajority:
@@ -56,11 +56,11 @@ def audit(desk: Desk, learner: Learner, team: Team, plan: Plan) -> None:
     )
 
 
-def _compare(desk: Desk, learner: Learner, team: Team) -> list[Audit | None]:
+def _compare(desk: Desk, learner: Learner, team: Team, digests: bool) -> list[Audit | None]:
     own = None
     if desk.status.holds is not None:
         desk.pulse.enter("audit")
-        summary = digest(capture(learner)) if team.size > 1 else ""
+        summary = digest(capture(learner)) if digests else ""
         own = Audit(learner.step, summary, hardware(learner.mesh.device))
     desk.pulse.enter("vote")
     return [_of_replica(parts) for parts in team.vote(own)]

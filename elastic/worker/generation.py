@@ -12,7 +12,7 @@ from elastic.state.catalog import Name
 from elastic.state.loading import restore
 from elastic.state.saving import Files, Saver
 from elastic.state.snapshot import capture
-from elastic.step.dealing import Dealer, deal
+from elastic.step.dealing import Dealer
 from elastic.step.evaluate import evaluate
 from elastic.step.learner import Learner
 from elastic.step.step import apply_verdict, decide_step
@@ -38,7 +38,7 @@ class Generation:
     ) -> None:
         self._job, self._desk, self._learner, self._team = job, desk, learner, team
         self._plan, self._saver, self._checkpoints = plan, saver, folder / "checkpoints"
-        self._dealer = Dealer([replica.id not in plan.holders for replica in plan.replicas])
+        self._dealer = Dealer(team.size)
         self._leads = team.rank == 0 and learner.mesh.position == 0
         self._saves = 0
         self._served = 0
@@ -51,13 +51,13 @@ class Generation:
         if not self._plan.holders and team.rank == 0:
             self._restore()
         finish_last_step(desk, learner, team, self._commit)
-        audit(desk, learner, team, self._plan)
+        audit(desk, learner, team, self._plan, lone_holder=len(self._plan.holders) <= 1)
         if not self._plan.holders:
             self._saved_step = learner.step
         wish, owed = self._close()
         desk.sends_records = self._leads
         leaves = learner.leaves(learner.feed.order.micro_batches(1))
-        desk.update(share=len(deal(leaves, (1.0,) * team.size)[team.rank]) / leaves)
+        desk.update(share=len(self._dealer.shares(leaves)[team.rank]) / leaves)
         while self._cross_boundary(wish, owed):
             verdict = decide_step(learner, team, self._dealer, self._wish)
             self._commit(verdict)

@@ -220,12 +220,15 @@ class Life:
         self._drop_learner()
         self._learner = build(self._task, self._config, self._loader, mesh, self._desk)
         self._pristine = True
+        # Else each full collection walks all of torch's objects, and every member waits for it.
+        gc.freeze()
         return self._learner
 
     def _drop_learner(self) -> None:
         if self._learner:
             self._learner.gradients.close()
             self._learner = None
+            gc.unfreeze()
             gc.collect()
 
     def _close_team(self) -> None:

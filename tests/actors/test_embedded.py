@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from elastic import ClusterError, ElasticTrainer
 from tests.support.faults import until
+from tests.support.tasks import Regression
 
 
 @pytest.fixture
@@ -84,3 +86,9 @@ def test_a_users_own_actors_module_is_named(script, tmp_path):
     code, _, errors = script("SIGINT")
     assert code == 1
     assert f"{tmp_path / 'actors.py'} hides the package 'actors'" in errors
+
+
+def test_a_jobs_address_in_ray_address_is_explained(configure, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:1")
+    with pytest.raises(ClusterError, match="Use `elastic submit`"):
+        ElasticTrainer(Regression(), configure()).fit()

@@ -22,9 +22,7 @@ def bucket(monkeypatch):
     server.start()
     endpoint = f"127.0.0.1:{server.get_host_and_port()[1]}"
     options = {"endpoint_override": endpoint, "scheme": "http", "region": "us-east-1"}
-    s3 = S3FileSystem(
-        access_key="id", secret_key="hunter2", allow_bucket_creation=True, **options
-    )
+    s3 = S3FileSystem(access_key="id", secret_key="hunter2", allow_bucket_creation=True, **options)
     s3.create_dir("bucket")
     yield "s3://id:hunter2@bucket/runs?" + "&".join(
         f"{key}={value}" for key, value in options.items()

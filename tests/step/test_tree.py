@@ -68,8 +68,7 @@ def test_a_share_is_few_subtrees():
 
 
 def test_the_deal_follows_a_lasting_difference_and_not_noise():
-    dealer, rng = Dealer([False, True]), random.Random(0)
-    assert dealer.shares(4) == (range(3), range(3, 4))
+    dealer, rng = Dealer(2), random.Random(0)
     assert not any(
         dealer.observe(16, [rng.uniform(0.8, 1.2), rng.choice([1, 1, 1, 3])]) for _ in range(200)
     )
