@@ -21,6 +21,7 @@ WIDTH, LAYERS, SHARDS = 1024, 48, 4
 
 
 def live_tensor_bytes() -> int:
+    gc.unfreeze()  # else the model and its buffers are not listed
     gc.collect()
     plain = (
         o for o in gc.get_objects() if type(o) in (torch.Tensor, nn.Parameter) and not o.is_meta

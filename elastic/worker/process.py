@@ -36,12 +36,15 @@ def wants_deterministic_kernels(config: Config) -> bool:
     return config.train.deterministic if chosen is None else chosen
 
 
-def keep_freed_memory() -> None:
-    """glibc gives a step's activations back to the kernel, and the next step faults them in."""
+def tune_allocator(sharded: bool) -> None:
+    """glibc gives a step's activations back to the kernel, and the next step faults them in.
+
+    On a mesh that is the lesser evil: gathered parameters would riddle a heap that keeps them.
+    """
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_MMAP_THRESHOLD, (1 if sharded else 32) << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
@@ -54,7 +57,7 @@ def prepare_torch(config: Config, gpu: int | None) -> "torch.device":
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     if gpu is None:
-        keep_freed_memory()
+        tune_allocator(config.mesh.shard > 1)
         return torch.device("cpu")
     torch.cuda.set_device(gpu)
     return torch.device("cuda", gpu)
