@@ -1,6 +1,8 @@
 """Preparing a worker's process: its environment, device, allocator and kernels."""
 
 import ctypes
+import gc
+import importlib
 import os
 import platform
 import sys
@@ -29,6 +31,16 @@ def enter_users_world(job: Job) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     if wants_deterministic_kernels(job.config):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+def import_torch() -> None:
+    """With the collector off, which would spend a quarter of the time on objects that all stay."""
+    gc.disable()
+    try:
+        importlib.import_module("torch._dynamo")  # every optimizer does, when it is made
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def wants_deterministic_kernels(config: Config) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from elastic.membership.messages import Order, Status
 from elastic.worker.desk import Desk
 from elastic.worker.messages import Job, Receipt, Report, Requests
-from elastic.worker.process import enter_users_world
+from elastic.worker.process import enter_users_world, import_torch
 from elastic.worker.triage import report_failure
 from elastic.worker.watchdog import Watchdog
 
@@ -39,6 +39,7 @@ class Worker:
 
     def _live(self, gpu: int | None) -> None:
         try:
+            import_torch()
             from elastic.worker.life import Life
 
             life = Life(self._job, self._desk, gpu)

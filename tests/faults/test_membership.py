@@ -229,12 +229,13 @@ def test_a_worker_that_has_trained_builds_anew_to_start_from_the_seed(fit, undis
     def bench_one_and_kill_the_other(trainer):
         settled(2)(trainer)
         resize(1)(trainer)
-        until(lambda: [w.id for w in trainer.status().workers] == [0, 1])
+        until(lambda: [w.id for w in trainer.status().workers] == [0, 1], "the spare's end")
         trainer.cluster.resize(0)
         kill(0)(trainer)
 
     script = {2: settled(2), 4: bench_one_and_kill_the_other}
-    result = fit(Noisy(), (1, 2), script, train=TRAIN, scaling={"spares": 1})
+    # The spare stays pending. Else the order in which the three boot decides who is kept.
+    result = fit(Noisy(), (1, 2), script, {"capacity": 2}, train=TRAIN, scaling={"spares": 1})
     assert [event.step for event in events(result, "rollback")] == [0]
     assert_same_bits(result, undisturbed)
 
