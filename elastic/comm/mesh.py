@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from elastic.comm import nccl
-from elastic.comm.gather import gather
 from elastic.comm.gloo import GlooGroup, close_connections
 from elastic.comm.group import GroupBroken, abort_together
 from elastic.comm.store import Meeting
@@ -73,13 +72,6 @@ class Mesh:
         )
         if cuda:
             _keep_own_seeds(self.device_mesh, self.device)
-
-    def meet(self) -> None:
-        """Wait for the siblings here, rather than under a backend's limit for connecting."""
-        try:
-            gather(self.siblings, None)
-        except GroupBroken as error:
-            raise ReplicaBroken(str(error)) from None
 
     def run(self, collective: Callable[[], object]) -> None:
         """Call one of torch's collectives so that `abort` is sure to end it."""

@@ -43,16 +43,16 @@ class Team:
 
     def vote(self, ballot: T) -> list[list[T]]:
         """Every worker's ballot, by replica and then by position in it."""
-        own = self._among_siblings((ballot,))
+        own = among_siblings(self.siblings, (ballot,))
         ballots, failure = None, "a sibling lost its peers"
         if all(own):
             try:
                 ballots = gather(self.control, [wrapped[0] for wrapped in own])
             except GroupBroken as error:
                 failure = str(error)
-        seen = self._among_siblings(ballots is not None)
+        seen = among_siblings(self.siblings, ballots is not None)
         if any(seen) and not all(seen):
-            ballots = self._among_siblings(ballots)[seen.index(True)]
+            ballots = among_siblings(self.siblings, ballots)[seen.index(True)]
         if ballots is None:
             self._siblings_know = True
             raise GroupBroken(failure)
@@ -62,8 +62,8 @@ class Team:
         """After a `GroupBroken`: fail the vote that the siblings are about to hold."""
         self.abort()
         if not self._siblings_know:
-            self._among_siblings(())
-            self._among_siblings(False)
+            among_siblings(self.siblings, ())
+            among_siblings(self.siblings, False)
 
     def abort(self) -> None:
         for group in self._groups:
@@ -73,8 +73,9 @@ class Team:
         for group in self._groups:
             group.close()
 
-    def _among_siblings(self, value: Any) -> list[Any]:
-        try:
-            return gather(self.siblings, value)
-        except GroupBroken as error:
-            raise ReplicaBroken(str(error)) from None
+
+def among_siblings(siblings: Group, value: Any) -> list[Any]:
+    try:
+        return gather(siblings, value)
+    except GroupBroken as error:
+        raise ReplicaBroken(str(error)) from None

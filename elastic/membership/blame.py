@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from elastic.membership.messages import Plan, Rules, Stage
+from elastic.membership.messages import Plan, Rules, Stage, Status
 from elastic.membership.roster import Roster, Worker
 from elastic.pulse import OWN_WORK, STARTING, WAITING_FOR_PEERS
 
@@ -84,18 +84,27 @@ class Judge:
             return None
         rules = self._rules
         limit = rules.startup_timeout_s if status.phase in STARTING else rules.hang_timeout_s
-        if status.phase_s <= limit:
+        if status.phase_s <= limit or self._may_await_a_sibling(worker, status):
             return None
-        # On a mesh, waiting for a sibling looks like work. Who lags has entered fewer collectives.
-        for sibling in self._roster.crew(worker.order.replica) if worker.order.replica else ():
-            other = sibling.status
-            if other is None or self._now - sibling.heard > 2 * rules.beat_s:
-                return None
-            if other.phase in STARTING | OWN_WORK and other.collectives < status.collectives:
-                return None
         return Blame(
             worker, f"it hung in '{status.phase}' for {status.phase_s:.0f} s, at:\n{status.stack}"
         )
+
+    def _may_await_a_sibling(self, worker: Worker, status: Status) -> bool:
+        """On a mesh, waiting in a collective looks like work."""
+        replica, since = worker.order.replica, worker.stranded_since
+        if worker.stranded:  # the sibling is gone, and the abort gets time to end the wait
+            return since is None or worker.heard - since <= self._rules.silence_timeout_s
+        if replica and not self._roster.is_whole(replica):
+            return True
+        for sibling in self._roster.crew(replica) if replica else ():
+            other = sibling.status
+            if other is None or self._now - sibling.heard > 2 * self._rules.beat_s:
+                return True
+            # Who lags has entered fewer collectives.
+            if other.phase in STARTING | OWN_WORK and other.collectives < status.collectives:
+                return True
+        return False
 
     def _cut(self, worker: Worker, gone: dict[int, Blame]) -> Blame | None:
         if worker.status is None or worker.unreachable_since is None or worker.id in gone:

@@ -19,6 +19,7 @@ class Worker:
     unanswered: bool = False
     error_since: float | None = None
     unreachable_since: float | None = None
+    stranded_since: float | None = None
 
     def hear(self, status: Status, now: float) -> None:
         def since(earlier: float | None, holds: object) -> float | None:
@@ -27,6 +28,13 @@ class Worker:
         self.status, self.heard, self.unanswered = status, now, False
         self.error_since = since(self.error_since, status.error)
         self.unreachable_since = since(self.unreachable_since, status.unreachable)
+        self.stranded_since = since(self.stranded_since, self.stranded)
+
+    @property
+    def stranded(self) -> bool:
+        """Its replica has ended, and it has yet to let go of it."""
+        built, replica = self.status.built if self.status else None, self.order.replica
+        return built is not None and (replica is None or replica.id != built)
 
     @property
     def node(self) -> str:

@@ -11,7 +11,7 @@ from torch import nn
 
 from elastic import ConfigError, Loss, TaskError
 from elastic.comm.shards import local
-from tests.support.faults import Fault, events, kill, me, members, settled
+from tests.support.faults import Fault, desk, events, kill, me, members, settled
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.tasks import Noisy, Regression, Speller, Tokens
 
@@ -180,6 +180,25 @@ def test_the_rank_that_waits_in_a_collective_is_not_blamed_for_a_hang(fit):
     task = Tokens(faults=[Fault(3, 3, "compute", lambda: time.sleep(999))])
     faults = {"hang_timeout_s": 6}
     result = fit(task, (2, 4), {2: settled(4)}, train=EVALUATED, mesh=mesh(2), faults=faults)
+    assert [event.worker for event in events(result, "eviction")] == [3]
+
+
+def test_the_rank_that_waits_for_its_siblings_model_is_not_blamed(fit):
+    class Stuck(Tokens):
+        def model(self):
+            if me() == 3:
+                time.sleep(1.5)
+                desk().pulse.enter("build")  # so that the waiter is the first to be overdue
+                time.sleep(999)
+            return super().model()
+
+    def grow(trainer):
+        trainer.cluster.resize(4)
+        settled(4)(trainer)
+
+    faults = {"startup_timeout_s": 4}
+    sections = {"train": EVALUATED, "mesh": mesh(2), "faults": faults}
+    result = fit(Stuck(), (2, 4), {2: grow}, {"capacity": 2}, **sections)
     assert [event.worker for event in events(result, "eviction")] == [3]
 
 
