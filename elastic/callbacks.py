@@ -6,11 +6,12 @@ import os
 from typing import Any, Literal
 
 from elastic.callback import Callback
+from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
 from elastic.report.history import read_history
 from elastic.state import catalog
-from elastic.storage import Folder, is_uri, without_credentials
+from elastic.storage import Folder, is_uri
 
 Mode = Literal["min", "max"]
 

@@ -17,7 +17,7 @@ Phase = Literal[
     "update",  # optimizers, schedulers, after_update()
     "evaluate",
     "audit",  # taking the digest of its state
-    "save",  # copying its state, or waiting for storage
+    "save",  # starting a checkpoint, or waiting for storage
     "callbacks",  # held after an evaluation
 ]
 STARTING = frozenset({"boot", "build", "restore"})

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from pyarrow import fs
 
+from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError
 
 _BLOCK = 8 << 20
@@ -20,11 +21,6 @@ _BLOCK = 8 << 20
 
 def is_uri(location: str) -> bool:
     return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", location) is not None
-
-
-def without_credentials(text: str) -> str:
-    """Drop the `user:password@` of any URI in the text."""
-    return re.sub(r"(?<=://)[^/\s:@]*:[^\s@]*@", "", text)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
 def splits(placement: Any) -> bool:
     # Not `is_shard()`, which is false for the strided shards of FSDP2 over tensor parallel.
     return not (placement.is_replicate() or placement.is_partial())

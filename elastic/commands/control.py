@@ -59,7 +59,8 @@ def seconds(text: str) -> float:
 def _run(action: Callable[..., int], args: argparse.Namespace) -> int:
     from elastic.control.client import Client
     from elastic.control.standing import state_of
-    from elastic.storage import Folder, without_credentials
+    from elastic.credentials import without_credentials
+    from elastic.storage import Folder
 
     run = Folder.at(args.folder)
     try:

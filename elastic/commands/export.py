@@ -29,7 +29,8 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> int:
-    from elastic.storage import is_uri, without_credentials
+    from elastic.credentials import without_credentials
+    from elastic.storage import is_uri
 
     out = Path(args.out).expanduser().resolve()
     try:

@@ -12,8 +12,9 @@ import yaml
 from elastic.config.interpolate import escape
 from elastic.config.scalars import as_untyped
 from elastic.config.schema import Config
-from elastic.config.secrets import Origins, has_secret_name, origins_of, without_credentials
+from elastic.config.secrets import Origins, has_secret_name, origins_of
 from elastic.config.tree import KeyPath, Leaf, dotted
+from elastic.credentials import without_credentials
 
 REDACTED = "<redacted>"
 

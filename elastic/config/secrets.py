@@ -8,6 +8,7 @@ from typing import Any
 
 from elastic.config.schema import Config
 from elastic.config.tree import KeyPath, Leaf
+from elastic.credentials import without_credentials
 
 Origins = dict[KeyPath, Leaf]
 
@@ -20,10 +21,6 @@ _SECRET_WORD = re.compile(
 # A tokenizer's special tokens are settings, not secrets.
 _VOCABULARY = re.compile(
     r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|special|image|per|first|last)_token$"
-)
-_USERINFO = re.compile(r"(?<=://)[^/\s:@]*:[^\s@]{0,2048}@|(?:(?<=http://)|(?<=https://))[^/\s@]+@")
-_QUERY = re.compile(
-    r"(?i)(?<=[?&;])([\w-]{0,40}(?:sig|signature|token|key|secret|password|credential)=)[^&;\s]*"
 )
 # A short value such as "1" turns up inside other text by chance.
 _SHORTEST_TRACED = 8
@@ -61,10 +58,6 @@ def has_secret_name(key: str, value: Any) -> bool:
         if _SECRET_WORD.search(name) and not _VOCABULARY.search(name):
             return True
     return False
-
-
-def without_credentials(text: str) -> str:
-    return _QUERY.sub(r"\1", _USERINFO.sub("", text)) if "://" in text else text
 
 
 def remember_origins(config: Config, origins: Origins) -> None:

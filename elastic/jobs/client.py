@@ -17,9 +17,9 @@ import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
+from elastic.credentials import without_credentials
 from elastic.errors import ClusterError, ConfigError
 from elastic.jobs.plan import Job
-from elastic.storage import without_credentials
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 ANSWER_S = 15.0

@@ -14,8 +14,9 @@ from unittest.mock import patch
 import yaml
 
 from elastic.config import load_config
-from elastic.config.secrets import has_secret_name, without_credentials
+from elastic.config.secrets import has_secret_name
 from elastic.control.endpoint import TOKEN_FILE
+from elastic.credentials import without_credentials
 from elastic.errors import ConfigError
 from elastic.storage import is_uri
 

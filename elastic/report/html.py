@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
+from elastic.credentials import without_credentials
 from elastic.events import Event
 from elastic.report import charts
 from elastic.report.charts import text
@@ -16,7 +17,7 @@ from elastic.report.history import COLUMNS, read_events, read_history
 from elastic.report.text import count, duration, number
 from elastic.report.timeline import Timeline
 from elastic.run.lease import LAPSE_S, read_run
-from elastic.storage import Folder, without_credentials
+from elastic.storage import Folder
 
 _MOST_EVENTS = 1000
 _MOST_METRICS = 24

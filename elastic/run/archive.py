@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from elastic.config import Config, dump_config
+from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
 from elastic.report.history import History
@@ -21,7 +22,7 @@ from elastic.run.lease import BEAT_S, Lease, State
 from elastic.run.serial import Serial
 from elastic.state import catalog
 from elastic.state.catalog import Name
-from elastic.storage import Folder, without_credentials
+from elastic.storage import Folder
 from elastic.worker.messages import Written
 
 T = TypeVar("T")

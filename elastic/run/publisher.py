@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from elastic.credentials import without_credentials
 from elastic.events import Event, Kind
 from elastic.membership.ledger import Ledger, Mark, Record
 from elastic.run.archive import Archive
 from elastic.run.meter import Meter
-from elastic.storage import without_credentials
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from elastic.callback import Callback
 from elastic.config import Config
 from elastic.control.server import serve
+from elastic.credentials import without_credentials
 from elastic.events import Event
 from elastic.membership.messages import Stop
 from elastic.result import Result
@@ -26,7 +27,7 @@ from elastic.run.signals import saving_on_signals
 from elastic.run.supervisor import Supervisor
 from elastic.state import catalog
 from elastic.status import Controls
-from elastic.storage import Folder, without_credentials
+from elastic.storage import Folder
 from elastic.task import Task
 from elastic.worker.messages import Job
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import xxhash
 
+from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError
-from elastic.storage import Folder, without_credentials
+from elastic.storage import Folder
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -11,11 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from elastic.comm.shards import is_sharded, local, region
+from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError, ConfigError
 from elastic.state import catalog
 from elastic.state.codec import decode
 from elastic.state.snapshot import MODEL, install, layouts
-from elastic.storage import Folder, without_credentials
+from elastic.storage import Folder
 
 if TYPE_CHECKING:
     from elastic.step.learner import Learner

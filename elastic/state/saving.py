@@ -2,7 +2,9 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -11,12 +13,16 @@ import torch
 from safetensors.torch import save_file
 
 from elastic.comm.mesh import Mesh
+from elastic.pulse import Pulse
 from elastic.state.catalog import checksum
 from elastic.state.snapshot import MODEL, Piece, Snapshot
 from elastic.storage import Folder
 
 Files = dict[str, dict[str, Any]]
 """Each file's size and checksum."""
+Done = Callable[[Files, str, float], None]
+"""Gets the files, or none and the reason, and the seconds that training stood still. It is called
+from another thread."""
 
 
 def is_excluded(key: str, patterns: Sequence[str]) -> bool:
@@ -24,51 +30,85 @@ def is_excluded(key: str, patterns: Sequence[str]) -> bool:
 
 
 class Saver:
-    """Writes one checkpoint at a time, and keeps the copy's memory for the next."""
+    """Writes one checkpoint at a time, and keeps the copy's memory for the next.
 
-    def __init__(self, exclude: Sequence[str]) -> None:
+    Even the copy is made in the background, while the next step computes its gradient.
+    """
+
+    def __init__(self, exclude: Sequence[str], device: torch.device) -> None:
         self._exclude = exclude
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._copies: dict[str, torch.Tensor] = {}
-        self._idle = threading.Event()
+        self._idle, self._copied = threading.Event(), threading.Event()
         self._idle.set()
+        self._copied.set()
+        self._pause_s = 0.0
 
     def wait(self, timeout_s: float) -> bool:
         return self._idle.wait(timeout_s)
 
-    def copy(self, snapshot: Snapshot) -> Snapshot:
-        """The only part of a save that training waits for."""
-        pieces, device = {}, None
-        for key, piece in snapshot.pieces.items():
-            dropped = key.startswith(MODEL) and is_excluded(key[len(MODEL) :], self._exclude)
-            if dropped or not piece.owned:
-                continue
-            live, copy = piece.tensor, self._copies.get(key)
-            if copy is None or (copy.shape, copy.dtype) != (live.shape, live.dtype):
-                copy = torch.empty(live.shape, dtype=live.dtype, pin_memory=live.is_cuda)
-                self._copies[key] = copy
-            pieces[key] = Piece(
-                copy.copy_(live, non_blocking=True), piece.shape, piece.offset, True
-            )
-            device = live.device if live.is_cuda else device
-        if device:
-            torch.cuda.current_stream(device).synchronize()
-        return Snapshot(snapshot.tree, pieces)
+    def wait_for_copy(self, pulse: Pulse) -> float:
+        """Call it before weights or optimizer state change. Returns how long it took."""
+        if self._copied.is_set():
+            return 0.0
+        pulse.enter("update")  # should the copy hang, this worker is to blame
+        began = time.perf_counter()
+        self._copied.wait()
+        waited_s = time.perf_counter() - began
+        self._pause_s += waited_s
+        return waited_s
 
-    def start(
-        self, copy: Snapshot, folder: Folder, mesh: Mesh, done: Callable[[Files, str], None]
-    ) -> None:
-        """`done(files, "")`, or `done({}, reason)`, is called from another thread."""
+    def start(self, snapshot: Snapshot, folder: Folder, mesh: Mesh, done: Done) -> None:
+        began = time.perf_counter()
+        pieces = {key: piece for key, piece in snapshot.pieces.items() if self._saves(key, piece)}
+        sources = [p.tensor if p.steady else p.tensor.clone() for p in pieces.values()]
+        copies = {key: replace(p, tensor=self._room(key, p.tensor)) for key, p in pieces.items()}
+        copy = Snapshot(snapshot.tree, copies)
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(mesh.device))
 
         def work() -> None:
             try:
-                done(_write(copy, folder, mesh), "")
+                try:
+                    _copy([piece.tensor for piece in copies.values()], sources, self._stream)
+                finally:
+                    sources.clear()  # the learner may be dropped while storage is slow
+                    self._copied.set()
+                files, failure = _write(copy, folder, mesh), ""
             except Exception as error:
-                done({}, str(error) or repr(error))
+                files, failure = {}, str(error) or repr(error)
+            try:
+                done(files, failure, self._pause_s)
             finally:
                 self._idle.set()
 
         self._idle.clear()
+        self._copied.clear()
+        self._pause_s = time.perf_counter() - began
         threading.Thread(target=work, name="elastic-saver", daemon=True).start()
+
+    def _saves(self, key: str, piece: Piece) -> bool:
+        dropped = key.startswith(MODEL) and is_excluded(key[len(MODEL) :], self._exclude)
+        return piece.owned and not dropped
+
+    def _room(self, key: str, live: torch.Tensor) -> torch.Tensor:
+        copy = self._copies.get(key)
+        if copy is None or (copy.shape, copy.dtype) != (live.shape, live.dtype):
+            copy = torch.empty(live.shape, dtype=live.dtype, pin_memory=live.is_cuda)
+            self._copies[key] = copy
+        return copy
+
+
+def _copy(
+    targets: list[torch.Tensor], sources: list[torch.Tensor], stream: torch.cuda.Stream | None
+) -> None:
+    if stream:
+        torch.cuda.set_device(stream.device)  # a new thread is on device 0
+        torch.cuda.set_stream(stream)
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking=True)
+    if stream:
+        stream.synchronize()
 
 
 def _write(copy: Snapshot, folder: Folder, mesh: Mesh) -> Files:

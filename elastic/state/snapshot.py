@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch.optim import Optimizer
 
-from elastic.comm.shards import is_sharded, local, offset, shard_like, split_dims
+from elastic.comm.shards import as_bytes, is_sharded, local, offset, shard_like, split_dims
 from elastic.errors import TaskError
 from elastic.state.codec import decode, encode
 from elastic.step.optimizers import members
@@ -33,6 +33,8 @@ class Piece:
     offset: tuple[int, ...]
     owned: bool
     """False if a sibling holds the same part and writes it to checkpoints."""
+    steady: bool
+    """It stays as it is until the next update. A buffer changes in any forward pass."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ def capture(learner: Learner) -> Snapshot:
             owned = learner.mesh.owns(split_dims(tensor))
             part = local(tensor)
             part = part.to_dense() if part.is_sparse else part
-            seen[id(tensor)] = (tensor, Piece(part, tuple(tensor.shape), offset(tensor), owned))
+            steady = isinstance(tensor, torch.nn.Parameter) or key.startswith("optimizers/")
+            piece = Piece(part, tuple(tensor.shape), offset(tensor), owned, steady)
+            seen[id(tensor)] = (tensor, piece)
         pieces[key] = seen[id(tensor)][1]
 
     optimizers = learner.optimizers
@@ -190,10 +194,6 @@ def digest(snapshot: Snapshot) -> str:
         data = as_bytes(snapshot.pieces[key].tensor)
         hashed.update((data if data.is_cpu else fold(data).cpu()).numpy().data)
     return hashed.hexdigest()
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
 
 
 def fold(data: torch.Tensor) -> torch.Tensor:

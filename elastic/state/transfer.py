@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from elastic.comm.gather import gather
+from elastic.comm.shards import as_bytes
 from elastic.comm.team import Team
-from elastic.state.snapshot import Snapshot, as_bytes
+from elastic.state.snapshot import Snapshot
 
 _CHUNK = 8 << 20
 """Bytes. The donors take turns by chunk, so that all their links carry a part."""

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from elastic.comm.shards import local, shard_like
+from elastic.comm.shards import as_bytes, local, shard_like
 
 Changes = dict[int, tuple[torch.dtype, tuple[int, ...], bytes]]
 """New values by the buffer's number, small enough to travel in the vote."""
@@ -46,7 +46,7 @@ class Buffers:
 
     def changes(self, values: list[torch.Tensor]) -> Changes:
         return {
-            index: (new.dtype, tuple(new.shape), _bytes(new))
+            index: (new.dtype, tuple(new.shape), as_bytes(new.cpu()).numpy().tobytes())
             for index, (new, kept) in enumerate(zip(values, self._committed, strict=True))
             if new.dtype != kept.dtype or not torch.equal(new, kept)
         }
@@ -63,7 +63,3 @@ class Buffers:
             )
         if changes:
             self.restore()
-
-
-def _bytes(tensor: torch.Tensor) -> bytes:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()

@@ -51,7 +51,7 @@ class Generation:
         if not self._plan.holders and team.rank == 0:
             self._restore()
         finish_last_step(desk, learner, team, self._commit)
-        audit(desk, learner, team, self._plan, lone_holder=len(self._plan.holders) <= 1)
+        self._audit(lone_holder=len(self._plan.holders) <= 1)
         if not self._plan.holders:
             self._saved_step = learner.step
         wish, owed = self._close()
@@ -63,7 +63,7 @@ class Generation:
             self._commit(verdict)
             self._rebalance(verdict)
             if learner.step % self._job.config.faults.audit_every_steps == 0 and team.size > 1:
-                audit(desk, learner, team, self._plan)
+                self._audit()
             wish, owed = verdict.wish, self._evaluates(learner.step)
 
     def _restore(self) -> None:
@@ -77,7 +77,12 @@ class Generation:
         step = self._learner.step
         self._desk.adopt(Outbox(self._plan.line, step), step, self._plan.generation)
 
+    def _audit(self, lone_holder: bool = False) -> None:
+        self._saver.wait_for_copy(self._desk.pulse)  # it may replace the state
+        audit(self._desk, self._learner, self._team, self._plan, lone_holder)
+
     def _commit(self, verdict: Verdict) -> None:
+        waited_s = self._saver.wait_for_copy(self._desk.pulse)
         self._learner.feed.announce(verdict.step)
         row = apply_verdict(self._learner, verdict)
         samples = len(self._learner.feed.order.positions(verdict.step))
@@ -93,6 +98,7 @@ class Generation:
                 complete,
             )
         )
+        self._desk.pause_s = waited_s
 
     def _evaluates(self, step: int) -> bool:
         feed, every = self._learner.feed, self._job.config.train.eval_every_steps
@@ -128,7 +134,7 @@ class Generation:
             last = wish.stop or (learner.step >= learner.feed.total_steps and not held)
             parks = last or not self._plan.train
             if last and self._team.size > 1:
-                audit(self._desk, learner, self._team, self._plan)
+                self._audit()
             saves = parks or wish.save > self._served or self._periodic_save_is_due()
             if saves or wish.pause:
                 self._close()
@@ -177,11 +183,11 @@ class Generation:
         if not self._saver.wait(limit_s):
             desk.note(replace(written, failure=too_slow))
             return
-        copy = self._saver.copy(capture(learner))
+        snapshot = capture(learner)
         written = replace(written, pause_s=time.perf_counter() - began)
         desk.update(saving=True)
         self._saver.start(
-            copy, self._checkpoints / str(name), learner.mesh, partial(_done, desk, written)
+            snapshot, self._checkpoints / str(name), learner.mesh, partial(_done, desk, written)
         )
         if ends_run and not self._saver.wait(limit_s):
             desk.note(replace(written, failure=too_slow))
@@ -199,6 +205,6 @@ class Generation:
                 )
 
 
-def _done(desk: Desk, written: Written, files: Files, failure: str) -> None:
-    desk.note(replace(written, files=files, failure=failure))
+def _done(desk: Desk, written: Written, files: Files, failure: str, pause_s: float) -> None:
+    desk.note(replace(written, files=files, failure=failure, pause_s=written.pause_s + pause_s))
     desk.update(saving=False)

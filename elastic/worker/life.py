@@ -12,6 +12,7 @@ from elastic.comm.group import Group, GroupBroken
 from elastic.comm.mesh import Mesh
 from elastic.comm.store import Meeting, bind_backends, host_store
 from elastic.comm.team import ReplicaBroken, Team
+from elastic.credentials import without_credentials
 from elastic.data.feed import Feed
 from elastic.data.loader import Loader
 from elastic.errors import CheckpointError, TaskError
@@ -19,7 +20,7 @@ from elastic.membership.messages import Member, Order, Plan, Replica, Stage
 from elastic.seeds import seed_all
 from elastic.state.saving import Saver
 from elastic.step.learner import Learner
-from elastic.storage import Folder, without_credentials
+from elastic.storage import Folder
 from elastic.worker.build import build
 from elastic.worker.contract import describe
 from elastic.worker.desk import Desk
@@ -37,7 +38,7 @@ class Life:
         self._team: Team | None = None
         self._learner: Learner | None = None
         self._pristine = False
-        self._saver = Saver(job.config.checkpoint.exclude)
+        self._saver = Saver(job.config.checkpoint.exclude, self._device)
         try:
             self._task = pickle.loads(job.task)
         except Exception as error:

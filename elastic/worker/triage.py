@@ -3,8 +3,8 @@
 import traceback
 from concurrent.futures.process import BrokenProcessPool
 
+from elastic.credentials import without_credentials
 from elastic.errors import ElasticError
-from elastic.storage import without_credentials
 from elastic.worker.desk import Desk
 from elastic.worker.messages import Job
 

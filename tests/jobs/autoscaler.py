@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from actors.cluster import quiet_environment
+from tests.support import faults
 
 NODES = 3
 _HEAD_ID = "f" * 51 + "00000"  # what the provider calls its head
@@ -35,13 +36,7 @@ except ChildProcessError:
 """
 
 
-def until(condition, what, timeout_s=240):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {what}"
-        time.sleep(0.3)
-    return value
+until = partial(faults.until, timeout_s=240, every_s=0.3)
 
 
 def free_ports(count):

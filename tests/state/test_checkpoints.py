@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -159,6 +160,52 @@ def test_a_slow_writer_saves_one_steps_state(fit):
     torch.testing.assert_close(load_weights(early), expected, rtol=0, atol=0)
 
 
+class CopiedInMidPass(Noisy):
+    """Step 7's state is copied while a forward pass of step 8 has changed the buffers."""
+
+    def setup(self, device):
+        copy, self.stage = saving._copy, "before"
+
+        def late(*arguments):
+            until(lambda: self.stage != "before")
+            copy(*arguments)
+            self.stage = "copied"
+
+        saving._copy = late
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        if self.progress.step == 8 and self.stage == "before":
+            self.stage = "in a pass"
+            until(lambda: self.stage == "copied")
+        return loss
+
+
+class CopiedLate(Noisy):
+    """Step 7's state is copied only once step 8 wants to update it."""
+
+    def setup(self, device):
+        copy = saving._copy
+
+        def late(*arguments):
+            until(lambda: desk().step > 7 or desk().pulse.read()[0] == "update")
+            time.sleep(0.05)  # in which an update that did not wait would do its harm
+            copy(*arguments)
+
+        saving._copy = late
+
+
+@pytest.mark.parametrize("task", [CopiedInMidPass, CopiedLate])
+def test_training_goes_on_during_the_copy_and_does_not_show_in_it(fit, task):
+    result = fit(task(), checkpoint={"every_steps": 7})
+    (early,) = Path(result.path).glob("checkpoints/step-00000007-*")
+    expected = fit(Noisy(), train={"steps": 7}).checkpoint.path
+    for name in ("model.safetensors", "training.safetensors"):
+        torch.testing.assert_close(
+            load_file(early / name), load_file(f"{expected}/{name}"), rtol=0, atol=0
+        )
+
+
 @pytest.mark.parametrize(
     ("task", "sections", "message"),
     [
@@ -288,3 +335,12 @@ def test_the_history_is_cut_back_across_its_parts(tmp_path, monkeypatch, cut):
     log.add([{"step": cut + 1, "loss": 2.0, "new": 3.0}])
     log.flush()
     assert history.read_history(folder)["new"].to_pylist() == [None] * cut + [3.0]
+
+
+@pytest.mark.parametrize(
+    "location", ["nofs://me:hunter2@host/runs", "nofs://host/runs?region=x&sig=hunter2"]
+)
+def test_an_error_about_storage_shows_no_credentials(location):
+    with pytest.raises(CheckpointError, match="host/runs") as caught:
+        Folder.at(location)
+    assert "hunter2" not in str(caught.value)

@@ -58,11 +58,11 @@ def arm(faults):
     Pulse.enter = entering
 
 
-def until(condition, what="a condition", timeout_s=120):
+def until(condition, what="a condition", timeout_s=120, every_s=0.01):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
-        time.sleep(0.01)
+        time.sleep(every_s)
     return result
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from elastic import Loss, Progress
+from elastic.comm.shards import as_bytes
 from elastic.config import load_config
 from elastic.data.order import Order
 from elastic.seeds import seed_all
-from elastic.state.snapshot import as_bytes
 from elastic.task import set_progress
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from elastic.config.secrets import without_credentials
+from elastic.credentials import without_credentials
 from elastic.errors import DataError
 from elastic.storage import is_uri
 

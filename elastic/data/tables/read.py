@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from elastic.config.secrets import without_credentials
+from elastic.credentials import without_credentials
 from elastic.data.tables import cache
 from elastic.data.tables.columnar import ColumnarReader
 from elastic.data.tables.csv_rows import CsvReader
