@@ -48,6 +48,11 @@ class Plan:
     def members(self) -> list[Member]:
         return [member for replica in self.replicas for member in replica.members]
 
+    def is_current(self, replica: Replica, status: "Status") -> bool:
+        """Whether this member has the plan's state. One that sat out a plan has a stale one."""
+        kept = replica.id in self.holders and status.holds is not None
+        return kept or status.holds == self.generation
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Every member gets the same plan, so it is pickled once and not once for each."""
         return _unpack_plan, (self._packed,)

@@ -70,14 +70,12 @@ class Roster(dict[int, Worker]):
         return [replica for replica in (plan.replicas if plan else ()) if self.is_whole(replica)]
 
     def holders(self, plan: Plan | None) -> list[Replica]:
-        """The replicas with the current state. One that sat out a plan has a stale one."""
-
-        def holds(replica: Replica, status: Status) -> bool:
-            assert plan is not None
-            kept = replica.id in plan.holders and status.holds is not None
-            return kept or status.holds == plan.generation
-
-        return [r for r in self.survivors(plan) if all(holds(r, s) for s in self.statuses(r))]
+        """The replicas with the current state."""
+        return [
+            replica
+            for replica in self.survivors(plan)
+            if plan and all(plan.is_current(replica, s) for s in self.statuses(replica))
+        ]
 
     def loose(self, size: int, leaving: frozenset[int]) -> list[list[Worker]]:
         """Crews for new replicas, from booted workers that are in none: on one node if they fit."""

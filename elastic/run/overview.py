@@ -26,7 +26,8 @@ def worker_infos(recall: Recall) -> tuple[WorkerInfo, ...]:
             return "pending"
         if number in recall.memory.leaving:
             return "leaving"
-        if number in members and recall.orders[number].plan and status.holds is not None:
+        ordered = recall.orders[number].plan
+        if number in members and ordered and replica and ordered.is_current(replica, status):
             return "training"
         ready = status.built == replica.id if replica else bool(status.port)
         return "spare" if ready and number not in members else "starting"

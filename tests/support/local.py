@@ -4,8 +4,10 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import threading
+import time
 from queue import SimpleQueue
 
 from actors.coordinator import ElasticCoordinator
@@ -17,10 +19,19 @@ from elastic.worker.worker import Worker
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.warm"])
+JITTER_S = float(os.environ.get("TEST_JITTER_S", 0))
+"""Delays each boot by up to this, and each message by a tenth of it, to bring out races."""
+_DICE = random.SystemRandom()  # workers seed the module's own generator
+
+
+def _dawdle(share):
+    if JITTER_S:
+        time.sleep(_DICE.random() ** 3 * share * JITTER_S)
 
 
 def _host(number, job, node, gpu, environment, polls, orders):
     os.environ.update(environment)
+    _dawdle(1)
     worker = Worker(number, job, node, "127.0.0.1", gpu)
 
     def listen():
@@ -52,7 +63,9 @@ class _Process:
     def _read(self, number, cluster):
         with contextlib.suppress(EOFError, OSError):
             while True:
-                cluster.post(self.polls.recv())
+                report = self.polls.recv()
+                _dawdle(0.1)
+                cluster.post(report)
         died = Died(number, "its process was killed, or crashed")
         cluster.post(Unanswered(number) if number in cluster.unnoticed else died)
         self.outgoing.put(None)
@@ -60,6 +73,7 @@ class _Process:
     def _write(self):
         # On a thread, since a frozen worker's pipe fills up.
         while item := self.outgoing.get():
+            _dawdle(0.1)
             with contextlib.suppress(OSError):
                 item[0].send(item[1])
         self.polls.close()

@@ -1,0 +1,16 @@
+import pytest
+
+from elastic.membership.messages import Member, Memory, Order, Plan, Recall, Replica, Status
+from elastic.run.overview import worker_infos
+
+
+@pytest.mark.parametrize(("holds", "state"), [(1, "starting"), (None, "starting"), (3, "training")])
+def test_a_spare_that_comes_back_trains_only_once_it_has_the_current_state(holds, state):
+    replicas = tuple(Replica(n, (Member(n, "node", "127.0.0.1", 1),)) for n in (0, 1))
+    plan = Plan(3, replicas, holders=frozenset([0]), line=1, train=True)
+    recall = Recall(
+        Memory(2, plan=plan),
+        {n: Order(1, replicas[n], plan) for n in (0, 1)},
+        {0: Status(0, built=0, holds=1), 1: Status(1, built=1, holds=holds)},
+    )
+    assert [worker.state for worker in worker_infos(recall)] == ["training", state]
