@@ -54,12 +54,13 @@ class Result:
 
     def state_dict(self) -> dict[str, Any]:
         """The final model: whole, plain CPU tensors, under the Task's own key names."""
+        from elastic.state.catalog import leaves_out_weights
         from elastic.state.loading import read_weights
 
         if self._checkpoint is None:
             raise CheckpointError("The run was stopped before it had any weights.")
         saved = read_weights(self._checkpoint)
-        return self._rebuilt() | saved if self._config.checkpoint.exclude else saved
+        return self._rebuilt() | saved if leaves_out_weights(self._checkpoint) else saved
 
     def _rebuilt(self) -> dict[str, Any]:
         """The initial weights, made as a worker makes them, for those that were left out."""

@@ -18,7 +18,7 @@ from elastic.events import Event
 from elastic.membership.messages import Stop
 from elastic.result import Result
 from elastic.run import preflight
-from elastic.run.archive import Archive
+from elastic.run.archive import Archive, storage_errors
 from elastic.run.cluster import Cluster
 from elastic.run.identity import Identity
 from elastic.run.publisher import Published
@@ -83,10 +83,13 @@ class Session:
         resumed = archive.newest()
         if resumed:
             identity.resume_from(resumed[1], str(self.folder))
-        if resumed and not config.checkpoint.exclude:
-            config = replace(config, run=replace(config.run, init_from=None))  # it may be gone
+            with storage_errors(self.folder):
+                partial = catalog.leaves_out_weights(archive.checkpoints / str(resumed[0]))
+            if not (partial or config.checkpoint.exclude):
+                config = replace(config, run=replace(config.run, init_from=None))  # it may be gone
         if config.run.init_from:
-            catalog.find_weights(config.run.init_from)
+            with storage_errors(Folder.at(config.run.init_from)):
+                catalog.find_weights(config.run.init_from)
         generation = archive.open()
         cluster = stack.enter_context(open_cluster())
         job = Job(

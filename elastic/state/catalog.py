@@ -119,6 +119,10 @@ def tensor_files(checkpoint: Folder, kind: str | tuple[str, ...]) -> list[str]:
     return [name for name in listed if name.startswith(kind)]
 
 
+def leaves_out_weights(checkpoint: Folder) -> bool:
+    return bool(json.loads(checkpoint.read("state.json")).get("left_out"))
+
+
 def find_weights(location: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
     """The weight files of a run's newest whole checkpoint, a checkpoint, or a safetensors file."""
     location = os.fspath(location)

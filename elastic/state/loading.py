@@ -15,6 +15,7 @@ from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError, ConfigError
 from elastic.state import catalog
 from elastic.state.codec import decode
+from elastic.state.exclusion import check_rebuilt
 from elastic.state.snapshot import MODEL, install, layouts
 from elastic.storage import Folder
 
@@ -67,6 +68,7 @@ def _check_shape(key: str, shape: Any, like: torch.Tensor, folder: Folder) -> No
 def restore(learner: Learner, checkpoint: Folder) -> None:
     """The driver has verified the files."""
     tree = json.loads(checkpoint.read("state.json"))
+    check_rebuilt(learner, tree.get("left_out", {}), str(checkpoint))
     files = catalog.tensor_files(checkpoint, ("model", "training"))
     install(learner, tree, read_tensors(checkpoint, files, layouts(learner, tree)))
 

@@ -3,9 +3,8 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from safetensors.torch import save_file
 from elastic.comm.mesh import Mesh
 from elastic.pulse import Pulse
 from elastic.state.catalog import checksum
+from elastic.state.exclusion import Exclusions
 from elastic.state.snapshot import MODEL, Piece, Snapshot
 from elastic.storage import Folder
 
@@ -25,18 +25,16 @@ Done = Callable[[Files, str, float], None]
 from another thread."""
 
 
-def is_excluded(key: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
-
-
 class Saver:
     """Writes one checkpoint at a time, and keeps the copy's memory for the next.
 
     Even the copy is made in the background, while the next step computes its gradient.
     """
 
-    def __init__(self, exclude: Sequence[str], device: torch.device) -> None:
-        self._exclude = exclude
+    exclusions: Exclusions
+    """Of the model that the worker built last."""
+
+    def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._copies: dict[str, torch.Tensor] = {}
         self._idle, self._copied = threading.Event(), threading.Event()
@@ -58,12 +56,14 @@ class Saver:
         self._pause_s += waited_s
         return waited_s
 
-    def start(self, snapshot: Snapshot, folder: Folder, mesh: Mesh, done: Done) -> None:
-        began = time.perf_counter()
-        pieces = {key: piece for key, piece in snapshot.pieces.items() if self._saves(key, piece)}
+    def start(
+        self, snapshot: Snapshot, left_out: dict[str, float], folder: Folder, mesh: Mesh, done: Done
+    ) -> None:
+        began, dropped = time.perf_counter(), {MODEL + key for key in left_out}
+        pieces = {key: p for key, p in snapshot.pieces.items() if p.owned and key not in dropped}
         sources = [p.tensor if p.steady else p.tensor.clone() for p in pieces.values()]
         copies = {key: replace(p, tensor=self._room(key, p.tensor)) for key, p in pieces.items()}
-        copy = Snapshot(snapshot.tree, copies)
+        copy = Snapshot(snapshot.tree | {"left_out": left_out}, copies)
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(mesh.device))
 
@@ -86,10 +86,6 @@ class Saver:
         self._copied.clear()
         self._pause_s = time.perf_counter() - began
         threading.Thread(target=work, name="elastic-saver", daemon=True).start()
-
-    def _saves(self, key: str, piece: Piece) -> bool:
-        dropped = key.startswith(MODEL) and is_excluded(key[len(MODEL) :], self._exclude)
-        return piece.owned and not dropped
 
     def _room(self, key: str, live: torch.Tensor) -> torch.Tensor:
         copy = self._copies.get(key)

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import xxhash
-from torch.optim import Optimizer
 
-from elastic.comm.shards import as_bytes, is_sharded, local, offset, shard_like, split_dims
-from elastic.errors import TaskError
+from elastic.comm.shards import as_bytes, local, offset, shard_like, split_dims
+from elastic.state import optimizer_state
 from elastic.state.codec import decode, encode
-from elastic.step.optimizers import members
 from elastic.step.precision import LossScale
 
 if TYPE_CHECKING:
@@ -68,7 +66,7 @@ def capture(learner: Learner) -> Snapshot:
     state = {
         "model": learner.model.state_dict(keep_vars=True),
         "optimizers": [
-            _by_name(optimizer, optimizers.names, f"optimizers/{index}", follows)
+            optimizer_state.by_name(optimizer, optimizers.names, f"optimizers/{index}", follows)
             for index, optimizer in enumerate(optimizers.all)
         ],
         "schedulers": [scheduler.state_dict() for scheduler in optimizers.schedulers],
@@ -85,32 +83,6 @@ def capture(learner: Learner) -> Snapshot:
     return Snapshot(tree, pieces)
 
 
-def _by_name(
-    optimizer: Optimizer, names: dict[torch.Tensor, str], path: str, follows: dict[str, str]
-) -> dict[str, Any]:
-    """Its state dict with names for positions. `follows` gets what is shaped like a parameter."""
-    saved = dict(optimizer.state_dict())
-    saved["param_groups"] = [
-        {key: value for key, value in group.items() if key not in ("params", "param_names")}
-        for group in saved["param_groups"]
-    ]
-    saved["state"] = {}
-    for parameter in sorted(members(optimizer), key=names.__getitem__):
-        name, state = names[parameter], optimizer.state.get(parameter)
-        if state:
-            saved["state"][name] = state
-        for key, value in (state or {}).items():
-            if isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dim():
-                follows[f"{path}/state/{name}/{key}"] = name
-            elif is_sharded(value):
-                raise TaskError(
-                    f"{type(optimizer).__name__} keeps {key!r} for {name} in a shape other than "
-                    "the parameter's, which cannot be sharded. On a mesh, use an element-wise "
-                    "optimizer such as AdamW or SGD."
-                )
-    return saved
-
-
 def layouts(learner: Learner, tree: dict[str, Any]) -> dict[str, torch.Tensor]:
     """For each key that may be sharded, the live tensor whose layout it takes here."""
     weights = learner.model.state_dict(keep_vars=True).items()
@@ -121,7 +93,7 @@ def layouts(learner: Learner, tree: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def install(learner: Learner, tree: dict[str, Any], parts: dict[str, torch.Tensor]) -> None:
-    """`parts` are this worker's, whole and in memory of their own. Absent weights stay as built."""
+    """`parts` are this worker's, whole, and in no transfer buffer. Absent weights stay as built."""
     like = layouts(learner, tree)
     stepped = {name: tensor for tensor, name in learner.optimizers.names.items()}
     absent = torch.empty(0)
@@ -139,14 +111,16 @@ def install(learner: Learner, tree: dict[str, Any], parts: dict[str, torch.Tenso
                 part = torch.empty_like(model, dtype=part.dtype).copy_(part)
         return shard_like(part, like[key]) if key in like else part
 
-    weights = {k: v for k, v in decode(tree["model"], fetch).items() if v is not absent}
+    weights = learner.model.state_dict()
+    weights.clear()  # what stays is the modules' versions, which some need in order to load
+    weights.update((k, v) for k, v in decode(tree["model"], fetch).items() if v is not absent)
     _fit_buffers(learner.model, weights)
     learner.model.load_state_dict(weights, strict=False)
     for name, parameter in learner.parameters.items():
         parameter.requires_grad_(name not in tree["frozen"])
     optimizers = learner.optimizers
     for optimizer, saved in zip(optimizers.all, decode(tree["optimizers"], fetch), strict=True):
-        _load(optimizer, saved, stepped)
+        optimizer_state.load(optimizer, saved, stepped)
     for scheduler, saved in zip(
         optimizers.schedulers, decode(tree["schedulers"], fetch), strict=True
     ):
@@ -166,34 +140,16 @@ def _fit_buffers(model: torch.nn.Module, weights: dict[str, Any]) -> None:
             setattr(model.get_submodule(home), name, buffer.new_empty(weights[key].shape))
 
 
-def _load(optimizer: Optimizer, saved: dict[str, Any], stepped: dict[str, torch.Tensor]) -> None:
-    groups = [
-        {**fresh, **group}
-        for fresh, group in zip(
-            optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True
-        )
-    ]
-    # The state goes in by hand: load_state_dict would cast it to the parameters' dtype.
-    optimizer.load_state_dict({**saved, "state": {}, "param_groups": groups})
-    group_of = {p: group for group in optimizer.param_groups for p in group["params"]}
-    for name, state in saved["state"].items():
-        parameter = stepped[name]
-        counts_on_device = group_of[parameter].get("fused") or group_of[parameter].get("capturable")
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor) and not is_sharded(value):
-                on_cpu = value.dim() == 0 and (parameter.dim() > 0 or key == "step")
-                state[key] = value.to(
-                    "cpu" if on_cpu and not counts_on_device else local(parameter).device
-                )
-        optimizer.state[parameter] = state
-
-
 def digest(snapshot: Snapshot) -> str:
     hashed = xxhash.xxh3_128(json.dumps(snapshot.tree, sort_keys=True).encode())
     for key in sorted(snapshot.pieces):
-        data = as_bytes(snapshot.pieces[key].tensor)
-        hashed.update((data if data.is_cpu else fold(data).cpu()).numpy().data)
+        hashed.update(digest_of(snapshot.pieces[key].tensor))
     return hashed.hexdigest()
+
+
+def digest_of(tensor: torch.Tensor) -> bytes:
+    data = as_bytes(tensor)
+    return xxhash.xxh3_128_digest((data if data.is_cpu else fold(data).cpu()).numpy().data)
 
 
 def fold(data: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """A snapshot from the replicas that have it to those that need it, device to device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from elastic.state.snapshot import Snapshot
 
 _CHUNK = 8 << 20
 """Bytes. The donors take turns by chunk, so that all their links carry a part."""
+_Spec = tuple[torch.dtype, tuple[int, ...], bool]
+"""Dtype, shape, and whether it is on the CPU."""
 
 
 def transfer(
@@ -21,8 +23,12 @@ def transfer(
     takers: Sequence[int],
     snapshot: Snapshot | None,
     note: Any,
+    room: Mapping[str, torch.Tensor],
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], Any] | None:
-    """Every member calls it. Takers get (tree, tensors, the first donor's `note`), all whole."""
+    """Every member calls it. Takers get (tree, tensors, the first donor's `note`), all whole.
+
+    A taker overwrites the tensors in `room` that fit, so that it never holds a model twice.
+    """
     header: Any = None
     if team.rank == donors[0]:
         assert snapshot is not None
@@ -34,9 +40,15 @@ def transfer(
     parts: dict[str, torch.Tensor] = {}
     messages: dict[bool, list[tuple[int, torch.Tensor]]] = {True: [], False: []}
     turn = 0
-    for keys, dtype, shape, on_cpu in specs:
+    for keys, (dtype, shape, on_cpu) in specs:
         if taking:
-            tensor = torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else device)
+            tensor = room.get(keys[0])
+            if (
+                tensor is None
+                or not tensor.is_contiguous()
+                or _spec(tensor) != (dtype, shape, on_cpu)
+            ):
+                tensor = torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else device)
             parts |= dict.fromkeys(keys, tensor)
         else:
             assert snapshot is not None
@@ -52,10 +64,12 @@ def transfer(
     return (tree, parts, note) if taking else None
 
 
-def _specs(snapshot: Snapshot) -> list[tuple[list[str], torch.dtype, tuple[int, ...], bool]]:
-    specs: dict[int, tuple[list[str], torch.dtype, tuple[int, ...], bool]] = {}
+def _specs(snapshot: Snapshot) -> list[tuple[list[str], _Spec]]:
+    specs: dict[int, tuple[list[str], _Spec]] = {}
     for key, piece in snapshot.pieces.items():
-        tensor = piece.tensor
-        spec = specs.setdefault(id(piece), ([], tensor.dtype, tuple(tensor.shape), tensor.is_cpu))
-        spec[0].append(key)
+        specs.setdefault(id(piece), ([], _spec(piece.tensor)))[0].append(key)
     return list(specs.values())
+
+
+def _spec(tensor: torch.Tensor) -> _Spec:
+    return tensor.dtype, tuple(tensor.shape), tensor.is_cpu

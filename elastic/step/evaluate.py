@@ -57,6 +57,10 @@ def evaluate(learner: Learner, team: Team) -> dict[str, float]:
 
 def _on_cpu(outputs: Mapping[str, Any]) -> dict[str, Any]:
     def moved(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(moved, value))
+        if isinstance(value, Mapping):
+            return _on_cpu(value)
         if not isinstance(value, torch.Tensor):
             return value
         whole: Any = value

@@ -9,6 +9,7 @@ from elastic.comm.mesh import Mesh
 from elastic.config import Config
 from elastic.data.loader import Loader
 from elastic.pulse import Pulse
+from elastic.step.anatomy import Anatomy
 from elastic.step.buffers import Buffers
 from elastic.step.gradients import Gradients
 from elastic.step.optimizers import Optimizers
@@ -39,6 +40,7 @@ class Learner:
         self.feed = loader.feed
         self.parameters = dict(model.named_parameters())
         self.buffers = Buffers(model)
+        self.anatomy = Anatomy(model, optimizers)
         self.loss_scale = LossScale.initial(config.train.precision)
         self.step = 0
         """The last finished step."""

@@ -37,7 +37,7 @@ class Optimizers:
         for optimizer in self.all:
             for group in optimizer.param_groups:
                 group["params"] = [self._copies[p] for p in group["params"]]
-            for stepped in list(optimizer.state):
+            for stepped in self._copies.keys() & optimizer.state.keys():
                 optimizer.state[self._copies[stepped]] = {
                     key: _on_host(value) if isinstance(value, torch.Tensor) else value
                     for key, value in optimizer.state.pop(stepped).items()

@@ -52,6 +52,9 @@ class Sharding:
         self._power: Number = 1.0
         self._used: set[int] = set()
         self._watched: dict[int, torch.Tensor] = {}
+        for module in model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and is_sharded(module.weight):
+                module.sparse = False  # torch shards only dense gradients
         for unit in self._units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

@@ -7,7 +7,6 @@ from torch import nn
 
 from elastic.comm.gather import gather
 from elastic.comm.group import Group
-from elastic.comm.shards import is_sharded
 from elastic.step.buckets import sum_dtype
 from elastic.step.tree import Node, push
 from elastic.step.weights import Number, weighted
@@ -23,7 +22,7 @@ def sparse_parameters(model: nn.Module, optimizers: Sequence[torch.optim.Optimiz
     for module in model.modules():
         declared = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         for parameter in module.parameters(recurse=False):
-            (sparse if declared and not is_sharded(parameter) else dense).add(id(parameter))
+            (sparse if declared else dense).add(id(parameter))
     sparse -= dense
     for optimizer in optimizers:
         if isinstance(optimizer, torch.optim.SparseAdam):

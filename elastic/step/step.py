@@ -116,9 +116,11 @@ def _update(learner: Learner, verdict: Verdict) -> None:
     learner.loss_scale.advance()
     learner.skips = 0
     learner.buffers.apply(verdict.buffers[learner.mesh.tensor_rank])
-    if overrides(learner.task, "after_update"):
+    if custom := overrides(learner.task, "after_update"):
         with torch.no_grad():
             learner.task.after_update(learner.model)
+    learner.anatomy.check(verdict.step)
+    if custom:
         learner.refresh()
 
 

@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Callable
 
+from elastic.comm.shards import local
 from elastic.comm.team import Team
 from elastic.errors import ClusterError
 from elastic.membership.agreement import Audit, NoMajority, Standing, catch_up, trusted
 from elastic.membership.messages import Plan
-from elastic.state.snapshot import capture, digest, install
+from elastic.state.snapshot import MODEL, capture, digest, install
 from elastic.state.transfer import transfer
 from elastic.step.learner import Learner
 from elastic.step.vote import Verdict
@@ -79,17 +80,18 @@ def _hand_over(
     desk: Desk, learner: Learner, team: Team, donors: list[int], takers: list[int]
 ) -> None:
     desk.pulse.enter("transfer")
-    snapshot = None
+    snapshot, room = None, {}
     if team.rank in takers:
         desk.update(holds=None)
         for optimizer in learner.optimizers.all:
             optimizer.state.clear()  # makes room for what comes
+        room = {MODEL + name: local(parameter) for name, parameter in learner.parameters.items()}
     else:
         snapshot = capture(learner)
     with desk.editing_outbox() as outbox:
         records = copy.copy(outbox)
         records.records = list(outbox.records)
-    if received := transfer(team, learner.mesh.device, donors, takers, snapshot, records):
+    if received := transfer(team, learner.mesh.device, donors, takers, snapshot, records, room):
         tree, parts, records = received
         desk.pulse.enter("update")
         install(learner, tree, parts)

@@ -1,7 +1,7 @@
 """Checking what a Task's methods return, so that a mistake is named before the first step."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from elastic.comm.mesh import Mesh
+from elastic.comm.shards import is_sharded
 from elastic.config import Config
 from elastic.errors import ConfigError, TaskError
-from elastic.state.saving import is_excluded
+from elastic.state.exclusion import is_excluded
 from elastic.step.learner import Learner
 from elastic.step.optimizers import members
 from elastic.task import Task, overrides
@@ -46,6 +47,12 @@ def checked_model(model: Any) -> nn.Module:
         if isinstance(parameter, nn.parameter.UninitializedParameter):
             raise TaskError(
                 f"{name} is lazy and has no shape yet. Run one forward pass in model()."
+            )
+    for key, value in model.state_dict().items():
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            raise TaskError(
+                f"{key} is sparse, and a model's saved state is dense. If it is constant, make it "
+                "a buffer with register_buffer(..., persistent=False)."
             )
     return model
 
@@ -87,6 +94,10 @@ def checked_optimizers(made: Any, model: nn.Module, mesh: Mesh) -> list[Optimize
         if mesh.size > 1 and kind in ("Adafactor", "Muon"):
             raise TaskError(
                 f"{kind} needs whole matrices, so it cannot run on a mesh. Use AdamW or SGD."
+            )
+        if kind == "SparseAdam" and any(map(is_sharded, members(optimizer))):
+            raise TaskError(
+                "SparseAdam needs sparse gradients, and a sharded table gets dense ones. Use Adam."
             )
         for parameter in members(optimizer):
             if id(parameter) not in known:
@@ -164,5 +175,17 @@ def describe(learner: Learner, hardware: str) -> Profile:
                 for key, value in given.items()
                 if isinstance(value, float) and key != "initial_lr"
             }
+    for index, scheduler in enumerate(optimizers.schedulers):
+        hyperparameters |= dict(_settings(scheduler.state_dict(), str(index)))
     shape["schedulers"] = ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none"
     return Profile(shape, hyperparameters, feed.total_steps, hardware)
+
+
+def _settings(state: Any, number: str) -> Iterator[tuple[str, float]]:
+    """The numbers in a new scheduler's state, such as its length, and in those that it holds."""
+    for key, value in state.items() if isinstance(state, dict) else ():
+        if isinstance(value, int | float) and not str(key).startswith("_"):
+            yield f"{key} (scheduler {number})", value
+        elif key == "_schedulers":
+            for index, inner in enumerate(value):
+                yield from _settings(inner, f"{number}.{index}")

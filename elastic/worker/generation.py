@@ -163,6 +163,7 @@ class Generation:
         desk, learner = self._desk, self._learner
         self._served, self._saved_step = max(self._served, request), learner.step
         self._saves += 1
+        left_out = self._saver.exclusions.agree(learner, self._team)
         if self._team.rank > 0:
             return
         desk.pulse.enter("save")
@@ -186,9 +187,8 @@ class Generation:
         snapshot = capture(learner)
         written = replace(written, pause_s=time.perf_counter() - began)
         desk.update(saving=True)
-        self._saver.start(
-            snapshot, self._checkpoints / str(name), learner.mesh, partial(_done, desk, written)
-        )
+        done = partial(_done, desk, written)
+        self._saver.start(snapshot, left_out, self._checkpoints / str(name), learner.mesh, done)
         if ends_run and not self._saver.wait(limit_s):
             desk.note(replace(written, failure=too_slow))
 

@@ -18,6 +18,7 @@ from elastic.data.loader import Loader
 from elastic.errors import CheckpointError, TaskError
 from elastic.membership.messages import Member, Order, Plan, Replica, Stage
 from elastic.seeds import seed_all
+from elastic.state.exclusion import Exclusions
 from elastic.state.saving import Saver
 from elastic.step.learner import Learner
 from elastic.storage import Folder
@@ -38,7 +39,7 @@ class Life:
         self._team: Team | None = None
         self._learner: Learner | None = None
         self._pristine = False
-        self._saver = Saver(job.config.checkpoint.exclude, self._device)
+        self._saver = Saver(self._device)
         try:
             self._task = pickle.loads(job.task)
         except Exception as error:
@@ -220,6 +221,7 @@ class Life:
     def _build(self, mesh: Mesh) -> Learner:
         self._drop_learner()
         self._learner = build(self._task, self._config, self._loader, mesh, self._desk)
+        self._saver.exclusions = Exclusions(self._learner)
         self._pristine = True
         # Else each full collection walks all of torch's objects, and every member waits for it.
         gc.freeze()

@@ -56,7 +56,7 @@ class Blueprint:
         done: set[int] = set()
         for name, whole in self._initialized(self._model, "", seed):
             target = targets.get(name)
-            if name in self._blank and target is not None and not _untouched(whole):
+            if name in self._blank and target is not None:
                 if id(target) not in done:
                     local(target).copy_(whole[region(target)])
                 done.add(id(target))
@@ -74,6 +74,7 @@ class Blueprint:
     def _initialized(
         self, module: nn.Module, prefix: str, seed: int
     ) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors that get values."""
         # A layer's initialiser may reach into its children (attention's does). The root's cannot.
         with_children = module is not self._model and bool(_own_initializer(module))
         if not with_children:
@@ -81,14 +82,15 @@ class Blueprint:
                 yield from self._initialized(child, f"{prefix}.{name}".lstrip("."), seed)
         module.to_empty(device="cpu", recurse=with_children)
         tensors = _tensors(module, prefix, with_children)
-        for tensor in tensors.values():
-            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+        versions = {id(t): t.fill_(_filler(t))._version for t in tensors.values()}
         seed_all(seed, "reset_parameters", prefix)
         if with_children:
             module.apply(self._initialize)
         elif tensors:
             self._initialize(module)
-        yield from tensors.items()
+        for name, tensor in _tensors(module, prefix, with_children).items():
+            if not _untouched(tensor, written=tensor._version != versions.get(id(tensor))):
+                yield name, tensor
         module.to_empty(device="meta", recurse=with_children)
 
     def _initialize(self, module: nn.Module) -> None:
@@ -103,5 +105,12 @@ def _own_initializer(module: nn.Module) -> Callable[[], object] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-def _untouched(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and bool(tensor.isnan().any())
+def _filler(tensor: torch.Tensor) -> float:
+    return torch.nan if tensor.is_floating_point() or tensor.is_complex() else 1
+
+
+def _untouched(tensor: torch.Tensor, written: bool) -> bool:
+    """`written` alone would miss an initialiser that goes through `.data`."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return not written and bool(tensor.eq(_filler(tensor)).all())

@@ -56,9 +56,9 @@ class LateGroup(WorstGroup):
 class OnWorstGroup(Noisy):
     def setup(self, device):
         super().setup(device)
-        specs = transfer._specs
+        spec = transfer._spec
         # As on a GPU: the state travels on the data group, the vote on another.
-        transfer._specs = lambda snapshot: [(*spec[:3], False) for spec in specs(snapshot)]
+        transfer._spec = lambda tensor: (*spec(tensor)[:2], False)
 
         def team(generation, control, _, siblings, nodes):
             data = LateGroup(control._meeting, "data", control.rank, control.size)

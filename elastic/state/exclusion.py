@@ -1,0 +1,82 @@
+"""`checkpoint.exclude`: a checkpoint leaves out only what a worker would build again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+import torch
+
+from elastic.comm.shards import local, split_dims
+from elastic.comm.team import Team, among_siblings
+from elastic.errors import ConfigError
+from elastic.state.snapshot import digest_of
+
+if TYPE_CHECKING:
+    from elastic.step.learner import Learner
+
+_CHUNK = 1 << 22
+_ROUNDING = 1e-7
+"""Other hardware may build the same weights with other last bits."""
+
+
+def is_excluded(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+class Exclusions:
+    """Siblings make it together, from a model as it was built."""
+
+    def __init__(self, learner: Learner) -> None:
+        patterns = learner.config.checkpoint.exclude
+        built = {key: t for key, t in _tensors(learner).items() if is_excluded(key, patterns)}
+        self._digests = {key: digest_of(local(tensor)) for key, tensor in built.items()}
+        self._magnitudes = _magnitudes(learner, built)
+
+    def agree(self, learner: Learner, team: Team) -> dict[str, float]:
+        """The keys to leave out, each with its magnitude. Every member calls it."""
+        if not self._digests:
+            return {}
+        changed = []
+        if team.rank == 0:
+            learner.pulse.enter("audit")
+            now = _tensors(learner)
+            changed = [k for k, built in self._digests.items() if digest_of(local(now[k])) != built]
+        learner.pulse.enter("vote")
+        on_any_shard = {key for part in team.vote(changed)[0] for key in part}
+        return {key: value for key, value in self._magnitudes.items() if key not in on_any_shard}
+
+
+def check_rebuilt(learner: Learner, left_out: Mapping[str, float], checkpoint: str) -> None:
+    """Before a restore: is what the checkpoint lacks the same in this newly built model?"""
+    for key, magnitude in _magnitudes(learner, left_out).items():
+        if not math.isclose(magnitude, left_out[key], rel_tol=_ROUNDING):
+            raise ConfigError(
+                f"{checkpoint} leaves out {key} (checkpoint.exclude), and the model is now built "
+                "with other values there. Resume with the run.init_from and the model() that "
+                "the run began with."
+            )
+
+
+def _tensors(learner: Learner) -> dict[str, torch.Tensor]:
+    state = learner.model.state_dict(keep_vars=True)
+    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def _magnitudes(learner: Learner, keys: Collection[str]) -> dict[str, float]:
+    """The sums of finite absolute values, which unlike digests are the same on any mesh."""
+    if not keys:
+        return {}
+    tensors, own = _tensors(learner), dict.fromkeys(keys, 0.0)
+    for key in keys:
+        if learner.mesh.owns(split_dims(tensors[key])):
+            for chunk in local(tensors[key]).reshape(-1).split(_CHUNK):
+                values = chunk.to(torch.complex128 if chunk.is_complex() else torch.float64).abs()
+                own[key] += values.nan_to_num_(0.0, 0.0).sum().item()
+    phase, _ = learner.pulse.read()
+    learner.pulse.enter("vote")
+    parts = among_siblings(learner.mesh.siblings, own)
+    learner.pulse.enter(phase)
+    return {key: sum(part[key] for part in parts) for key in keys}
