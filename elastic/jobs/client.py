@@ -54,6 +54,12 @@ class _Client(JobSubmissionClient):
         more["timeout"] = ANSWER_S if method == "GET" else UPLOAD_S
         return super()._do_request(method, endpoint, **more)
 
+    def upload_package(self, folder: str) -> str:
+        """Returns its URI, for `py_modules`."""
+        return self._upload_package_if_needed(
+            folder, include_gitignore=False, include_parent_dir=True, excludes=["__pycache__"]
+        )
+
 
 class Jobs:
     def __init__(self, address: str) -> None:
@@ -70,9 +76,11 @@ class Jobs:
         """Returns the job's id. Ray never takes an id twice, so it is more than the run's name."""
         job_id = f"{re.sub(r'[^A-Za-z0-9_-]', '_', job.name)[:64]}-{secrets.token_hex(3)}"
         with self._explained():
+            ours = map(self._client.upload_package, job.packages)
+            modules = [*job.runtime_env.get("py_modules", []), *ours]
             return self._client.submit_job(
                 entrypoint=job.entrypoint,
-                runtime_env=job.runtime_env,
+                runtime_env={**job.runtime_env, "py_modules": modules},
                 submission_id=job_id,
                 metadata={"run": job.name},
             )

@@ -34,6 +34,8 @@ class Job:
     """Those given, and the run's name if the config has none."""
     entrypoint: str
     runtime_env: dict[str, Any]
+    packages: tuple[str, ...]
+    """Our own folders. Not in `py_modules`, to which Ray would apply the user's `excludes`."""
 
 
 def plan_job(
@@ -74,14 +76,14 @@ def plan_job(
     runtime_env = {
         **given,
         "working_dir": str(root),
-        # Always this very copy: the config was checked against it, and the cluster may have none.
-        "py_modules": [*given.get("py_modules", []), _package("elastic"), _package("actors")],
         "excludes": [*given.get("excludes", []), "__pycache__", TOKEN_FILE],
         "env_vars": variables,
     }
     base, mark, query = without_credentials(storage).partition("?")
     folder = f"{base.rstrip('/')}/{name}{mark}{query}"
-    return Job(name, folder, overrides, shlex.join(command), runtime_env)
+    # Always this very copy: the config was checked against it, and the cluster may have none.
+    packages = (_package("elastic"), _package("actors"))
+    return Job(name, folder, overrides, shlex.join(command), runtime_env, packages)
 
 
 def _within(root: Path, config_file: str) -> str:

@@ -1,5 +1,7 @@
 import asyncio
+import io
 import socket
+import zipfile
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,10 @@ from ray.job_submission import JobStatus
 from elastic.errors import ClusterError, ConfigError
 from elastic.jobs import client
 from elastic.jobs.client import DEFAULT_ADDRESS, Jobs, exit_code, jobs_address
+from elastic.jobs.plan import plan_job
+
+# Unless it is replaced, Ray misses the token before it tries the address.
+HEADERS = "ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled"
 
 
 def test_an_argument_beats_the_environment(monkeypatch):
@@ -28,15 +34,40 @@ def test_what_is_not_a_dashboards_url(address):
 @pytest.mark.parametrize("listens", [False, True], ids=["closed", "silent"])
 def test_an_address_that_does_not_answer(monkeypatch, listens):
     monkeypatch.setattr(client, "ANSWER_S", 0.2)
-    # Else Ray would miss the token before it tries the address.
-    headers = "ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled"
-    monkeypatch.setattr(headers, lambda given: {})
+    monkeypatch.setattr(HEADERS, lambda given: {})
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listens:
             port.listen()
         with pytest.raises(ClusterError, match="No Ray dashboard answers"):
             Jobs(f"http://127.0.0.1:{port.getsockname()[1]}")
+
+
+def test_the_users_excludes_leave_this_package_whole(monkeypatch, project):
+    shipped = set()
+
+    def dashboard(self, method, endpoint, data=None, **_):
+        if method == "PUT":
+            shipped.update(zipfile.ZipFile(io.BytesIO(data)).namelist())
+        answer = {"job_id": "job", "submission_id": "job"}
+        return SimpleNamespace(
+            status_code=404 if method == "GET" else 200, text="", json=lambda: answer
+        )
+
+    monkeypatch.setattr(client._Client, "_do_request", dashboard)
+    monkeypatch.setattr(client._Client, "_check_connection_and_version", lambda *_, **__: None)
+    monkeypatch.setattr(
+        client._Client, "_check_connection_and_version_with_url", lambda *_, **__: 0
+    )
+    monkeypatch.setattr(HEADERS, lambda given: {})
+    monkeypatch.chdir(project)
+    (project / "data").mkdir()
+    (project / "data" / "big.csv").write_text("1")
+    (project / "env.yaml").write_text("excludes: [data, 'pool*']")
+    job = plan_job("line.yaml", ["run.storage_path=/runs"], runtime_env_file="env.yaml")
+    Jobs(DEFAULT_ADDRESS).submit(job)
+    assert {"tasks.py", "elastic/data/feed.py", "actors/pool.py"} <= shipped
+    assert not [name for name in shipped if "big.csv" in name or name.endswith(".pyc")]
 
 
 class Flaky:

@@ -43,7 +43,7 @@ def test_a_runtime_env_is_added_and_seen_by_the_config():
     assert job.folder == "s3://b/r/a?x=1"
     assert job.runtime_env["pip"] == ["peft"]
     assert {"data", "control.token"} <= set(job.runtime_env["excludes"])
-    assert [Path(path).name for path in job.runtime_env["py_modules"]] == ["elastic", "actors"]
+    assert [Path(path).name for path in job.packages] == ["elastic", "actors"]
 
 
 @pytest.mark.parametrize(
