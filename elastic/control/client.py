@@ -71,6 +71,10 @@ class Client:
                 call = getattr(ControlStub(channel), method)
                 return call(request, timeout=timeout_s, metadata=metadata)
             except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.UNAUTHENTICATED and not self._token_file:
+                    raise Unreachable(
+                        f"Another run seems to listen at {address}: it refuses this run's token."
+                    ) from None
                 raise _explained(error, method, address, timeout_s) from None
 
     def _channel(self, endpoint: Endpoint, address: str) -> grpc.Channel:

@@ -30,7 +30,7 @@ class Recorded:
 
 def standing(client: Client) -> RunStatus | Recorded:
     message = ""
-    if _info(client.run)["state"] == "running":
+    if state_of(client.run) == "running":  # a crashed run's port may be another's by now
         try:
             return client.status()
         except Unreachable as error:

@@ -6,8 +6,12 @@ import time
 import pytest
 
 from elastic.cli import main
+from elastic.config import ControlConfig
+from elastic.control.endpoint import read_endpoint
+from elastic.control.server import serve
 from elastic.report.history import History
 from elastic.run.lease import LAPSE_S, Lease
+from elastic.storage import Folder
 
 
 @pytest.fixture
@@ -107,7 +111,7 @@ def test_an_ended_run_is_read_from_its_folder(run, elastic, state):
     assert f"it has {state}" in text
 
 
-def test_a_killed_driver_is_a_crash_at_once(run, elastic):
+def test_a_killed_driver_is_a_crash_at_once(run, elastic, controls, tmp_path):
     script = """
 import os, sys
 from elastic.config import ControlConfig
@@ -122,6 +126,15 @@ with serve(None, run, ControlConfig()):
     subprocess.run([sys.executable, "-c", script, str(run)], timeout=60)
     assert run.exists("control.json")
     assert json.loads(elastic("status", "--json")[1])["state"] == "crashed"
+
+    port = int(read_endpoint(run).address.rpartition(":")[2])
+    with serve(controls, Folder.at(tmp_path / "next"), ControlConfig(port=port)):
+        assert elastic("status")[1].startswith(f"{run}: crashed\n")
+        # Without a lock to tell of the crash, it seems to run until its heartbeat lapses.
+        info = json.loads(run.read("run.json")) | {"heartbeat": time.time() + 600}
+        run.write("run.json", json.dumps(info).encode())
+        run.delete(".lock")
+        assert "Another run" in elastic("status")[1]
 
 
 @pytest.mark.parametrize(("age", "state"), [(-600, "running"), (LAPSE_S + 1, "crashed")])
