@@ -168,6 +168,8 @@ def _resources(config: Config) -> None:
         key = f"scaling.resources_per_worker.{name}"
         if name.upper() in own_keys:
             raise _Broken(key, f"is not a custom resource. Use {own_keys[name.upper()]}.")
+        if name == "object_store_memory":
+            raise _Broken(key, "cannot be reserved in Ray. For a worker's own bytes, use `memory`.")
         if not _POSITIVE.holds(amount):
             raise _Broken(key, f"must be finite and above 0, not {amount}.")
 

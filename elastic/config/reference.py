@@ -45,7 +45,8 @@ _TAIL = f"""\
 - `micro_batch_size` is at most `global_batch_size`. If it does not divide it, a step's last
   micro-batch is short. The number of micro-batches is a multiple of `mesh.shard`.
 - `min_workers` and `max_workers` are multiples of `mesh.shard` x `mesh.tensor`.
-- `resources_per_worker` holds neither `CPU` nor `GPU`, which have keys of their own.
+- `resources_per_worker` holds neither `CPU` nor `GPU`, which have keys of their own, nor
+  `object_store_memory`.
 - `run.name` is one folder's name: no `/ \\ ? # %`, no leading dot, at most 200 bytes.
 
 ## How values are read

@@ -75,7 +75,7 @@ class ScalingConfig:
     cpus_per_worker: float = 1.0
     """CPUs that Ray reserves for a worker. Also torch's thread count, rounded down."""
     resources_per_worker: dict[str, float] = field(default_factory=dict)
-    """Custom Ray resources that a worker needs."""
+    """Custom Ray resources that a worker needs, and `memory` in bytes."""
     shared_memory: bool = True
     """On Linux, CPU tensors pass between the workers of one node through memory, not TCP."""
     policy: Literal["max", "efficient"] = "max"
@@ -119,7 +119,7 @@ class FaultsConfig:
     silence_timeout_s: float = 15.0
     """Evict a worker that does not answer, or that its peers cannot reach, for this long."""
     hang_timeout_s: float = 600.0
-    """Evict a worker that answers but spends this long on one micro-batch or update."""
+    """Limit for one micro-batch or update, after which its worker is evicted, and for storage."""
     startup_timeout_s: float = 900.0
     """How long a worker may take to start, and the run may wait for `min_workers`."""
     max_failures: int = 5

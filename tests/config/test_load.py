@@ -88,6 +88,7 @@ def test_the_key_decides_the_type(override, expected):
         ),
         ("scaling.min_workers=3 scaling.max_workers=2", "below scaling.min_workers (3)"),
         ("scaling.resources_per_worker.GPU=1", "Use scaling.use_gpu"),
+        ("scaling.resources_per_worker.object_store_memory=1e9", "cannot be reserved"),
         ("control.host=0.0.0.0", "needs TLS"),
         ("control.tls_key=k.pem", "both or neither"),
         ("task.flag=no", "Write false, or 'no' in quotes"),
