@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from actors.internals import forget_token, loopback_only
+from actors.internals import forget_token, loopback_only, own_sessions
 from elastic.errors import ClusterError
 
 _embedded: dict[str, str | None] | None = None
@@ -70,7 +70,7 @@ def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
         variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
         forget_token()
         try:
-            with environment(variables) as before, loopback_only():
+            with environment(variables) as before, loopback_only(), own_sessions():
                 ray.init(
                     **{
                         "address": "local",

@@ -3,16 +3,31 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import ray._private.ray_constants
+import ray._private.services
 import ray._private.state
+import ray._private.utils
 import ray._private.worker
 from ray._private.authentication.authentication_token_setup import AuthenticationTokenLoader
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 def draining_nodes() -> set[str]:
     return set(ray._private.state.state.get_draining_nodes())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node."""
+    return dict(ray._private.state.state.available_resources_per_node())
+
+
+def preferring(node: str) -> NodeAffinitySchedulingStrategy:
+    """That node if it has room, and else any."""
+    return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
 
 
 @contextlib.contextmanager
@@ -24,6 +39,20 @@ def loopback_only() -> Iterator[None]:
         yield
     finally:
         constants.ENABLE_RAY_CLUSTER = before
+
+
+@contextlib.contextmanager
+def own_sessions() -> Iterator[None]:
+    """Start Ray's processes out of reach of a signal to the driver's group, so that it can save.
+
+    Only where the kernel ends them with the driver. Elsewhere Ray does that through the group.
+    """
+    services = ray._private.services
+    apart = bool(ray._private.utils.detect_fate_sharing_support())
+    with patch.object(
+        services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=apart)
+    ):
+        yield
 
 
 def forget_token() -> None:

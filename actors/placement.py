@@ -1,13 +1,22 @@
-"""Where workers go. Pending actors and placement groups are the run's own autoscaler demand."""
+"""Where workers go. Pending actors are the run's own autoscaler demand.
 
-from dataclasses import dataclass, field
+No placement groups: a group keeps all its resources while any of its workers lives, and workers
+outlive their replica.
+"""
+
+import contextlib
+import time
+from collections import Counter
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import RayError
 
+from actors.internals import free_resources, preferring
 from elastic.config import Config
+
+_SETTLE_S = 0.5
+"""By then Ray shows a killed worker's resources as free."""
 
 
 def needs(config: Config, use_gpu: bool) -> dict[str, float]:
@@ -33,76 +42,72 @@ def describe(wanted: dict[str, float]) -> str:
     )
 
 
-@dataclass
-class _Reservation:
-    """A placement group for one replica, packed onto one node if it fits."""
+def choose_nodes(count: int, size: int, present: Counter[str], room: dict[str, int]) -> list[str]:
+    """Nodes for up to `count` new workers, so that each node holds whole replicas if it can.
 
-    group: PlacementGroup
-    seats: list[int | None]
-    nodes: dict[int, str] = field(default_factory=dict)
-    """Where each seat last was."""
+    `present` is how many workers each node has, and `room` how many more it can take.
+    """
+    present, free, chosen = Counter(present), +Counter(room), list[str]()
+
+    def lacks(node: str) -> int:
+        return min(size - present[node] % size, count - len(chosen))
+
+    def merit(node: str) -> tuple[bool, int, int, int]:
+        return free[node] >= lacks(node), present[node] % size, present[node], free[node]
+
+    while free and len(chosen) < count:
+        node = max(free, key=merit)
+        taken = Counter({node: min(lacks(node), free[node])})
+        chosen += taken.elements()
+        present, free = present + taken, free - taken
+    return chosen
 
 
 class Placement:
     def __init__(self, wanted: dict[str, float], replica_size: int) -> None:
         self._wanted, self._size = wanted, replica_size
-        self._reservations: list[_Reservation] = []
+        self.packs = replica_size > 1 and bool(wanted)
+        """Whether it chooses nodes. Else Ray does."""
+        self._nodes: dict[int, str] = {}
+        self._settled_at = 0.0
+
+    def delay_s(self) -> float:
+        """How long to wait, so that a replacement finds the room beside its siblings."""
+        return max(0.0, self._settled_at - time.monotonic())
 
     def options(
         self, workers: tuple[int, ...], avoid_nodes: frozenset[str]
     ) -> list[dict[str, Any]]:
         """Actor options for each of these new workers."""
-        custom = {
-            name: amount for name, amount in self._wanted.items() if name not in ("CPU", "GPU")
-        }
-        base = {
-            "num_cpus": self._wanted.get("CPU", 0),
-            "num_gpus": self._wanted.get("GPU", 0),
+        custom = dict(self._wanted)
+        base: dict[str, Any] = {
+            "num_cpus": custom.pop("CPU", 0),
+            "num_gpus": custom.pop("GPU", 0),
+            "memory": custom.pop("memory", None),
             "resources": custom,
         }
-        labels = {"ray.io/node-id": f"!in({','.join(sorted(avoid_nodes))})"} if avoid_nodes else {}
-        options = []
-        for index, worker in enumerate(workers):
-            seat = self._vacancy(avoid_nodes)
-            if (
-                seat is None
-                and self._size > 1
-                and self._wanted
-                and len(workers) - index >= self._size
-            ):
-                selectors = [labels] * self._size if labels else None
-                group = placement_group(
-                    [self._wanted] * self._size, "PACK", bundle_label_selector=selectors
-                )
-                self._reservations.append(_Reservation(group, [None] * self._size))
-                seat = self._vacancy(avoid_nodes)
-            if seat is None:
-                options.append(base | ({"label_selector": labels} if labels else {}))
-            else:
-                reservation, number = seat
-                reservation.seats[number] = worker
-                strategy = PlacementGroupSchedulingStrategy(reservation.group, number)
-                options.append(base | {"scheduling_strategy": strategy})
+        if avoid_nodes:
+            base["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(avoid_nodes))})"}
+        options = [dict(base) for _ in workers]
+        if self.packs:
+            present = Counter(self._nodes.values())
+            nodes = choose_nodes(len(workers), self._size, present, self._room(avoid_nodes))
+            for worker, own, node in zip(workers, options, nodes, strict=False):
+                self._nodes[worker], own["scheduling_strategy"] = node, preferring(node)
         return options
 
-    def _vacancy(self, avoid_nodes: frozenset[str]) -> tuple[_Reservation, int] | None:
-        """A dead worker's replacement takes its seat, beside its siblings."""
-        for reservation in self._reservations:
-            for number, worker in enumerate(reservation.seats):
-                if worker is None and reservation.nodes.get(number) not in avoid_nodes:
-                    return reservation, number
-        return None
+    def _room(self, avoid_nodes: frozenset[str]) -> dict[str, int]:
+        with contextlib.suppress(RayError):  # while Ray's control store restarts, any node serves
+            return {
+                node: min(int(free.get(name, 0) / n + 1e-6) for name, n in self._wanted.items())
+                for node, free in free_resources().items()
+                if node not in avoid_nodes
+            }
+        return {}
 
     def locate(self, worker: int, node: str) -> None:
-        for reservation in self._reservations:
-            if worker in reservation.seats:
-                reservation.nodes[reservation.seats.index(worker)] = node
+        self._nodes[worker] = node
 
     def release(self, worker: int) -> None:
-        for reservation in list(self._reservations):
-            reservation.seats = [
-                None if seated == worker else seated for seated in reservation.seats
-            ]
-            if all(seated is None for seated in reservation.seats):
-                self._reservations.remove(reservation)
-                remove_placement_group(reservation.group)
+        self._nodes.pop(worker, None)
+        self._settled_at = time.monotonic() + _SETTLE_S

@@ -46,9 +46,10 @@ class Pool:
         total, chosen = ray.cluster_resources(), config.scaling.use_gpu
         self.use_gpu = bool(total.get("GPU") if chosen == "auto" else chosen)
         self.environment = cluster.users_environment()
+        self.embedded = cluster.is_embedded()
         self._needs = needs(config, self.use_gpu)
         fits = all(total.get(name, 0) >= n * config.min_workers for name, n in self._needs.items())
-        if cluster.is_embedded() and not fits:  # it will never grow
+        if self.embedded and not fits:  # it will never grow
             raise ClusterError(
                 f"This machine cannot hold {config.min_workers} workers (scaling.min_workers). "
                 + self.shortage()
@@ -56,6 +57,9 @@ class Pool:
         self._placement = Placement(self._needs, config.mesh.size)
         self._metrics = RunMetrics(run_name)
         self._workers: dict[int, Any] = {}
+        self._unplaced: dict[int, Receipt | None] = {}
+        """Workers that have no actor yet, with their first poll."""
+        self._lock = threading.RLock()
         self._coordinator: Any = None
         self._closed = threading.Event()
         self._watcher = threading.Thread(
@@ -72,27 +76,53 @@ class Pool:
         self._watcher.start()
 
     def spawn(self, workers: tuple[int, ...], avoid_nodes: frozenset[str]) -> None:
-        for number, options in zip(
-            workers, self._placement.options(workers, avoid_nodes), strict=True
-        ):
-            if self.use_gpu:
-                options["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}
-            self._workers[number] = self._worker_class.options(**options).remote(number, self._job)
+        def later() -> None:
+            try:
+                if not self._closed.wait(self._placement.delay_s()):
+                    self._place(workers, avoid_nodes)
+            except Exception as error:
+                self._post(error)
+
+        with self._lock:
+            self._unplaced |= dict.fromkeys(workers)
+        if self._placement.packs:
+            threading.Thread(target=later, name="elastic-placement", daemon=True).start()
+        else:
+            self._place(workers, avoid_nodes)
+
+    def _place(self, workers: tuple[int, ...], avoid_nodes: frozenset[str]) -> None:
+        with self._lock:
+            workers = tuple(number for number in workers if number in self._unplaced)
+            chosen = self._placement.options(workers, avoid_nodes) if workers else []
+            for number, options in zip(workers, chosen, strict=True):
+                if self.use_gpu:
+                    options["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}
+                actor = self._worker_class.options(**options)
+                self._workers[number] = actor.remote(number, self._job)
+                if receipt := self._unplaced.pop(number):
+                    self.poll(number, receipt)
 
     def poll(self, worker: int, receipt: Receipt) -> None:
         def failed(error: RayError) -> object:
             unsure = isinstance(error, ActorUnavailableError)
             return Unanswered(worker) if unsure else Died(worker, cause_of_death(error))
 
-        self._await(self._workers[worker].poll.remote(receipt), failed)
+        with self._lock:
+            if worker in self._unplaced:
+                self._unplaced[worker] = receipt
+            else:
+                self._await(self._workers[worker].poll.remote(receipt), failed)
 
     def tell(self, worker: int, message: Order | Requests) -> None:
         # A message that is lost is sent again, when the worker's reports show that.
         self._await(self._workers[worker].tell.remote(message), lambda _: None)
 
     def kill(self, worker: int) -> None:
-        ray.kill(self._workers.pop(worker))
-        self._placement.release(worker)
+        with self._lock:
+            self._unplaced.pop(worker, None)
+            if worker in self._workers:
+                ray.kill(self._workers.pop(worker))
+                self._placement.release(worker)
 
     def new_coordinator(self, incarnation: int, recall: Recall, now: float) -> None:
         if self._coordinator:
@@ -109,7 +139,9 @@ class Pool:
         incarnation = self._incarnation
         for item in inputs:
             if isinstance(item, Status) and item.built is None:
-                self._placement.locate(item.worker, item.node)
+                with self._lock:
+                    if item.worker in self._workers:
+                        self._placement.locate(item.worker, item.node)
                 death_notices.expect(item.pid, item.node)
         answer = self._coordinator.decide.remote(now, inputs)
         self._await(answer, lambda error: CoordinatorLost(incarnation, cause_of_death(error)))
@@ -122,8 +154,9 @@ class Pool:
 
     def close(self) -> None:
         self._closed.set()
-        for worker in list(self._workers):
-            self.kill(worker)
+        with self._lock:
+            for worker in [*self._unplaced, *self._workers]:
+                self.kill(worker)
         if self._coordinator:
             ray.kill(self._coordinator)
         if self._watcher.is_alive():

@@ -26,6 +26,8 @@ class Cluster(Protocol):
     """No call blocks. Answers are handed to `post`, from any thread; so is any exception."""
 
     use_gpu: bool
+    embedded: bool
+    """It is this one machine, and will never be more."""
     environment: dict[str, str | None]
     """See `Job.environment`."""
 

@@ -5,7 +5,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import Any
+
+ECHO_S = 0.5
+"""A repeat this soon is the same signal: `timeout` sends one to the driver and one to its group."""
 
 
 def _exit_for(number: int) -> BaseException:
@@ -18,12 +22,14 @@ def saving_on_signals(stop: Callable[[], None]) -> Iterator[Callable[[], None]]:
 
     Yields a function that takes the signals back from a library that installed its own handler.
     """
-    received: list[int] = []
+    received: list[tuple[int, float]] = []
 
     def handle(number: int, _: Any) -> None:
-        received.append(number)
-        if len(received) > 1:
+        if received and monotonic() - received[0][1] < ECHO_S:
+            return
+        if received:
             raise _exit_for(number)
+        received.append((number, monotonic()))
         stop()
         with contextlib.suppress(RuntimeError, OSError):  # it may have interrupted a write
             print("\nSaving before the exit. Signal again to exit at once.", file=sys.stderr)
@@ -42,4 +48,4 @@ def saving_on_signals(stop: Callable[[], None]) -> Iterator[Callable[[], None]]:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
     if received:
-        raise _exit_for(received[0])
+        raise _exit_for(received[0][0])

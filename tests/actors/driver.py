@@ -76,6 +76,8 @@ class Interrupt(Callback):
                 own={name: os.environ[name] for name in WATCHED},
             )
             os.kill(os.getpid(), number)
+            if number == signal.SIGTERM:  # as `timeout` does
+                os.killpg(os.getpid(), number)
 
 
 def fit(number):

@@ -1,6 +1,7 @@
 """A node that Ray marks as draining, as a cloud's preemption notice does."""
 
 import time
+from collections import Counter
 
 import pytest
 import ray
@@ -11,9 +12,9 @@ from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 from actors.cluster import environment, quiet_environment
 from actors.internals import forget_token, loopback_only
 from elastic import ElasticTrainer
-from tests.support.faults import Script, events, members, until
+from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
-from tests.support.tasks import GATED, Noisy
+from tests.support.tasks import GATED, Noisy, Tokens
 
 
 @pytest.fixture
@@ -54,3 +55,26 @@ def test_the_last_copy_leaves_a_preempted_node_with_nothing_redone(two_nodes, co
     assert [event.node for event in events(result, "drain")] == nodes[:1]
     assert script.steps == list(range(1, 13))
     assert_same_bits(result, fit(Noisy(), train=GATED))
+
+
+@pytest.mark.slow
+def test_replicas_keep_to_their_nodes_and_hold_nothing_that_they_left(two_nodes, configure):
+    for _ in range(3):
+        two_nodes.add_node(num_cpus=3, object_store_memory=100 << 20, resources={"TPU": 0})
+
+    def check(workers):
+        def action(trainer):
+            settled(workers)(trainer)
+            assert set(Counter(w.node for w in members(trainer)).values()) == {2}
+            until(lambda: ray.available_resources()["CPU"] == 11 - workers, "the rest to be free")
+
+        return action
+
+    def drain(trainer):
+        gone = trainer.drain(members(trainer)[0].node)
+        until(lambda: not {w.id for w in trainer.status().workers} & set(gone))
+
+    until(lambda: ray.available_resources()["CPU"] == 11)
+    actions = {2: check(4), 4: [kill(0), check(4)], 6: [drain, check(4)], 8: [resize(2), check(2)]}
+    config = configure((2, 4), train=GATED, mesh={"shard": 2})
+    assert len(ElasticTrainer(Tokens(), config, [Script(actions)]).fit().history) == 12

@@ -33,7 +33,13 @@ def script(tmp_path):
         with open(tmp_path / "out", "w+") as out, open(tmp_path / "err", "w+") as err:
             command = [sys.executable, "driver.py", *signals]
             code = subprocess.call(
-                command, cwd=tmp_path, env=os.environ | users, stdout=out, stderr=err, timeout=280
+                command,
+                cwd=tmp_path,
+                env=os.environ | users,
+                stdout=out,
+                stderr=err,
+                timeout=280,
+                start_new_session=True,  # it signals its own process group
             )
         lines = (tmp_path / "out").read_text().splitlines()
         return (

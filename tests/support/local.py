@@ -84,6 +84,7 @@ class LocalCluster:
     """`capacity` is how many workers it runs at once; the rest are pending."""
 
     environment = {}  # noqa: RUF012
+    embedded = False
 
     def __init__(self, node_of=lambda worker: "node-0", capacity=64, gpus=0):
         self.node_of, self.capacity = node_of, capacity
