@@ -102,6 +102,11 @@ class ElasticTrainer:
             known = ", ".join(f"{w.id} on {w.node[:12] or 'no node yet'}" for w in workers[:20])
             problem = "fits several nodes" if nodes else "is no worker or node of this run"
             raise ConfigError(f"{text[:80]!r} {problem}. Its workers: {known or 'none yet'}.")
+        if (supervisor := self._live().supervisor) and supervisor.embedded:
+            raise ConfigError(
+                f"{text!r} is the only node of this run's embedded Ray, so its workers have "
+                "nowhere to go. Drain one worker by its number, or stop the run."
+            )
         self._live().inbox.put(Drain(nodes=frozenset(nodes)))
         return [worker.id for worker in workers if worker.node in nodes]
 

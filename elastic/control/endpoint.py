@@ -10,10 +10,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from elastic.errors import CheckpointError
+from elastic.run.serial import within
 from elastic.storage import Folder
 
 ENDPOINT_FILE = "control.json"
 TOKEN_FILE = "control.token"
+_STORAGE_S = 60.0  # for two tiny files
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,21 @@ def token_places(run: Folder, endpoint: Endpoint) -> list[Path]:
 
 @contextlib.contextmanager
 def published(run: Folder, endpoint: Endpoint, token: str) -> Iterator[None]:
-    _withdraw(run)  # what a crashed run left
     places = token_places(run, endpoint)
+
+    def publish() -> None:
+        _withdraw(run)  # what a crashed run left
+        if not any(_write_private(place, token) for place in places):
+            raise OSError(f"{places[-1].parent} cannot hold a file that only its owner reads")
+        run.write(ENDPOINT_FILE, json.dumps(asdict(endpoint), indent=1).encode())
+
+    def withdraw() -> None:
+        if read_endpoint(run) == endpoint:  # else another run has taken the folder over
+            _withdraw(run)
+
     try:
         try:
-            if not any(_write_private(place, token) for place in places):
-                raise OSError(f"{places[-1].parent} cannot hold a file that only its owner reads")
-            run.write(ENDPOINT_FILE, json.dumps(asdict(endpoint), indent=1).encode())
+            within(_STORAGE_S, publish)
         except OSError as error:
             raise CheckpointError(
                 f"Cannot publish the control service of {run}: {error}. Point XDG_STATE_HOME at "
@@ -75,8 +85,7 @@ def published(run: Folder, endpoint: Endpoint, token: str) -> Iterator[None]:
     finally:
         # Storage that has failed must not hide the run's own error.
         with contextlib.suppress(OSError, CheckpointError):
-            if read_endpoint(run) == endpoint:  # else another run has taken the folder over
-                _withdraw(run)
+            within(_STORAGE_S, withdraw)
         with contextlib.suppress(OSError):
             places[-1].unlink()
 

@@ -17,6 +17,7 @@ from elastic.membership.messages import (
     Recall,
     Refuse,
     Replica,
+    Resave,
     Rules,
     Saved,
     Scale,
@@ -86,6 +87,8 @@ class Machine:
                 memory.target = item.workers
             case Saved():
                 memory.saved = max(memory.saved, item.generation)
+            case Resave():
+                memory.resave = max(memory.resave, item.generation)
             case Stop():
                 memory.stopping = True
 

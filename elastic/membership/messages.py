@@ -150,6 +150,8 @@ class Memory:
     """Since `highest_step` last rose."""
     saved: int = 0
     """The last generation that ended with a whole checkpoint."""
+    resave: int = 0
+    """The last generation whose parting save is to be tried again."""
     stopping: bool = False
     leaving: frozenset[int] = frozenset()
     drained_nodes: frozenset[str] = frozenset()
@@ -198,11 +200,18 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Resave:
+    """The checkpoint with which this generation ended has failed, and is wanted still."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
 
-Input = Status | Died | Unanswered | Refuse | Drain | Scale | Saved | Stop
+Input = Status | Died | Unanswered | Refuse | Drain | Scale | Saved | Resave | Stop
 
 
 # Its commands, which the driver carries out.

@@ -48,7 +48,8 @@ class Planner:
             self._books.count_failure()
             self._set_stage(Stage.ABORT, crew)
         changed = ({r.id for r in wanted}, train) != ({r.id for r in plan.replicas}, plan.train)
-        if memory.stage == Stage.RUN and changed:
+        # Members that do not train save once a plan, so another try takes another plan.
+        if memory.stage == Stage.RUN and (changed or memory.resave == plan.generation):
             self._set_stage(Stage.PAUSE, crew)
         if memory.stage > Stage.RUN and len(left) == len(crew):
             self._begin(wanted, train)
@@ -140,6 +141,9 @@ class Planner:
             f"{ready} of the {rules.min_workers} workers of scaling.min_workers are ready, "
             f"and {pending} are yet to be started by Ray"
         )
+        if drained := sorted(node[:12] for node in self.memory.drained_nodes):
+            names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
+            state += f". Drained nodes take no workers: {names}"
         if waited > rules.startup_timeout_s:
             message = f"After {waited:.0f} s (faults.startup_timeout_s), {state}."
             self._books.out.append(End("ClusterError", message, starved=True))

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -18,19 +19,20 @@ from elastic.events import Event
 from elastic.report.history import History
 from elastic.report.html import write_report
 from elastic.report.tensorboard import TensorBoardLog
-from elastic.run.lease import BEAT_S, Lease, State
-from elastic.run.serial import Serial
+from elastic.run.lease import BEAT_S, LAPSE_S, Lease, State
+from elastic.run.serial import Serial, no_answer, result_within, within
 from elastic.state import catalog
 from elastic.state.catalog import Name
 from elastic.storage import Folder
 from elastic.worker.messages import Written
 
 T = TypeVar("T")
+_LIMIT = "faults.hang_timeout_s"
 
 
 @dataclass(frozen=True)
 class Committed:
-    """A checkpoint is whole, or with a `failure` never will be."""
+    """A checkpoint is whole, or with a `failure` is not."""
 
     written: Written
     failure: str
@@ -54,7 +56,10 @@ def storage_errors(folder: Folder) -> Iterator[None]:
 
 
 class Archive:
-    """Works on a thread of its own, so that slow storage delays no recovery."""
+    """Works on a thread of its own, so that slow storage delays no recovery.
+
+    Whoever waits for that thread gives up after `faults.hang_timeout_s`.
+    """
 
     def __init__(self, folder: Folder, config: Config, post: Callable[[object], None]) -> None:
         self.folder, self.checkpoints = folder, folder / "checkpoints"
@@ -66,25 +71,34 @@ class Archive:
         self._closed = threading.Event()
         self._flushing: Future[None] | None = None
         self._tensorboard: TensorBoardLog | None = None
+        self._limit_s = config.faults.hang_timeout_s
+        self._commits: deque[tuple[float, Written, Future[None]]] = deque()
         with storage_errors(folder):
-            self._lease = Lease(folder)
-            try:
-                self.history = History(folder)
-            except BaseException as error:
-                self._lease.release("failed", str(error))
-                raise
+            # It may first have to outlast a crashed run's lease.
+            within(self._limit_s + 2 * LAPSE_S, self._take_folder, _LIMIT)
         self._thread = Serial("elastic-archive")
         self._beats = threading.Thread(target=self._beat, name="elastic-lease", daemon=True)
         self._beats.start()
 
+    def _take_folder(self) -> None:
+        self._lease = Lease(self.folder)
+        try:
+            self.history = History(self.folder)
+        except BaseException as error:
+            self._lease.release("failed", str(error))
+            raise
+
     def open(self) -> int:
         """Returns the last generation that wrote here."""
-        with storage_errors(self.folder):
+
+        def prepare() -> int:
             if not self.folder.exists("config.yaml"):
                 self._write_config()
             (self.folder / ".probes").write(self.probe, b"")
             self._tensorboard = TensorBoardLog(self.folder)
             return max((name.generation for name in catalog.names(self.checkpoints)), default=0)
+
+        return self._call(prepare)
 
     def accept_config(self) -> None:
         """Once a worker has shown that the run fits the folder: until then the old one stays."""
@@ -106,7 +120,11 @@ class Archive:
             self._newest = found[0] if found else None
             return found
 
-        return self._call(find)
+        self.flush_queue()
+        # It reads whole checkpoints, for which a worker has this long too.
+        limit_s = self._config.faults.startup_timeout_s
+        with storage_errors(self.folder):
+            return result_within(limit_s, self._thread.submit(find), "faults.startup_timeout_s")
 
     def flush_queue(self) -> None:
         self._call(lambda: None)
@@ -132,7 +150,18 @@ class Archive:
 
     def commit(self, parts: list[Written], identity: dict[str, Any]) -> None:
         """Write the manifest, after the history that leads up to it. Posts `Committed`."""
-        self._submit(lambda: self._commit(parts, identity))
+        done = self._submit(lambda: self._commit(parts, identity))
+        self._commits.append((time.monotonic() + self._limit_s, parts[0], done))
+
+    def fail_overdue_commits(self) -> None:
+        """Should storage come back, such a checkpoint is posted again, as whole."""
+        while self._commits:
+            deadline, written, done = self._commits[0]
+            if not done.done():
+                if time.monotonic() < deadline:
+                    return
+                self._post(Committed(written, no_answer(self._limit_s, _LIMIT), written.name))
+            self._commits.popleft()
 
     def _commit(self, parts: list[Written], identity: dict[str, Any]) -> None:
         name = parts[0].name
@@ -165,21 +194,24 @@ class Archive:
     def close(self, state: State, error: str = "") -> None:
         """Raises if the history cannot be stored."""
         self._closed.set()
+        with storage_errors(self.folder):
+            within(self._limit_s, lambda: self._close(state, error), _LIMIT)
+
+    def _close(self, state: State, error: str) -> None:
         self._beats.join()
         self._thread.finish()
-        with storage_errors(self.folder):
-            try:
-                self._lease.renew()
-                self.history.flush()
-                if self._tensorboard:
-                    self._tensorboard.close()
-                self.folder.delete(".probes")
-            except OSError as failure:
-                state, error = "failed", error or without_credentials(str(failure))
-                raise
-            finally:
-                self._lease.release(state, error)
-            write_report(self.folder)
+        try:
+            self._lease.renew()
+            self.history.flush()
+            if self._tensorboard:
+                self._tensorboard.close()
+            self.folder.delete(".probes")
+        except OSError as failure:
+            state, error = "failed", error or without_credentials(str(failure))
+            raise
+        finally:
+            self._lease.release(state, error)
+        write_report(self.folder)
 
     def _beat(self) -> None:
         while not self._closed.wait(BEAT_S):
@@ -216,4 +248,4 @@ class Archive:
 
     def _call(self, work: Callable[[], T]) -> T:
         with storage_errors(self.folder):
-            return self._thread.submit(work).result()
+            return result_within(self._limit_s, self._thread.submit(work), _LIMIT)

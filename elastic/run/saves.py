@@ -22,13 +22,18 @@ class Saves:
         self._waiting: list[tuple[int, Future[Name]]] = []
         self._parts: dict[Name, dict[int, Written]] = {}
 
+    @property
+    def step(self) -> int:
+        """The last that is saved."""
+        return self.newest.step if self.newest else 0
+
     def ask(self, answer: Future[Name] | None = None) -> None:
         self.request = self._asked = self._asked + 1
         if answer:
             self._waiting.append((self.request, answer))
 
     def is_due(self, now: float, step: int) -> bool:
-        unsaved = step > (self.newest.step if self.newest else 0)
+        unsaved = step > self.step
         overdue = self._every_s is not None and now - self._since >= self._every_s
         return unsaved and overdue and not self.request
 
@@ -52,12 +57,15 @@ class Saves:
             self.request = 0
         self.answer(met, failure)
 
-    def answer_at_rest(self, step: int) -> None:
-        """While nothing trains, a request gets what the last save of this step came to."""
-        if self.parting and self.parting.written.name.step == step:
-            self.answer(math.inf, self.parting.failure)
-        elif self.newest and self.newest.step == step:
+    def answer_at_rest(self, step: int, state_is_held: bool) -> None:
+        """While nothing trains, a request gets what the last save of this step came to.
+
+        After a failure it stays open for another try, if the state is still there.
+        """
+        if self.newest and self.newest.step == step:
             self.answer(math.inf, "")
+        elif self.parting and self.parting.written.name.step == step and not state_is_held:
+            self.answer(math.inf, self.parting.failure)
 
     def answer(self, up_to: float, failure: str) -> None:
         for number, waiting in self._waiting:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -21,9 +21,10 @@ class Serial:
         self._queue.put((work, future := Future[T]()))
         return future
 
-    def finish(self) -> None:
+    def finish(self, wait: bool = True) -> None:
         self._queue.put(None)
-        self._thread.join()
+        if wait:
+            self._thread.join()
 
     def _serve(self) -> None:
         while item := self._queue.get():
@@ -32,3 +33,24 @@ class Serial:
                 future.set_result(work())
             except Exception as error:
                 future.set_exception(error)
+
+
+def result_within(seconds: float, future: Future[T], setting: str = "") -> T:
+    """Raises TimeoutError, which is an OSError like any other trouble with storage."""
+    if not wait([future], seconds).done:
+        raise TimeoutError(no_answer(seconds, setting))
+    return future.result()
+
+
+def within(seconds: float, work: Callable[[], T], setting: str = "") -> T:
+    """Work that takes longer is left behind on its thread."""
+    thread = Serial("elastic-storage")
+    future = thread.submit(work)
+    try:
+        return result_within(seconds, future, setting)
+    finally:
+        thread.finish(wait=future.done())
+
+
+def no_answer(seconds: float, setting: str) -> str:
+    return f"storage did not answer within {seconds:g} s" + (f" ({setting})" if setting else "")

@@ -54,12 +54,15 @@ class Supervisor:
         self._job, self._cluster, self._archive, self._identity = job, cluster, archive, identity
         self._inbox, config = inbox, job.config
         self.saves = Saves(config.checkpoint.every_s, config.mesh.size)
+        self.embedded = cluster.embedded
         self._publisher = Publisher(archive, show)
         self.emit, self._ledger = self._publisher.emit, self._publisher.ledger
         self._workers = Switchboard(cluster, self._ledger, job.rules.beat_s)
         self._now = self._shown_at = 0.0
         self._waiting_for = ""
         self._refusals = 0
+        """Since a worker last joined."""
+        self._refused_nodes: set[str] = set()
         self._restoring: m.Plan | None = None
         self._ended = False
         self._verdict: errors.ElasticError | None = None
@@ -115,8 +118,9 @@ class Supervisor:
 
     def _tick(self) -> None:
         self._coordination.tick(self._now)
+        self._archive.fail_overdue_commits()
         if self.saves.is_due(self._now, self.step):
-            self.saves.ask()
+            self._ask_to_save()
         self._workers.request(self._now, save=self.saves.request)
         if self._now - self._shown_at >= self._job.rules.beat_s:
             self._shown_at = self._now
@@ -152,15 +156,13 @@ class Supervisor:
                     self._now, released=max(item, self._workers.requests.released)
                 )
             case Future():
-                self.saves.ask(item)
-                if self.status.state in ("starting", "waiting"):
-                    self.saves.answer_at_rest(self.step)
+                self._ask_to_save(item)
             case Committed():
                 self._committed(item)
             case Trouble():
                 self.emit("warning", item.message)
             case _Finish():
-                self._ended, saved = True, self.saves.newest.step if self.saves.newest else 0
+                self._ended, saved = True, self.saves.step
                 if self.step > saved:
                     raise CheckpointError(
                         f"The workers were lost at step {self.step}, before the stop could save. "
@@ -216,11 +218,17 @@ class Supervisor:
         if not memory.began:
             raise error
         self._coordination.add(m.Refuse(sender.worker, reason))
+        if sender.node in self._refused_nodes:
+            return  # a node counts once, however many workers it has
         if memory.plan and all(member.node != sender.node for member in memory.plan.members):
+            self._refused_nodes.add(sender.node)
             self._drain(m.Drain(nodes=frozenset([sender.node])))
-            return
         self._refusals += 1
         if self._refusals > self._job.rules.max_failures:
+            self._save_and_fail(error)
+
+    def _save_and_fail(self, error: errors.ElasticError) -> None:
+        if self._verdict is None:
             self._verdict = error
             self._take(m.Stop())
 
@@ -254,13 +262,19 @@ class Supervisor:
                         f"{command.message} {self._cluster.shortage()}"
                     )
                     self._update_status()
+                elif command.kind == "join":
+                    self._refusals = 0
                 self.emit(**details)
             case m.End(error=None):
                 self._archive.flush_queue()  # a manifest may be on its way
                 self._inbox.put(_Finish())
+            case m.End(starved=True):
+                error = ClusterError(f"{command.message} {self._cluster.shortage()}")
+                if not (self._coordination.recall.memory.plan and self.step > self.saves.step):
+                    raise error
+                self._save_and_fail(error)
             case m.End():
-                shortage = f" {self._cluster.shortage()}" if command.starved else ""
-                raise getattr(errors, command.error or "", ClusterError)(command.message + shortage)
+                raise getattr(errors, command.error or "", ClusterError)(command.message)
 
     def _with_checkpoint(self, order: m.Order) -> m.Order:
         """A plan without a holder of the state starts a new line, from the newest checkpoint."""
@@ -277,6 +291,16 @@ class Supervisor:
             self._restoring = replace(plan, checkpoint=str(name) if name else None)
         return replace(order, plan=self._restoring)
 
+    # Checkpoints
+
+    def _ask_to_save(self, answer: Future[Name] | None = None) -> None:
+        self.saves.ask(answer)
+        if self.status.state not in ("starting", "waiting"):
+            return
+        self.saves.answer_at_rest(self.step, self._coordination.recall.memory.plan is not None)
+        if (parting := self.saves.parting) and parting.failure:
+            self._coordination.add(m.Resave(parting.written.name.generation))
+
     def _committed(self, committed: Committed) -> None:
         written, failure = committed.written, committed.failure
         step = written.name.step
@@ -288,7 +312,8 @@ class Supervisor:
                     if (n := self.saves.newest)
                     else ""
                 )
-                raise CheckpointError(f"{failure}.{older}")
+                cause = f"{str(self._verdict).rstrip('.')}. " if self._verdict else ""
+                raise CheckpointError(f"{cause}{failure}.{older}")
             self.emit("warning", failure)
         else:
             if committed.name == written.name:

@@ -6,12 +6,11 @@ import signal
 import psutil
 import pytest
 import ray
-from ray.util import placement_group_table
 
 from actors import internals
 from actors.worker import gpu_index
-from elastic import ClusterError, ElasticTrainer
-from tests.support.faults import Fault, Script, events, kill, members, resize, settled, until
+from elastic import ClusterError, ConfigError, ElasticTrainer
+from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Tokens
 
@@ -33,7 +32,6 @@ def nothing_is_left():
     yield
     until(lambda: not actors(), "the actors to end")
     until(lambda: ray.available_resources().get("CPU") == 6, "the resources to be free")
-    assert {group["state"] for group in placement_group_table().values()} <= {"REMOVED"}
 
 
 def test_kills_a_freeze_and_a_dead_coordinator_leave_the_bits_and_the_survivor(
@@ -72,18 +70,18 @@ def test_kills_a_freeze_and_a_dead_coordinator_leave_the_bits_and_the_survivor(
     assert "A worker died" not in "".join(capfd.readouterr())
 
 
-def test_a_replica_gets_a_placement_group_and_a_replacement_takes_the_empty_seat(configure, fit):
-    groups = []
+def test_on_a_full_cluster_a_drained_shard_makes_room_for_its_replacement(configure, fit):
+    def drain(trainer):
+        with pytest.raises(ConfigError, match="only node"):
+            trainer.drain(members(trainer)[0].address)
+        trainer.drain(0)
+        until(lambda: [w.id for w in members(trainer)] == [1, 2], "the replacement")
 
-    def count_groups(trainer):
-        groups.append([g["state"] for g in placement_group_table().values()].count("CREATED"))
-
+    half = {"resources_per_worker": {"memory": ray.cluster_resources()["memory"] // 2}}
     sections = {"train": GATED, "mesh": {"shard": 2}}
-    script = Script({2: count_groups, 4: [lambda t: t.checkpoint()], 8: count_groups})
-    task = Tokens(faults=[Fault(1, 5, "compute")])
-    result = ElasticTrainer(task, configure(2, **sections), [script]).fit()
-    assert groups == [1, 1]
-    assert [event.step for event in events(result, "rollback")] == [4]
+    config = configure(2, scaling=half, **sections)
+    result = ElasticTrainer(Tokens(), config, [Script({4: drain})]).fit()
+    assert [event.step for event in events(result, "resume")] == [4]
     assert_same_bits(result, fit(Tokens(), 2, **sections))
 
 

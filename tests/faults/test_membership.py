@@ -200,6 +200,16 @@ def test_the_wait_for_workers_ends_with_an_error(fit):
         fit(Regression(), 2, cluster={"capacity": 0}, faults={"startup_timeout_s": 0.5})
 
 
+def test_the_wait_for_workers_names_drained_nodes(fit):
+    def drain(trainer):
+        trainer.cluster.resize(0)
+        trainer.drain("node-0")
+        until(lambda: "take no workers: node-0" in trainer.status().waiting_for)
+        trainer.stop()
+
+    assert len(fit(Noisy(), 1, {4: drain}, train=TRAIN).history) == 4
+
+
 def test_a_spare_steps_in(survives):
     def lose_one(trainer):
         until(lambda: [w.state for w in trainer.status().workers].count("spare") == 1)

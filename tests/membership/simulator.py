@@ -186,6 +186,9 @@ class World:
         self.receive(*status)
         if plan.line == self.ledger.mark.line and process.status.worker in self.recall.orders:
             require(tuple(self.history[: len(chain)]) == chain, "a checkpoint is off the history")
+            if ends and len(chain) < STEPS and self.unlucky(0.2):  # storage fails
+                self.submit(m.Resave(plan.generation))
+                return
             self.checkpoint = max(self.checkpoint, chain, key=len)
             self.done = len(chain) == STEPS
             if ends:
