@@ -115,7 +115,8 @@ class Pool:
 
     def tell(self, worker: int, message: Order | Requests) -> None:
         # A message that is lost is sent again, when the worker's reports show that.
-        self._await(self._workers[worker].tell.remote(message), lambda _: None)
+        if actor := self._workers.get(worker):
+            self._await(actor.tell.remote(message), lambda _: None)
 
     def kill(self, worker: int) -> None:
         with self._lock:

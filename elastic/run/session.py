@@ -9,6 +9,7 @@ from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import TypeVar
 
 from elastic.callback import Callback
 from elastic.config import Config
@@ -22,7 +23,7 @@ from elastic.run.archive import Archive, storage_errors
 from elastic.run.cluster import Cluster
 from elastic.run.identity import Identity
 from elastic.run.publisher import Published
-from elastic.run.serial import Serial
+from elastic.run.serial import Serial, within
 from elastic.run.signals import saving_on_signals
 from elastic.run.supervisor import Supervisor
 from elastic.state import catalog
@@ -31,6 +32,7 @@ from elastic.storage import Folder
 from elastic.task import Task
 from elastic.worker.messages import Job
 
+T = TypeVar("T")
 _HURRY_S = 2.0
 
 
@@ -83,13 +85,12 @@ class Session:
         resumed = archive.newest()
         if resumed:
             identity.resume_from(resumed[1], str(self.folder))
-            with storage_errors(self.folder):
-                partial = catalog.leaves_out_weights(archive.checkpoints / str(resumed[0]))
-            if not (partial or config.checkpoint.exclude):
+            newest = archive.checkpoints / str(resumed[0])
+            lacks_some = self._read(self.folder, lambda: catalog.leaves_out_weights(newest))
+            if not (lacks_some or config.checkpoint.exclude):
                 config = replace(config, run=replace(config.run, init_from=None))  # it may be gone
-        if config.run.init_from:
-            with storage_errors(Folder.at(config.run.init_from)):
-                catalog.find_weights(config.run.init_from)
+        if source := config.run.init_from:
+            self._read(Folder.at(source), lambda: catalog.find_weights(source))
         generation = archive.open()
         cluster = stack.enter_context(open_cluster())
         job = Job(
@@ -112,6 +113,10 @@ class Session:
             supervisor.emit("start", f"Starting {self.folder}")
         self.supervisor = supervisor
         return supervisor
+
+    def _read(self, folder: Folder, work: Callable[[], T]) -> T:
+        with storage_errors(folder):
+            return within(self._config.faults.startup_timeout_s, work, "faults.startup_timeout_s")
 
     def _supervise(self, supervisor: Supervisor) -> bool:
         """True if the run reached its last step."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
-ECHO_S = 0.5
+ECHO_S = 0.1
 """A repeat this soon is the same signal: `timeout` sends one to the driver and one to its group."""
 
 

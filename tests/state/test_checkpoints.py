@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from elastic import CheckpointError, ConfigError, load_weights
 from elastic.report import history
-from elastic.state import saving
+from elastic.state import catalog, saving
 from elastic.storage import Folder
 from tests.support.faults import desk, die, events, kill, me, members, settled, until
 from tests.support.local import LocalTrainer
@@ -304,6 +304,15 @@ def test_init_from_takes_the_weights_and_nothing_else(fit):
         fit(Noisy(), run={"init_from": source.path})
     with pytest.raises(CheckpointError, match="is no checkpoint"):
         fit(Noisy(), run={"init_from": "nowhere"})
+
+
+def test_an_init_from_that_cannot_be_read_is_named(fit, monkeypatch):
+    def denied(location):
+        raise PermissionError("access denied")
+
+    monkeypatch.setattr(catalog, "find_weights", denied)
+    with pytest.raises(CheckpointError, match=r"Cannot use .*base: access denied"):
+        fit(Noisy(), run={"init_from": "base"})
 
 
 def test_a_run_folder_of_format_1_resumes(fit, tmp_path):
