@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from elastic.data.tables.files import File
 from elastic.data.tables.names import Columns, tidy
 from elastic.data.tables.options import Options
+from elastic.data.tables.retype import retyped
 from elastic.data.tables.stage import Stage, common_schema
 from elastic.errors import DataError
 
@@ -34,8 +35,7 @@ class ColumnarReader:
             ) from None
 
     def finish(self, where: str) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-        schema = self._options.retyped(self._schema, where)
-        return schema, self._stage.batches_as(schema)
+        return retyped(self._stage, self._schema, self._schema.names, self._options, where)
 
     def _add(self, file: File, source: pa.NativeFile) -> None:
         magic = source.read(6)

@@ -31,7 +31,8 @@ class Layout:
     """Of the header, or of the first row if `names` stand in for it."""
     cells: list[str]
     """The header as it is written."""
-    quotes: bool
+    quotes: bool | None
+    """None if nobody has said: quotes count, unless they seem to join rows."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -40,10 +41,11 @@ class Layout:
 
 
 def records(
-    text: TextIO, name: str, first_line: int, delimiter: str, quotes: bool
+    text: TextIO, name: str, first_line: int, delimiter: str, quotes: bool | None
 ) -> Iterator[Record]:
     """Each row that is not blank, with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    quotes = quotes is not False
     text.seek(0)
     lines: Iterable[str] = itertools.islice(text, first_line - 1, None)
     lines = (line.replace("\x00", "").strip("\ufeff\x1a") for line in lines)
@@ -75,11 +77,23 @@ def find_layout(text: TextIO, name: str, options: Options) -> Layout | None:
     if hint := re.fullmatch(r'\ufeff?"?sep=(.)"?[,;\t]*\s*', text.readline(100)):
         start, delimiters = max(start, 2), options.delimiter or hint[1]
 
+    like = options.like
+
+    def quotes(delimiter: str) -> bool | None:
+        inherited = options.quotes is None and delimiter == like.delimiter
+        return like.quotes if inherited else options.quotes
+
     def rows(delimiter: str) -> Iterator[Record]:
-        return records(text, name, start, delimiter, options.quotes)
+        return records(text, name, start, delimiter, quotes(delimiter))
 
     heads = {delimiter: _head(rows(delimiter)) for delimiter in delimiters}
-    ranks = {d: _rank(head, options) for d, head in heads.items() if _width(head) > 1}
+    if like.delimiter and not options.delimiter and all(_width(h) < 2 for h in heads.values()):
+        heads[like.delimiter] = _head(rows(like.delimiter))
+    ranks = {
+        d: (*_rank(head, options), d != like.delimiter)
+        for d, head in heads.items()
+        if _width(head) > 1
+    }
     delimiter, *others = sorted(ranks, key=lambda d: ranks[d]) or [delimiters[0]]
     if others and ranks[others[0]] == ranks[delimiter]:
         raise DataError(
@@ -101,9 +115,9 @@ def find_layout(text: TextIO, name: str, options: Options) -> Layout | None:
     if not head:
         return None
     if options.names:
-        return Layout(delimiter, head[0][0], list(options.names), options.quotes)
+        return Layout(delimiter, head[0][0], list(options.names), quotes(delimiter))
     line, cells = head[0 if options.header_line else _header_index(head)]
-    layout = Layout(delimiter, line, cells, options.quotes)
+    layout = Layout(delimiter, line, cells, quotes(delimiter))
     if not options.header_line:
         _check_header(layout.names, f"{name}, line {line}", line)
     return layout
@@ -163,14 +177,26 @@ def _is_above_header(head: list[Record], width: int) -> bool:
     )
 
 
-def _rank(head: list[Record], options: Options) -> tuple[int, int, int]:
-    """Lower is better: rows as wide as the header, no numbers in it, and few rows above it."""
+def _rank(head: list[Record], options: Options) -> tuple[int, ...]:
+    """Lower is better: rows as wide as the header, and few rows above it."""
     index = 0 if options.header_line or options.names else _header_index(head)
     line, header = head[index]
-    rows = [cells for _, cells in head[index + 1 :]]
-    fitting = sum(len(cells) == len(header) for cells in rows)
-    numbers = not options.names and any(_NUMBER.fullmatch(cell.strip()) for cell in header)
-    return int(len(header) < 2 or fitting <= len(rows) // 2), int(numbers), line
+    width = len(options.names or header)
+    fits = [len(cells) == width for _, cells in head[0 if options.names else index + 1 :]]
+    numbers = [
+        at
+        for at, cell in enumerate(header)
+        if not options.names and _NUMBER.fullmatch(cell.strip())
+    ]
+    # A year that names a column has numbers below it. One in a title does not.
+    below = [cell.strip() for cell in head[index + 1][1]] if numbers and fits[:1] == [True] else []
+    title = bool(numbers) and not (
+        below and all(_NUMBER.match(below[at] or "0") or is_marker(below[at]) for at in numbers)
+    )
+    if title and any(fits):
+        line = head[index + 1 + fits.index(True)][0]
+    # Of two ways to cut one line, that which leaves numbers whole is right: a;1,5;x.
+    return width < 2 or sum(fits) <= len(fits) // 2, line, title, not numbers
 
 
 def _is_one_column_of_numbers(lines: list[Record]) -> bool:

@@ -18,7 +18,7 @@ _BLOCK = 2 << 20
 
 def plain_blocks(text: TextIO, layout: Layout, first_line: int) -> Iterator[pa.RecordBatch]:
     """Text cells of consecutive lines from `first_line` on, one row a line."""
-    if not (layout.delimiter in ",;\t|" and layout.quotes and all(layout.names[1:])):
+    if layout.delimiter not in ",;\t|" or layout.quotes is False or not all(layout.names[1:]):
         return
     text.seek(0)
     for _ in range(first_line - 1):

@@ -1,7 +1,5 @@
 """CSV and TSV files: cells are parked as text, and typed once all of them have been seen."""
 
-import re
-from collections import deque
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -9,19 +7,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from elastic.data.tables.csv_footer import without_footer
 from elastic.data.tables.csv_layout import Layout, Record, find_layout, records
 from elastic.data.tables.csv_plain import plain_blocks
-from elastic.data.tables.csv_types import Evidence, convert
+from elastic.data.tables.csv_types import Evidence, Readings
+from elastic.data.tables.dialect import Dialect, noted
 from elastic.data.tables.files import File
 from elastic.data.tables.names import Columns
 from elastic.data.tables.options import TYPES, Options
-from elastic.data.tables.stage import ARROW_ERRORS, Stage
+from elastic.data.tables.stage import Stage
 from elastic.data.tables.text import open_text
 from elastic.errors import DataError
 
 _CHUNK_BYTES = 16 << 20
 _CELL_BYTES = 64
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 
 class CsvReader:
@@ -33,7 +32,9 @@ class CsvReader:
         self._delimiters: set[str] = set()
 
     def add(self, file: File, path: str) -> None:
-        with open_text(path, file.name, self._options.encoding) as text:
+        with open_text(
+            path, file.name, self._options.encoding, self._options.like.encoding
+        ) as text:
             layout = find_layout(text, file.name, self._options)
             if layout is None:
                 return
@@ -52,27 +53,18 @@ class CsvReader:
         if not self._evidence:
             return pa.schema([]), iter(())
         asked = self._options.types_of(self._columns.names, where)
-        kinds = {column.name: column.kind(asked.get(column.name)) for column in self._evidence}
-        numbers = [
-            column for column in self._evidence if kinds[column.name] not in ("text", "bool")
-        ]
-        proven = {sign for column in numbers if (sign := column.proven_decimal)}
-        usual = None if ";" in self._delimiters else "."
-        decimals = dict.fromkeys(kinds, ".")
-        for column in numbers:
-            decimals[column.name] = column.decimal(self._options.decimal, proven, usual)
-            kinds[column.name] = column.number_kind(kinds[column.name], decimals[column.name])
-        schema = pa.schema([(name, TYPES[kind]) for name, kind in kinds.items()])
+        options = self._options
+        delimiter = ";" if ";" in self._delimiters else min(self._delimiters)
+        readings = Readings(self._evidence, asked, options, delimiter, where)
+        schema = pa.schema([(name, TYPES[kind]) for name, kind in readings.kinds.items()])
 
         def batches() -> Iterator[pa.RecordBatch]:
             for batch in self._stage.batches():
-                try:
-                    columns = [convert(batch[name], kinds[name], decimals[name]) for name in kinds]
-                except ARROW_ERRORS as error:
-                    raise DataError(f'{where}: {error}. Read that column as "float".') from None
+                columns = [readings.convert(name, batch[name]) for name in schema.names]
                 yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
-        return schema, batches()
+        dialect = Dialect(delimiter, readings.decimal, options.encoding, options.quotes)
+        return noted(schema, dialect, []), batches()
 
     def _chunks(
         self, text: TextIO, layout: Layout, name: str
@@ -81,12 +73,15 @@ class CsvReader:
         line = layout.line
         if not self._options.names:
             line += 1 + "".join(layout.cells).count("\n")
+        width, model = len(layout.names), None
         if not self._options.footer_rows:
             for batch in plain_blocks(text, layout, line):
                 yield pa.array(np.arange(line, line + batch.num_rows)), batch.columns
+                model = model or (line, width)
                 line += batch.num_rows
-        rows = self._body(records(text, name, line, layout.delimiter, layout.quotes), layout, name)
-        width = len(layout.names)
+        rows = records(text, name, line, layout.delimiter, layout.quotes)
+        rows = without_footer(rows, self._options.footer_rows, layout.delimiter, name)
+        rows = self._body(rows, layout, name, model)
         while True:
             lines: list[int] = []
             cells: list[str] = []
@@ -101,24 +96,35 @@ class CsvReader:
             flat = pa.array(cells, pa.string())
             yield pa.array(lines), [flat.take(np.arange(i, len(flat), width)) for i in range(width)]
 
-    def _body(self, rows: Iterator[Record], layout: Layout, name: str) -> Iterator[Record]:
-        """Each row as wide as the header."""
+    def _body(
+        self, rows: Iterator[Record], layout: Layout, name: str, model: tuple[int, int] | None
+    ) -> Iterator[Record]:
+        """Each row as wide as the header. `model` is the line and length of an earlier row."""
         width = len(layout.names)
         # An unnamed first column holds the row labels that pandas and R write.
         unnamed = [index for index in range(1, width) if not layout.names[index]]
-        for line, row in self._without_footer(rows, layout, name):
+        needed = max(index for index in range(width) if index not in unnamed) + 1
+        # Text that is rightly quoted often has as many commas on each line, but seldom tabs.
+        doubt_quotes = layout.quotes is None and layout.delimiter in "\t|" and width > 1
+        for line, row in rows:
             if width > 1 and row == layout.cells:
                 continue
-            if len(row) != width:
-                needed = max(index for index in range(width) if index not in unnamed) + 1
-                if len(row) < needed or "".join(row[width:]).strip():
-                    raise DataError(
-                        f"{name}, line {line}: this row has {len(row)} cells, but the header on "
-                        f"line {layout.line} has {width}, separated by {layout.delimiter!r}. Give "
-                        "each row all its cells and quote those that hold the separator, or pass "
-                        "delimiter=, header_line= or footer_rows=."
-                    )
-                row = row[:width] + [""] * (width - len(row))
+            if doubt_quotes and _joins_rows(row, layout):
+                raise DataError(
+                    f"{name}, line {line}: a quote here joins lines that each look like a whole "
+                    "row. Pass quotes=False if quotes are just text, or quotes=True if this is "
+                    "one row."
+                )
+            length = len(row)
+            if length != width:
+                if length < needed or "".join(row[width:]).strip():
+                    raise _wrong_length(name, layout, (line, length), None)
+                row = row[:width] + [""] * (width - length)
+            # Unless every row has it, an empty cell too many was pushed out by a stray separator.
+            model = model or (line, length)
+            if length != model[1] and max(length, model[1]) > width:
+                short, long = sorted([model, (line, length)], key=lambda pair: pair[1])
+                raise _wrong_length(name, layout, long, short)
             for index in unnamed:
                 if row[index].strip() and self._options.columns is None:
                     raise DataError(
@@ -126,26 +132,6 @@ class CsvReader:
                         f"has no name in the header on line {layout.line}. Name it, or pass "
                         "columns=[...] or header_line=."
                     )
-            yield line, row
-
-    def _without_footer(
-        self, rows: Iterator[Record], layout: Layout, name: str
-    ) -> Iterator[Record]:
-        footer_rows = self._options.footer_rows
-        held: deque[Record] = deque()
-        previous = None
-        for record in rows:
-            held.append(record)
-            if len(held) > (1 if footer_rows is None else footer_rows):
-                yield (previous := held.popleft())
-        if footer_rows is None and held:
-            line, row = held[0]
-            if _looks_like_footer(held[0], previous or (line, [])):
-                raise DataError(
-                    f"{name}, line {line}: the last row, {layout.delimiter.join(row)[:60]!r}, "
-                    "looks like a total or a note. Pass footer_rows=1 to leave it out, or "
-                    "footer_rows=0 if it is data."
-                )
             yield line, row
 
     def _park(self, lines: pa.Array, columns: list[pa.Array], name: str) -> None:
@@ -160,10 +146,21 @@ class CsvReader:
         self._stage.add(pa.RecordBatch.from_arrays(cleaned, self._columns.names))
 
 
-def _looks_like_footer(last: Record, previous: Record) -> bool:
-    line, row = last
-    filled = [cell.strip() for cell in row if cell.strip()]
-    if len(row) > 1 and _TOTAL.fullmatch(filled[0]) and filled[0] not in previous[1]:
-        return True
-    after_gap = line > previous[0] + 1 + "".join(previous[1]).count("\n")
-    return len(filled) == 1 and len(row) > 2 and after_gap and " " in row[0].strip()
+def _joins_rows(row: list[str], layout: Layout) -> bool:
+    if "\n" not in (text := layout.delimiter.join(row)):
+        return False
+    widths = [line.count(layout.delimiter) + 1 for line in text.split("\n") if line]
+    return len(widths) > 1 and set(widths) == {len(layout.names)}
+
+
+def _wrong_length(
+    name: str, layout: Layout, row: tuple[int, int], other: tuple[int, int] | None
+) -> DataError:
+    """A row is its line and its number of cells. By default `other` is the header."""
+    line, length = other or (layout.line, len(layout.names))
+    return DataError(
+        f"{name}, line {row[0]}: this row has {row[1]} cells, but the "
+        f"{'row' if other else 'header'} on line {line} has {length}, separated by "
+        f"{layout.delimiter!r}. Give each row all its cells and quote those that hold the "
+        "separator, or pass delimiter=, header_line= or footer_rows=."
+    )

@@ -1,10 +1,14 @@
 """Decides a text column's type from all of its cells, and converts them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from elastic.data.tables.missing import blanked
+from elastic.data.tables.options import Options
+from elastic.data.tables.stage import ARROW_ERRORS
 from elastic.errors import DataError
 
 # Missing in a column of numbers or booleans. In text, NA may well be Namibia.
@@ -60,6 +64,7 @@ class Evidence:
     """What the cells of one column allow. `first` keeps the first cell of each kind."""
 
     name: str
+    unit: str = "line"
     filled: int = 0
     numbers: int = 0
     first: dict[str, Cell] = field(default_factory=dict)
@@ -67,7 +72,8 @@ class Evidence:
     def add(self, cells: pa.Array, lines: pa.Array, file: str) -> None:
         def note(kind: str, mask: pa.Array) -> None:
             if kind not in self.first and (at := pc.index(mask, True).as_py()) >= 0:
-                self.first[kind] = Cell(f"{file}, line {lines[at].as_py()}", cells[at].as_py())
+                place = f"{file}, {self.unit} {lines[at].as_py()}"
+                self.first[kind] = Cell(place, cells[at].as_py())
 
         def like(pattern: str) -> pa.Array:
             return pc.match_substring_regex(cells, pattern)
@@ -164,13 +170,46 @@ class Evidence:
         )
 
 
+class Readings:
+    """How each column of text is read, decided together: they share a decimal sign."""
+
+    def __init__(
+        self,
+        evidence: list[Evidence],
+        asked: Mapping[str, str],
+        options: Options,
+        delimiter: str | None,
+        where: str,
+    ) -> None:
+        self._missing, self._where = options.missing, where
+        self.kinds = {column.name: column.kind(asked.get(column.name)) for column in evidence}
+        numbers = [column for column in evidence if self.kinds[column.name] not in ("text", "bool")]
+        proven = {sign for column in numbers if (sign := column.proven_decimal)}
+        earlier = options.like.decimal_beside(delimiter)
+        refuted = any(f"not {earlier}" in column.first for column in numbers)
+        given = options.decimal or (None if refuted else earlier)
+        usual = None if delimiter == ";" else "."
+        self._decimals = {column.name: column.decimal(given, proven, usual) for column in numbers}
+        for column in numbers:
+            name = column.name
+            self.kinds[name] = column.number_kind(self.kinds[name], self._decimals[name])
+        self.decimal = given or (proven.pop() if len(proven) == 1 else None)
+
+    def convert(self, name: str, cells: pa.Array) -> pa.Array:
+        if self.kinds[name] == "text":
+            return cells
+        decimal = self._decimals.get(name, ".")
+        try:
+            return blanked(_convert(cells, self.kinds[name], decimal), self._missing, decimal)
+        except ARROW_ERRORS as error:
+            raise DataError(f'{self._where}: {error}. Read that column as "float".') from None
+
+
 def is_marker(cell: str) -> bool:
     return cell.strip().lower() in _MARKERS.to_pylist()
 
 
-def convert(cells: pa.Array, kind: str, decimal: str) -> pa.Array:
-    if kind == "text":
-        return cells
+def _convert(cells: pa.Array, kind: str, decimal: str) -> pa.Array:
     cells = _without_markers(cells)
     if kind == "bool":
         return pc.equal(pc.ascii_lower(cells), "true")

@@ -10,7 +10,7 @@ import re
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,12 +50,22 @@ class File:
     """From folders called `key=value` below the one that was asked for."""
 
     @property
-    def suffix(self) -> str:
-        return os.path.splitext(_PACKED.sub("", self.path))[1][1:].lower()
-
-    @property
     def format(self) -> str | None:
-        return _FORMATS.get(self.suffix)
+        return format_of(self.path)
+
+
+def format_of(path: str) -> str | None:
+    return _FORMATS.get(_suffix(path))
+
+
+def tables_among(paths: Iterable[str]) -> set[str]:
+    tables = set(filter(format_of, paths))
+    # Beside other tables, a .json file describes them.
+    return {path for path in tables if _suffix(path) != "json"} or tables
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(_PACKED.sub("", path))[1][1:].lower()
 
 
 def find_files(location: str) -> list[File]:
@@ -78,7 +88,7 @@ def find_files(location: str) -> list[File]:
         partitions = dict(part.split("=", 1) for part in folders if re.match(r"\w+=", part))
         files.append(File(filesystem, info.path, name, version, partitions))
     if filesystem.get_file_info(path).type == fs.FileType.Directory:
-        files = _tables_among(files, shown)
+        files = _of_one_format(files, shown)
     if not files:
         where = f" (looked for {path})" if local and path != location else ""
         raise DataError(f"No file matches {shown}{where}. Every node must be able to read it.")
@@ -131,10 +141,9 @@ def _fits(parts: list[str], pattern: list[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], rest)
 
 
-def _tables_among(files: list[File], folder: str) -> list[File]:
-    tables = [file for file in files if file.format]
-    # Beside other tables, a .json file describes them.
-    tables = [file for file in tables if file.suffix != "json"] or tables
+def _of_one_format(files: list[File], folder: str) -> list[File]:
+    paths = tables_among(file.path for file in files)
+    tables = [file for file in files if file.path in paths]
     formats = sorted({str(file.format) for file in tables})
     if len(formats) != 1:
         holds = f"both {' and '.join(formats)} files" if formats else "no table by its name"
@@ -159,6 +168,11 @@ def local_copy(file: File, scratch: str) -> Iterator[str]:
             for magic, unpack in _UNPACKERS.items():
                 if re.match(magic, head):
                     path = _copy(unpack(path), unpacked)
+            with open(path, "rb") as opened:
+                if opened.read(265)[257:] in (b"ustar\x0000", b"ustar  \x00"):
+                    raise DataError(
+                        f"{file.name} is a tar archive. Unpack it, and read the file or folder."
+                    )
         except (
             OSError,
             EOFError,

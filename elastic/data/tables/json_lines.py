@@ -8,8 +8,10 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from elastic.data.tables.files import File
+from elastic.data.tables.missing import blanked_values
 from elastic.data.tables.names import fold, position, tidy
 from elastic.data.tables.options import Options
+from elastic.data.tables.retype import retyped
 from elastic.data.tables.stage import ARROW_ERRORS, Stage, common_schema
 from elastic.data.tables.text import open_text
 from elastic.errors import DataError
@@ -32,7 +34,9 @@ class JsonReader:
         self._wanted = options.columns and {fold(name) for name in options.columns}
 
     def add(self, file: File, path: str) -> None:
-        with open_text(path, file.name, self._options.encoding) as text:
+        with open_text(
+            path, file.name, self._options.encoding, self._options.like.encoding
+        ) as text:
             for lines, records in _chunks(text, file.name):
                 cells: dict[str, list[Any]] = {}
                 for index, record in enumerate(records):
@@ -65,9 +69,7 @@ class JsonReader:
             return pa.schema([]), iter(())
         names = list(self._options.columns or seen)
         stored = pa.schema([self._schema.field(seen[position(n, seen, where)]) for n in names])
-        stored = self._options.retyped(stored, where)
-        schema = pa.schema(list(zip(names, stored.types, strict=True)))
-        return schema, (batch.rename_columns(names) for batch in self._stage.batches_as(stored))
+        return retyped(self._stage, stored, names, self._options, where)
 
     def _new_key(self, key: str, record: dict[str, Any]) -> str:
         name = self._by_fold.setdefault(fold(key), tidy(key))
@@ -78,6 +80,7 @@ class JsonReader:
         return name
 
     def _column(self, name: str, values: list[Any], lines: list[int], where: str) -> pa.Array:
+        values = blanked_values(values, self._options.missing)
         if fold(name) in self._as_text:
             values = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
         try:
@@ -105,7 +108,7 @@ class JsonReader:
         raise DataError(
             f"{where}, line {lines[good]}: {name!r} is {ascii(values[good])[:60]}, which "
             f"{problem}. Give the column one type, with null for no value, or pass "
-            f'types={{"{name}": "text"}}.'
+            f'missing=[...] or types={{"{name}": "text"}}.'
         )
 
     def _typed(self, name: str, values: list[Any]) -> tuple[pa.Array, pa.Schema]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from elastic.data.tables.dialect import Dialect
 from elastic.data.tables.names import position
 from elastic.errors import DataError
 
@@ -26,7 +27,9 @@ class Options:
     header_line: int | None
     names: Sequence[str] | None
     footer_rows: int | None
-    quotes: bool
+    quotes: bool | None
+    numbers_in_text: bool
+    like: Dialect
 
     def __post_init__(self) -> None:
         _require("columns", self.columns, _is_names(self.columns), "a list of different names")
@@ -34,13 +37,15 @@ class Options:
         _require("format", self.format, self.format in FORMATS, f"one of {FORMATS}")
         for kind in self.types.values():
             _require("a type", kind, isinstance(kind, str) and kind in TYPES, f"in {tuple(TYPES)}")
-        _require("encoding", self.encoding, _is_encoding(self.encoding), "a codec's name")
-        one = isinstance(self.delimiter, str) and len(self.delimiter) == 1
-        _require(
-            "delimiter", self.delimiter, one and self.delimiter not in list('"\r\n'), "one sign"
-        )
-        _require("decimal", self.decimal, self.decimal in (".", ","), "'.' or ','")
-        _require("quotes", self.quotes, isinstance(self.quotes, bool), "True or False")
+        for given in (self, self.like):
+            _require("encoding", given.encoding, _is_encoding(given.encoding), "a codec's name")
+            sign = given.delimiter
+            one = isinstance(sign, str) and len(sign) == 1
+            _require("delimiter", sign, one and sign not in list('"\r\n'), "one sign")
+            _require("decimal", given.decimal, given.decimal in (".", ","), "'.' or ','")
+            _require("quotes", given.quotes, isinstance(given.quotes, bool), "True or False")
+        flag = self.numbers_in_text
+        _require("numbers_in_text", flag, isinstance(flag, bool), "True or False")
         for name, least in (("header_line", 1), ("footer_rows", 0)):
             value = getattr(self, name)
             _require(name, value, type(value) is int and value >= least, f"{least} or more")
@@ -48,12 +53,6 @@ class Options:
     def types_of(self, names: Sequence[str], where: str) -> dict[str, str]:
         """`types`, under the table's own spelling of the names."""
         return {names[position(name, names, where)]: kind for name, kind in self.types.items()}
-
-    def retyped(self, schema: pa.Schema, where: str) -> pa.Schema:
-        types = self.types_of(schema.names, where)
-        return pa.schema(
-            [(f.name, TYPES[types[f.name]] if f.name in types else f.type) for f in schema]
-        )
 
 
 def _require(name: str, value: Any, holds: bool, wanted: str) -> None:

@@ -10,6 +10,7 @@ from elastic.credentials import without_credentials
 from elastic.data.tables import cache
 from elastic.data.tables.columnar import ColumnarReader
 from elastic.data.tables.csv_rows import CsvReader
+from elastic.data.tables.dialect import Dialect
 from elastic.data.tables.files import File, find_files, local_copy
 from elastic.data.tables.json_lines import JsonReader
 from elastic.data.tables.options import Options
@@ -20,7 +21,7 @@ from elastic.storage import is_uri
 from elastic.text_encoding import declared_encoding
 
 # Raise this when the same file would be read differently, so that caches are made anew.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 _READERS: dict[str, Any] = {
     "csv": CsvReader,
     "jsonl": JsonReader,
@@ -42,7 +43,9 @@ def read_table(
     header_line: int | None = None,
     names: Sequence[str] | None = None,
     footer_rows: int | None = None,
-    quotes: bool = True,
+    quotes: bool | None = None,
+    numbers_in_text: bool = False,
+    like: Mapping[str, Any] | None = None,
 ) -> Table:
     """A dataset of dict rows over Parquet, CSV, TSV, JSON Lines or Arrow files.
 
@@ -57,16 +60,22 @@ def read_table(
         encoding: Of text files, if not UTF-8, UTF-16 or Western Windows text.
         delimiter: What separates cells.
         decimal: "." or ",".
-        missing: Further cells that stand for no value.
+        missing: Further cells that stand for no value. Numbers are matched by value.
         header_line: The line that the table starts on, from 1.
         names: Column names for a file with no header.
         footer_rows: How many rows to leave out at the end of each file.
-        quotes: False if no cell is quoted, so that a quote is just text.
+        quotes: False if no cell is quoted, so that a quote is just text. True if cells are.
+        numbers_in_text: Type the text columns of JSON, Parquet and Arrow as those of CSV are.
+        like: An earlier table's `dialect`, which settles what these files leave open.
     """
     if not isinstance(path_or_uri, str | os.PathLike) or not os.fspath(path_or_uri):
         raise DataError(f"read_table takes one path, folder, glob or URI, not {path_or_uri!r}.")
     if not isinstance(types, Mapping | None):
         raise DataError(f'read_table: types must be like {{"zip": "text"}}, not {types!r}.')
+    try:
+        dialect = Dialect(**(like or {}))
+    except TypeError:
+        raise DataError(f"read_table: like must be a table's `dialect`, not {like!r}.") from None
     options = Options(
         columns=_listed(columns),
         format=format,
@@ -79,6 +88,8 @@ def read_table(
         names=_listed(names),
         footer_rows=footer_rows,
         quotes=quotes,
+        numbers_in_text=numbers_in_text,
+        like=dialect,
     )
     location = os.fspath(path_or_uri)
     if not is_uri(location):

@@ -33,6 +33,10 @@ class Stage:
             yield conform(batch, schema, "The data")
 
 
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string())
+
+
 def common_schema(one: pa.Schema, other: pa.Schema, where: str) -> pa.Schema:
     """Columns that hold both, such as floats for integers and floats."""
     other = pa.schema([(field.name, _storable(field.type)) for field in other])

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from elastic.data.tables.dialect import notes_of
+from elastic.data.tables.files import format_of, tables_among
 from elastic.data.tables.fingerprint import Fingerprint
 from elastic.data.tables.names import Row, position
 
@@ -39,6 +41,10 @@ class Table:
 
     elastic_fingerprint: str
     """A hash of the rows and their order, which workers compare."""
+    dialect: dict[str, Any]
+    """How its text was written, for `read_table(other, like=...)`. Plain values."""
+    parsed_columns: list[str]
+    """Those that JSON, Parquet or Arrow held as text, and that are numbers or booleans here."""
 
     def __init__(self, folder: str, reopen: Callable[[], "Table"] | None = None) -> None:
         with open(os.path.join(folder, "index.json")) as file:
@@ -51,8 +57,20 @@ class Table:
         self._reader = pa.ipc.open_file(buffer, options=pa.ipc.IpcReadOptions(use_threads=False))
         self._folder, self._reopen = folder, reopen
         self._open: dict[int, pa.RecordBatch] = {}
+        notes = notes_of(self._reader.schema)
+        self.dialect, self.parsed_columns = notes["dialect"], notes["parsed"]
         self.schema: pa.Schema = self._reader.schema
         self.column_names: list[str] = self.schema.names
+
+    @staticmethod
+    def has_table_name(path: str) -> bool:
+        """Whether a file's suffix is that of a table, compressed or not."""
+        return format_of(path) is not None
+
+    @staticmethod
+    def files_among(paths: Iterable[str]) -> set[str]:
+        """Those of a folder's files that hold rows, going by their names."""
+        return tables_among(paths)
 
     def __len__(self) -> int:
         return self._starts[-1]

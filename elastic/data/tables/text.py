@@ -12,8 +12,11 @@ _BLOCK = 1 << 20
 _BINARY = re.compile(rb"[\x01-\x08\x0e-\x19]")
 
 
-def open_text(path: str, name: str, encoding: str | None) -> TextIO:
-    """The whole file is checked first, so that reading it cannot fail half-way."""
+def open_text(path: str, name: str, encoding: str | None, likely: str | None) -> TextIO:
+    """The whole file is checked first, so that reading it cannot fail half-way.
+
+    `likely` is the code page to try if the file is not Unicode.
+    """
     with open(path, "rb") as file:
         head = file.read(4096)
     stated = encoding or declared_encoding(head)
@@ -26,6 +29,9 @@ def open_text(path: str, name: str, encoding: str | None) -> TextIO:
                 f"{name}, line {line}: this is not {stated} text. Save the file as UTF-8, or pass "
                 "its encoding=."
             )
+        # Nearly any bytes decode as UTF-16, which would have shown itself above.
+        if likely and "a".encode(likely) == b"a" and not _first_bad_line(path, likely, False):
+            return open(path, encoding=likely, newline=None)
         encoding = "cp1252"
         if _first_bad_line(path, encoding, guessed=True) is not None:
             raise DataError(

@@ -1,7 +1,9 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
+import tarfile
 import zipfile
 
 import pyarrow as pa
@@ -20,6 +22,14 @@ def zipped(data, *names):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name in names or ["data.csv"]:
             archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def tarred(data):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        member = tarfile.TarInfo("data.csv")
+        member.size = len(data)
+        archive.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
 
 
@@ -115,3 +125,20 @@ def test_what_is_not_one_table_is_refused(tmp_path, files, options, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         read_table(tmp_path, **options)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_tar_archive_is_refused(read, pack):
+    with pytest.raises(DataError, match=r"is a tar archive\. Unpack"):
+        read(pack(tarred(CSV)), "a.tar.gz")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_missing_holds_in_every_format_and_for_numbers_by_value(tmp_path, name):
+    columns = {"i": [-999, 1], "f": [-999.0, 0.5], "s": ["gone", "a"], "q": ["-999.0", "2"]}
+    table = pa.table(columns)
+    (tmp_path / "a.csv").write_text("i;f;s;q\n-999;-999,0;gone;-999,00\n1;0,5;a;2\n")
+    (tmp_path / "a.jsonl").write_text(json.dumps(table.to_pylist()).replace("-999,", '"gone",'))
+    pq.write_table(table.set_column(1, "f", table["f"].cast("float32")), tmp_path / "a.parquet")
+    rows = read_table(tmp_path / name, missing=[-999, "gone", 0.25], types={"q": "float"})
+    assert list(rows) == [dict.fromkeys(columns), {"i": 1, "f": 0.5, "s": "a", "q": 2}]
