@@ -47,10 +47,12 @@ def run(args: Namespace) -> int:
 
     model = TabularModel.from_state_dict(elastic.load_weights(args.source))
     encoding = model.encoding
-    # The types are the run's: a few new rows may not show them.
-    types = dict.fromkeys(encoding.numeric, "float") | dict.fromkeys(encoding.categorical, "text")
-    options["missing"] = [*encoding.missing, *options.get("missing", [])]
-    table = read_table(args.file, list(types), types=types, **options)
+    options["like"] = encoding.dialect
+    missing = [*encoding.missing, *options.pop("missing", [])]
+    features = [*encoding.numeric, *encoding.categorical]
+    table = read_table(
+        args.file, features, types=encoding.types, missing=missing, numbers_in_text=True, **options
+    )
     keep = list(dict.fromkeys(args.keep))
     kept = keep and read_table(args.file, keep, types=dict.fromkeys(keep, "text"), **options)
     with _writer(args.output) as writer:

@@ -38,7 +38,7 @@ class Tabular(Task):
     """The column to predict. Rows in which it is missing are left out."""
     _: KW_ONLY
     kind: Literal["auto", "classification", "regression"] = "auto"
-    """`auto`: classes if the target is text, or has at most 20 values, all whole numbers."""
+    """`auto`: classes if the target is words, or has at most 20 values, all whole numbers."""
     categorical: Sequence[str] = ()
     """Columns of numbers that are really codes. Text is always categorical."""
     ignore: Sequence[str] = ()
@@ -123,7 +123,7 @@ class Tabular(Task):
 
     @cached_property
     def _prepared(self) -> _Prepared:
-        table = read_table(self.path, **self.read)
+        table = self._read()
         target = table.column_name(self.target)
         left_out = {target, *map(table.column_name, columns.listed(self.ignore))}
         codes = set(map(table.column_name, columns.listed(self.categorical)))
@@ -142,6 +142,13 @@ class Tabular(Task):
         classify = self.kind == "classification" or not target_is_number
         if self.kind == "auto" and target_is_number:
             classify = target in codes or columns.looks_like_classes(table, target, labelled)
+            quoted = target in table.parsed_columns
+            if quoted and not classify and columns.all_whole(table, target, labelled):
+                raise DataError(
+                    f"Tabular: {target!r} holds whole numbers written as text, which may be labels "
+                    "or amounts. Set kind to classification or regression."
+                )
+        types = {name: kind for name in categorical if (kind := columns.category_type(table, name))}
         encoding = Encoding(
             target=target,
             classes=columns.classes(table, target, labelled) if classify else [],
@@ -150,9 +157,24 @@ class Tabular(Task):
             categories=[
                 columns.categories(table, name, train, self.max_categories) for name in categorical
             ],
-            missing=columns.listed(self.read.get("missing", [])),
+            missing=columns.listed(self.read.get("missing") or []),
+            types=dict.fromkeys(numeric, "float") | types,
+            dialect=table.dialect,
         )
         return _Prepared(table, encoding, train, held_out)
+
+    def _read(self) -> Table:
+        options: dict[str, Any] = {"numbers_in_text": True, **self.read}
+        try:
+            return read_table(self.path, **options)
+        except DataError:
+            # Text that is only partly numbers is no mistake in a column of ids or codes.
+            table = read_table(self.path, **self.read)
+        codes = [*columns.listed(self.ignore), *columns.listed(self.categorical)]
+        names = map(table.column_name, codes)
+        text = {name: "text" for name in names if columns.category_type(table, name) == "text"}
+        options["types"] = {**text, **(options.get("types") or {})}
+        return read_table(self.path, **options)
 
     def _split(self, labelled: np.ndarray, target: str) -> tuple[np.ndarray, np.ndarray]:
         rows = np.flatnonzero(labelled)

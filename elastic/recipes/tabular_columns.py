@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from elastic.data import Table
 MAX_CLASSES = 10_000
 _MOST_INTEGER_CLASSES = 20
 _MOST_COUNTED = 200_000
-_NUMBER = r"^[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?$"
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(?:(\.\d*[1-9])0*|\.0+)?(Z|[-+][\d:]+)?")
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,6 @@ def is_numeric(table: Table, name: str) -> bool:
             f"Tabular: the column {name!r} holds {kind}, not numbers or categories. Flatten it "
             f"into columns, or leave it out with ignore=[{name!r}]."
         )
-    if kind in (pa.string(), pa.large_string()):
-        # JSON often holds numbers in quotes.
-        return all(
-            pc.all(pc.match_substring_regex(piece, _NUMBER), min_count=0).as_py()
-            for piece in cells(table, name)
-        )
     return any(
         check(kind)
         for check in (
@@ -57,6 +52,14 @@ def is_numeric(table: Table, name: str) -> bool:
             pa.types.is_null,
         )
     )
+
+
+def category_type(table: Table, name: str) -> str | None:
+    """What a later file must be read as, for its cells to be spelt as this column's are."""
+    kind = table.schema.field(name).type
+    if kind in (pa.string(), pa.large_string()):
+        return "text"
+    return "float" if pa.types.is_floating(kind) else None
 
 
 def numbers(piece: pa.Array) -> np.ndarray:
@@ -92,7 +95,11 @@ def category(value: Any) -> str | None:
     """One spelling for a value, whichever format it came in: 3, 3.0 and "3" are one category."""
     if value is None or value != value:
         return None
-    text = str(value).strip()
+    text = (f"{value.normalize():f}" if isinstance(value, Decimal) else str(value)).strip()
+    if time := _TIME.fullmatch(text):
+        day, clock, fraction, zone = time.groups("")
+        zone = zone.replace(":", "").replace("Z", "+0000")
+        return f"{day} {clock}{fraction}{zone}".removesuffix(" 00:00:00")
     if text.lower() in ("true", "false"):
         return text.lower()
     return re.sub(r"^(-?\d+)\.0*$", r"\1", text) or None
@@ -123,6 +130,10 @@ def looks_like_classes(table: Table, name: str, rows: np.ndarray) -> bool:
         if len(seen) > _MOST_INTEGER_CLASSES:
             return False
     return all(value.is_integer() for value in seen)
+
+
+def all_whole(table: Table, name: str, rows: np.ndarray) -> bool:
+    return not any((numbers(piece) % 1).any() for piece in cells(table, name, rows))
 
 
 def classes(table: Table, name: str, rows: np.ndarray) -> list[str]:

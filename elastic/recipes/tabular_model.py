@@ -29,6 +29,10 @@ class Encoding:
     categories: list[list[str]]
     missing: list[str]
     """Further cells that stood for no value in the training file."""
+    types: dict[str, str]
+    """For `read_table`, since a few new rows may not show them."""
+    dialect: dict[str, Any]
+    """Of the training file."""
 
     @cached_property
     def _codes(self) -> list[dict[str | None, int]]:

@@ -169,3 +169,56 @@ def test_weights_of_other_columns_or_another_task_are_refused(houses):
         Tabular(houses, "size", ignore=["price"]).model().load_state_dict(state)
     with pytest.raises(CheckpointError, match="not those of"):
         TabularModel.from_state_dict(torch.nn.Linear(1, 1).state_dict())
+
+
+def saved(frame, path):
+    if path.suffix == ".jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    elif path.suffix == ".parquet":
+        frame.to_parquet(path)
+    else:
+        frame.to_csv(path, index=False, sep="\t", encoding="cp1250")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "arguments"),
+    [
+        ("a.tsv", ["1.234", "2.500"], {"read": {"decimal": ","}}),
+        ("a.tsv", ["Małe", "Duże"], {"read": {"encoding": "cp1250"}}),
+        ("a.tsv", ["1.50", "2.25"], {"categorical": ["x"]}),
+        ("a.tsv", ["1,5", "2,25"], {"categorical": ["x"]}),
+        ("a.tsv", ["1.50", "1.5"], {"read": {"types": {"x": "text"}}}),
+        ("a.jsonl", ["1.5", "NA"], {}),
+        ("a.parquet", pd.to_datetime(["2024-01-01 00:00", "2024-01-02 10:30"]), {}),
+    ],
+)
+def test_predict_reads_the_training_file_as_training_did(
+    tmp_path, capsys, monkeypatch, name, values, arguments
+):
+    path = saved(pd.DataFrame({"x": list(values) * 4, "y": range(8)}), tmp_path / name)
+    task = Tabular(path, "y", kind="regression", eval_fraction=0, **arguments)
+    model = task.model().eval()
+    monkeypatch.setattr("elastic.load_weights", lambda source: model.state_dict())
+    expected = [value for (value,) in model.predict(list(task.dataset()))]
+    assert expected[0] != expected[1]
+    assert [float(row["prediction"]) for row in predicted(capsys, "run", path)] == expected
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.jsonl", "a.parquet"])
+def test_numbers_written_as_text_are_numbers_unless_declared_text(tmp_path, name):
+    cells = ["", "NA", *(f"{n}.5" for n in range(28))]
+    frame = pd.DataFrame({"x": cells, "zip": [str(101 + n) for n in range(30)], "y": cells})
+    path = saved(frame, tmp_path / name)
+    text = {"types": {"ZIP": "text"}}
+    encoding = Tabular(path, "y", read=text).model().encoding
+    assert (encoding.numeric, encoding.categorical, encoding.classes) == (["x"], ["zip"], [])
+    assert len(Tabular(path, "zip", read=text).model().encoding.classes) == 30
+    if name != "a.tsv":
+        with pytest.raises(DataError, match=r"labels or amounts.*kind"):
+            Tabular(path, "zip").dataset()
+        assert len(Tabular(path, "zip", kind="classification").model().encoding.classes) == 30
+        saved(frame.replace("101", "C101"), path)
+        assert Tabular(path, "y", ignore=["zip"]).model().encoding.numeric == ["x"]
+    with pytest.raises(DataError, match=r"(row 3|line 4): 'oops'"):
+        Tabular(saved(frame.replace("0.5", "oops"), path), "y").dataset()
