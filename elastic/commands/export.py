@@ -37,14 +37,14 @@ def run(args: Namespace) -> int:
         if is_uri(args.out) or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
             shown = without_credentials(args.out)
             raise ConfigError(f"Cannot export to {shown}. Give a new or empty local folder.")
-        weights, base = _read(args.source, args.base)
+        weights, excluded, base = _read(args.source, args.base)
         out.mkdir(parents=True, exist_ok=True)
         # A failure half-way leaves OUT empty, so the command can be run again.
         with tempfile.TemporaryDirectory(dir=out, prefix=".draft-") as draft:
             if base:
                 from elastic.recipes.causal_lm import save_pretrained
 
-                save_pretrained(base, weights, draft)
+                save_pretrained(base, weights, draft, excluded)
             else:
                 _save_tensors(weights, os.path.join(draft, "model.safetensors"))
             for file in list(Path(draft).iterdir()):
@@ -55,9 +55,12 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _read(source: str, base: str | None) -> tuple[dict[str, Any], str | None]:
-    """The weights, and for a CausalLM run the model that it started from."""
+def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str | None]:
+    """The weights, the keys left out of them, and the model that a CausalLM run started from."""
+    import torch
+
     from elastic.state import catalog
+    from elastic.state.codec import decode
     from elastic.state.loading import load_weights
 
     checkpoint, _ = catalog.find_weights(source)
@@ -69,7 +72,11 @@ def _read(source: str, base: str | None) -> tuple[dict[str, Any], str | None]:
                 raise ConfigError(
                     f"{checkpoint} does not name the model that it started from. Give --base."
                 )
-    return load_weights(source), base
+    weights, excluded = load_weights(source), set()
+    if checkpoint.exists(catalog.MANIFEST):
+        tree = json.loads(checkpoint.read("state.json"))["model"]
+        excluded = decode(tree, lambda key: torch.empty(0)).keys() - weights.keys()
+    return weights, excluded, base
 
 
 def _save_tensors(weights: dict[str, Any], path: str) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -121,17 +121,25 @@ class CausalLM(Task):
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
 
 
-def save_pretrained(base: str, weights: Mapping[str, torch.Tensor], folder: str) -> None:
-    """Write `base` with these weights, and its tokenizer, for `from_pretrained` to load."""
+def save_pretrained(
+    base: str, weights: Mapping[str, torch.Tensor], folder: str, excluded: Collection[str] = ()
+) -> None:
+    """Write `base` with these weights, and its tokenizer, for `from_pretrained` to load.
+
+    The `excluded` keys keep the base's values.
+    """
     model = _load("AutoModelForCausalLM", base, dtype=torch.float32)
+    state = model.state_dict(keep_vars=True)
+    # By identity, since one key of a tied weight stands for all.
+    covered = {id(state[key]) for key in (*weights, *excluded) if key in state}
+    misfits = [f"they lack {key}" for key, value in state.items() if id(value) not in covered]
     try:
-        # Keys that checkpoint.exclude left out keep the base's values.
-        unknown = model.load_state_dict(weights, strict=False).unexpected_keys
+        misfits += model.load_state_dict(weights, strict=False).unexpected_keys
     except RuntimeError as error:
-        unknown = str(error).splitlines()[1:]
-    if unknown:
+        misfits += str(error).splitlines()[1:]
+    if misfits:
         raise CheckpointError(
-            f"The run's weights do not fit {base} ({unknown[0].strip()}). "
+            f"The run's weights do not fit {base} ({misfits[0].strip()}). "
             "Give the model that the run started from with --base."
         )
     model.save_pretrained(folder)

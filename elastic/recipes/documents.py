@@ -8,10 +8,10 @@ from pathlib import Path
 
 import elastic.data
 from elastic import DataError
+from elastic.data import Table
 from elastic.recipes.text_files import text_files
 
 PIECE = 1 << 16
-_TABLE = re.compile(r"\.(jsonl|ndjson|json|parquet|arrow|csv|tsv)(\.(gz|bz2|zst|lz4))?$", re.I)
 _LAST_WORD = re.compile(r"\s\S*\s*\Z")
 
 
@@ -20,8 +20,13 @@ def pieces(path: str, field: str) -> Iterator[tuple[str, bool]]:
     if "://" in path or (not os.path.exists(path) and re.search(r"[*?\[]", path)):
         yield from _rows(path, field)
         return
-    for file in text_files(path, also=lambda file: _TABLE.search(file.name)):
-        yield from _rows(str(file), field) if _TABLE.search(file.name) else _text(file)
+    files = text_files(path, also=lambda file: Table.has_table_name(file.name))
+    tables = Table.files_among(map(str, files))
+    for file in files:
+        if str(file) in tables:
+            yield from _rows(str(file), field)
+        elif not Table.has_table_name(file.name):
+            yield from _text(file)
 
 
 def _rows(path: str, field: str) -> Iterator[tuple[str, bool]]:

@@ -5,11 +5,15 @@ import codecs
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import torch
+import xxhash
 
 from elastic import DataError
+
+_BLOCK, _HASHED_BLOCKS = 1 << 16, 4096
 
 
 def text_files(path: str, also: Callable[[Path], object] = lambda file: False) -> list[Path]:
@@ -62,6 +66,15 @@ class Bytes:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all blocks, or of evenly spaced ones, so that a joiner need not read a huge text."""
+        digest = xxhash.xxh3_128()
+        stride = max(_BLOCK, len(self) // _HASHED_BLOCKS)
+        for start in range(0, len(self), stride):
+            digest.update(self.read(start, min(_BLOCK, len(self) - start)))
+        return digest.hexdigest()
+
     def read(self, start: int, size: int) -> bytearray:
         data = bytearray()
         index = bisect.bisect_right(self._starts, start) - 1
@@ -83,6 +96,10 @@ class ByteWindows:
 
     def __init__(self, text: Bytes, context: int, windows: range) -> None:
         self._text, self._context, self._windows = text, context, windows
+
+    @property
+    def elastic_fingerprint(self) -> str:
+        return self._text.fingerprint
 
     def __len__(self) -> int:
         return len(self._windows)

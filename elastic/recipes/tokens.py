@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,14 @@ _SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
 class TokenSamples:
     def __init__(self, tokens: pa.ChunkedArray, rows: range) -> None:
         self._tokens, self._rows = tokens, rows
+
+    @cached_property
+    def elastic_fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        for chunk in self._tokens.slice(self._rows.start, len(self._rows)).chunks:
+            digest.update(chunk.value_lengths().to_numpy())
+            digest.update(chunk.flatten().to_numpy())
+        return digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self._rows)

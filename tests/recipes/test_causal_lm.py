@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from elastic import ConfigError, DataError, TaskError
+from elastic import CheckpointError, ConfigError, DataError, TaskError
 from elastic.cli import main
 from elastic.recipes import CausalLM
+from elastic.recipes.causal_lm import save_pretrained
 from tests.support.dying import dying
 from tests.support.faults import events
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
@@ -137,3 +138,13 @@ def test_mistakes_are_named(text, tiny, tmp_path):
     (tmp_path / "short.txt").write_text("Too short.")
     with pytest.raises(DataError, match="too few"):
         opened(CausalLM(tiny, tmp_path / "short.txt", context=32))
+
+
+def test_a_base_fills_in_only_weights_that_were_excluded_or_tied(tiny, tmp_path):
+    weights = transformers.AutoModelForCausalLM.from_pretrained(tiny).state_dict()
+    second = [key for key in weights if ".h.1." in key]
+    for key in [*second, "lm_head.weight"]:
+        del weights[key]
+    with pytest.raises(CheckpointError, match=r"lack transformer\.h\.1\..*--base"):
+        save_pretrained(str(tiny), weights, str(tmp_path / "out"))
+    save_pretrained(str(tiny), weights, str(tmp_path / "out"), excluded=second)

@@ -109,3 +109,11 @@ def test_a_mesh_trains_as_one_process_does(fit, configure, shard, tensor):
 def test_heads_must_divide_among_tensor_ranks(fit):
     with pytest.raises(ElasticError, match="does not divide 1 heads"):
         fit(TextGPT(argparse.__file__, heads=1), 2, mesh={"tensor": 2})
+
+
+def test_the_fingerprint_follows_the_text_and_not_the_path(tmp_path):
+    found = []
+    for name, word in {"a": "old", "b": "old", "c": "new"}.items():
+        (tmp_path / name).write_text("text " * 20_000 + word + " text" * 100)
+        found.append(TextGPT(tmp_path / name).dataset().elastic_fingerprint)
+    assert found[0] == found[1] != found[2]

@@ -1,7 +1,10 @@
 import gzip
 import json
+import lzma
 from pydoc_data.topics import topics
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from elastic import DataError
@@ -71,3 +74,21 @@ def test_unusable_text_is_named(tmp_path, tokenizer, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         tokenized(str(tmp_path / name), "text", tokenizer, 8)
+
+
+def test_a_folder_gives_every_table_but_not_the_json_that_describes_them(tmp_path):
+    (tmp_path / "a.jsonl.xz").write_bytes(lzma.compress(b'{"text": "one"}'))
+    pq.write_table(pa.table({"text": ["two"]}), tmp_path / "b.pq")
+    (tmp_path / "c.txt").write_text("three")
+    (tmp_path / "dataset_info.json").write_text('{"splits": 1}')
+    texts = [text for text, _ in documents.pieces(str(tmp_path), "text")]
+    assert texts == ["one", "two", "three"]
+
+
+def test_the_fingerprint_follows_the_tokens_and_not_the_path(tmp_path, tokenizer):
+    found = []
+    for name, text in {"a": "old words", "b": "old words", "c": "new words"}.items():
+        (tmp_path / name).write_text(text)
+        samples = tokenized(str(tmp_path / name), "text", tokenizer, 8)
+        found.append(tokens.TokenSamples(samples, range(1)).elastic_fingerprint)
+    assert found[0] == found[1] != found[2]
