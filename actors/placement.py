@@ -67,7 +67,7 @@ class Placement:
     def __init__(self, wanted: dict[str, float], replica_size: int) -> None:
         self._wanted, self._size = wanted, replica_size
         self.packs = replica_size > 1 and bool(wanted)
-        """Whether it chooses nodes. Else Ray does."""
+        """Whether choosing nodes is of any use. Else Ray does it."""
         self._nodes: dict[int, str] = {}
         self._settled_at = 0.0
 
@@ -76,7 +76,7 @@ class Placement:
         return max(0.0, self._settled_at - time.monotonic())
 
     def options(
-        self, workers: tuple[int, ...], avoid_nodes: frozenset[str]
+        self, workers: tuple[int, ...], avoid_nodes: frozenset[str], pack: bool
     ) -> list[dict[str, Any]]:
         """Actor options for each of these new workers."""
         custom = dict(self._wanted)
@@ -89,7 +89,7 @@ class Placement:
         if avoid_nodes:
             base["label_selector"] = {"ray.io/node-id": f"!in({','.join(sorted(avoid_nodes))})"}
         options = [dict(base) for _ in workers]
-        if self.packs:
+        if pack:
             present = Counter(self._nodes.values())
             nodes = choose_nodes(len(workers), self._size, present, self._room(avoid_nodes))
             for worker, own, node in zip(workers, options, nodes, strict=False):

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -24,6 +24,9 @@ from elastic.membership.messages import Died, Drain, Input, Order, Recall, Statu
 from elastic.run.cluster import CoordinatorLost
 from elastic.status import RunStatus
 from elastic.worker.messages import Job, Receipt, Requests
+
+_PATIENCE_S = 15.0
+"""For a worker that was sent to a node. While it waits for that one, no autoscaler sees it."""
 
 
 @contextlib.contextmanager
@@ -59,6 +62,8 @@ class Pool:
         self._workers: dict[int, Any] = {}
         self._unplaced: dict[int, Receipt | None] = {}
         """Workers that have no actor yet, with their first poll."""
+        self._polls: dict[int, tuple[Receipt, threading.Lock]] = {}
+        """Each worker's first. Who takes the lock decides: its answer counts, or never will."""
         self._lock = threading.RLock()
         self._coordinator: Any = None
         self._closed = threading.Event()
@@ -79,7 +84,9 @@ class Pool:
         def later() -> None:
             try:
                 if not self._closed.wait(self._placement.delay_s()):
-                    self._place(workers, avoid_nodes)
+                    sent = self._place(workers, avoid_nodes, pack=True)
+                    if sent and not self._closed.wait(_PATIENCE_S):
+                        self._place_anywhere(sent, avoid_nodes)
             except Exception as error:
                 self._post(error)
 
@@ -88,12 +95,13 @@ class Pool:
         if self._placement.packs:
             threading.Thread(target=later, name="elastic-placement", daemon=True).start()
         else:
-            self._place(workers, avoid_nodes)
+            self._place(workers, avoid_nodes, pack=False)
 
-    def _place(self, workers: tuple[int, ...], avoid_nodes: frozenset[str]) -> None:
+    def _place(self, workers: Sequence[int], avoid_nodes: frozenset[str], pack: bool) -> list[int]:
+        """Returns those that it sent to a certain node."""
         with self._lock:
             workers = tuple(number for number in workers if number in self._unplaced)
-            chosen = self._placement.options(workers, avoid_nodes) if workers else []
+            chosen = self._placement.options(workers, avoid_nodes, pack) if workers else []
             for number, options in zip(workers, chosen, strict=True):
                 if self.use_gpu:
                     options["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}
@@ -101,6 +109,17 @@ class Pool:
                 self._workers[number] = actor.remote(number, self._job)
                 if receipt := self._unplaced.pop(number):
                     self.poll(number, receipt)
+        return [n for n, own in zip(workers, chosen, strict=True) if "scheduling_strategy" in own]
+
+    def _place_anywhere(self, workers: Sequence[int], avoid_nodes: frozenset[str]) -> None:
+        """Those that have not started: somebody else may have taken the room on their node."""
+        with self._lock:
+            for number in self._polls.keys() & workers:
+                receipt, claim = self._polls[number]
+                if claim.acquire(blocking=False):
+                    self.kill(number)
+                    self._unplaced[number] = receipt
+            self._place(workers, avoid_nodes, pack=False)
 
     def poll(self, worker: int, receipt: Receipt) -> None:
         def failed(error: RayError) -> object:
@@ -111,7 +130,8 @@ class Pool:
             if worker in self._unplaced:
                 self._unplaced[worker] = receipt
             else:
-                self._await(self._workers[worker].poll.remote(receipt), failed)
+                self._polls.setdefault(worker, (receipt, claim := threading.Lock()))
+                self._await(self._workers[worker].poll.remote(receipt), failed, claim)
 
     def tell(self, worker: int, message: Order | Requests) -> None:
         # A message that is lost is sent again, when the worker's reports show that.
@@ -121,6 +141,7 @@ class Pool:
     def kill(self, worker: int) -> None:
         with self._lock:
             self._unplaced.pop(worker, None)
+            self._polls.pop(worker, None)
             if worker in self._workers:
                 ray.kill(self._workers.pop(worker))
                 self._placement.release(worker)
@@ -163,8 +184,15 @@ class Pool:
         if self._watcher.is_alive():
             self._watcher.join(self._rules.silence_timeout_s)
 
-    def _await(self, answer: ray.ObjectRef, failed: Callable[[RayError], object]) -> None:
+    def _await(
+        self,
+        answer: ray.ObjectRef,
+        failed: Callable[[RayError], object],
+        claim: "threading.Lock | None" = None,
+    ) -> None:
         def done(future: Future[object]) -> None:
+            if claim and not claim.acquire(blocking=False):
+                return
             error = future.exception()
             if isinstance(error, RayError) and not isinstance(error, RayTaskError):
                 self._post(failed(error))

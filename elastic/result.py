@@ -54,13 +54,20 @@ class Result:
 
     def state_dict(self) -> dict[str, Any]:
         """The final model: whole, plain CPU tensors, under the Task's own key names."""
-        from elastic.state.catalog import leaves_out_weights
+        from elastic.state.catalog import left_out
+        from elastic.state.exclusion import magnitude, mismatch
         from elastic.state.loading import read_weights
 
         if self._checkpoint is None:
             raise CheckpointError("The run was stopped before it had any weights.")
         saved = read_weights(self._checkpoint)
-        return self._rebuilt() | saved if leaves_out_weights(self._checkpoint) else saved
+        if not (absent := left_out(self._checkpoint)):
+            return saved
+        rebuilt = self._rebuilt()
+        magnitudes = {key: magnitude(rebuilt[key]) for key in absent}
+        if problem := mismatch(magnitudes, absent, str(self._checkpoint)):
+            raise CheckpointError(f"{problem} elastic.load_weights() returns the other weights.")
+        return rebuilt | saved
 
     def _rebuilt(self) -> dict[str, Any]:
         """The initial weights, made as a worker makes them, for those that were left out."""
@@ -68,6 +75,7 @@ class Result:
 
         from elastic.seeds import seed_all, unchanged_generators
         from elastic.state.loading import initialize
+        from elastic.task import method_of
         from elastic.worker.materialize import Blueprint
 
         task, run, cpu = copy.deepcopy(self._task), self._config.run, torch.device("cpu")
@@ -76,9 +84,9 @@ class Result:
             task.setup(cpu)
             for method in ("dataset", "eval_dataset", "model"):
                 seed_all(run.seed, method)
-                model = getattr(task, method)()
+                model = method_of(task, method)()
             if blueprint := Blueprint.of(model):
-                blueprint.materialize(model, cpu, run.seed, check=False)
+                blueprint.materialize(model, cpu, run.seed)
         if run.init_from:
             initialize(model, run.init_from)
         return dict(model.cpu().state_dict())

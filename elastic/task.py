@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -108,3 +109,11 @@ def set_progress(task: Task, progress: Progress) -> None:
 
 def overrides(task: Task, method: str) -> bool:
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def method_of(task: Task, name: str) -> Callable[..., Any]:
+    """The method, also once it has kept its result under its own name: `self.model = ...`."""
+    own = vars(task).get(name)
+    if callable(own) and not hasattr(own, "state_dict"):
+        return own
+    return inspect.getattr_static(type(task), name).__get__(task, type(task))

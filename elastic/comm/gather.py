@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 
+from elastic import pickling
 from elastic.comm.group import Group
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ def gather(group: Group, value: T) -> list[T]:
     group.check()
     if group.size == 1:
         return [value]
-    known = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)]
+    known = [pickling.dumps(value)]
     while (distance := len(known)) < group.size:
         known += _pass_on(group, known[: group.size - distance], distance)
     return [pickle.loads(known[(rank - group.rank) % group.size]) for rank in range(group.size)]

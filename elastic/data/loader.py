@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from elastic import pickling
 from elastic.data.feed import Feed, Place
 
 _AHEAD_PER_PROCESS = 2
@@ -66,5 +67,5 @@ def _follow(parent: int) -> None:
 
 def _load(place: Place) -> bytes:
     _feed.announce(place.step, place.training)
-    # Plain pickle: multiprocessing's would pass each tensor as a shared-memory descriptor.
-    return pickle.dumps(_feed.load(place), pickle.HIGHEST_PROTOCOL)
+    # Pickled here: multiprocessing would pass each tensor as a shared-memory descriptor.
+    return pickling.dumps(_feed.load(place))

@@ -28,6 +28,8 @@ from elastic.worker.messages import Written
 
 T = TypeVar("T")
 _LIMIT = "faults.hang_timeout_s"
+_LEAST_S = 30.0
+"""A short limit, meant for a model's quick steps, should not fail a disk that is merely busy."""
 
 
 @dataclass(frozen=True)
@@ -71,22 +73,33 @@ class Archive:
         self._closed = threading.Event()
         self._flushing: Future[None] | None = None
         self._tensorboard: TensorBoardLog | None = None
-        self._limit_s = config.faults.hang_timeout_s
+        self._limit_s = max(config.faults.hang_timeout_s, _LEAST_S)
         self._commits: deque[tuple[float, Written, Future[None]]] = deque()
-        with storage_errors(folder):
-            # It may first have to outlast a crashed run's lease.
-            within(self._limit_s + 2 * LAPSE_S, self._take_folder, _LIMIT)
         self._thread = Serial("elastic-archive")
+        taken = self._thread.submit(self._take_folder)
+        try:
+            with storage_errors(folder):
+                # It may first have to outlast a crashed run's lease.
+                result_within(self._limit_s + 2 * LAPSE_S, taken, _LIMIT)
+        except BaseException:
+            self._closed.set()
+            self._thread.submit(lambda: self._give_back(taken))
+            self._thread.finish(wait=taken.done() and taken.exception() is not None)
+            raise
         self._beats = threading.Thread(target=self._beat, name="elastic-lease", daemon=True)
         self._beats.start()
 
     def _take_folder(self) -> None:
-        self._lease = Lease(self.folder)
+        self._lease = Lease(self.folder, self._closed)
         try:
             self.history = History(self.folder)
         except BaseException as error:
             self._lease.release("failed", str(error))
             raise
+
+    def _give_back(self, taken: Future[None]) -> None:
+        if taken.exception() is None:
+            self._lease.release("stopped")
 
     def open(self) -> int:
         """Returns the last generation that wrote here."""
@@ -122,7 +135,7 @@ class Archive:
 
         self.flush_queue()
         # It reads whole checkpoints, for which a worker has this long too.
-        limit_s = self._config.faults.startup_timeout_s
+        limit_s = max(self._config.faults.startup_timeout_s, _LEAST_S)
         with storage_errors(self.folder):
             return result_within(limit_s, self._thread.submit(find), "faults.startup_timeout_s")
 

@@ -57,6 +57,13 @@ class Identity:
                 f"{self._where} is at step {saved['step']}, past the {profile.total_steps} steps "
                 "asked for. Ask for more, or choose another run.name."
             )
+        for key, old in saved["hyperparameters"].items():
+            longer = profile.hyperparameters.get(key, old) > old
+            if key.startswith("total_steps (scheduler") and longer:  # OneCycleLR would raise
+                raise ConfigError(
+                    f"Cannot resume {self._where} with more steps: its scheduler ends after {old} "
+                    f"steps. {_WAY_OUT}"
+                )
         kept = [
             f"{key} stays {old}, not {profile.hyperparameters[key]}"
             for key, old in saved["hyperparameters"].items()

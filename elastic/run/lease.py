@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import socket
+import threading
 import time
 import uuid
 from typing import IO, Any, Literal
@@ -43,7 +44,7 @@ def read_run(run: Folder) -> dict[str, Any] | None:
 class Lease:
     """The right to write to a run's folder. A file lock where there is one, else a heartbeat."""
 
-    def __init__(self, run: Folder) -> None:
+    def __init__(self, run: Folder, abandoned: threading.Event | None = None) -> None:
         self._run = run
         self._lock: IO[str] | None = None
         self._info: dict[str, Any] = {
@@ -55,7 +56,7 @@ class Lease:
         }
         earlier = read_run(run)
         if not self._take_lock() and earlier and earlier["state"] == "running":
-            self._outlast(earlier)
+            self._outlast(earlier, abandoned or threading.Event())
         self._write("running")
 
     def renew(self) -> None:
@@ -85,11 +86,12 @@ class Lease:
         self._lock = lock
         return True
 
-    def _outlast(self, earlier: dict[str, Any]) -> None:
+    def _outlast(self, earlier: dict[str, Any], abandoned: threading.Event) -> None:
         """Wait until the earlier run's heartbeat has lapsed; refuse if it beats meanwhile."""
         deadline = min(earlier["heartbeat"], time.time()) + LAPSE_S
         while time.time() < deadline:
-            time.sleep(BEAT_S / 8)
+            if abandoned.wait(BEAT_S / 8):
+                raise InterruptedError("nobody waits for the folder any more")
             now = read_run(self._run)
             if now is None or now["state"] != "running":
                 return

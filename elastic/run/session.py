@@ -86,7 +86,7 @@ class Session:
         if resumed:
             identity.resume_from(resumed[1], str(self.folder))
             newest = archive.checkpoints / str(resumed[0])
-            lacks_some = self._read(self.folder, lambda: catalog.leaves_out_weights(newest))
+            lacks_some = self._read(self.folder, lambda: catalog.left_out(newest))
             if not (lacks_some or config.checkpoint.exclude):
                 config = replace(config, run=replace(config.run, init_from=None))  # it may be gone
         if source := config.run.init_from:
@@ -104,6 +104,7 @@ class Session:
             directory=os.getcwd(),
             import_path=preflight.import_path(),
             environment=cluster.environment,
+            resumes=resumed is not None,
         )
         supervisor = Supervisor(job, cluster, archive, identity, self.inbox, self._shown.put)
         supervisor.start(resumed[0] if resumed else None, generation)

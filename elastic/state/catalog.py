@@ -119,8 +119,9 @@ def tensor_files(checkpoint: Folder, kind: str | tuple[str, ...]) -> list[str]:
     return [name for name in listed if name.startswith(kind)]
 
 
-def leaves_out_weights(checkpoint: Folder) -> bool:
-    return bool(json.loads(checkpoint.read("state.json")).get("left_out"))
+def left_out(checkpoint: Folder) -> dict[str, float]:
+    """The magnitude of each weight that `checkpoint.exclude` kept out of it."""
+    return dict(json.loads(checkpoint.read("state.json")).get("left_out", {}))
 
 
 def find_weights(location: str | os.PathLike[str]) -> tuple[Folder, list[str]]:

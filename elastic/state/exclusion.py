@@ -51,13 +51,27 @@ class Exclusions:
 
 def check_rebuilt(learner: Learner, left_out: Mapping[str, float], checkpoint: str) -> None:
     """Before a restore: is what the checkpoint lacks the same in this newly built model?"""
-    for key, magnitude in _magnitudes(learner, left_out).items():
-        if not math.isclose(magnitude, left_out[key], rel_tol=_ROUNDING):
-            raise ConfigError(
-                f"{checkpoint} leaves out {key} (checkpoint.exclude), and the model is now built "
-                "with other values there. Resume with the run.init_from and the model() that "
-                "the run began with."
+    if problem := mismatch(_magnitudes(learner, left_out), left_out, checkpoint):
+        raise ConfigError(
+            f"{problem} Resume with the run.init_from and the model() that the run began with."
+        )
+
+
+def mismatch(rebuilt: Mapping[str, float], left_out: Mapping[str, float], checkpoint: str) -> str:
+    for key, expected in left_out.items():
+        if not math.isclose(rebuilt[key], expected, rel_tol=_ROUNDING):
+            return (
+                f"{checkpoint} leaves out {key} (checkpoint.exclude), and model() and "
+                "run.init_from now give it other values."
             )
+    return ""
+
+
+def magnitude(tensor: torch.Tensor) -> float:
+    """The sum of its finite absolute values, which unlike a digest adds up over shards."""
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    chunks = tensor.reshape(-1).split(_CHUNK)
+    return sum(chunk.to(wide).abs().nan_to_num_(0.0, 0.0).sum().item() for chunk in chunks)
 
 
 def _tensors(learner: Learner) -> dict[str, torch.Tensor]:
@@ -66,15 +80,12 @@ def _tensors(learner: Learner) -> dict[str, torch.Tensor]:
 
 
 def _magnitudes(learner: Learner, keys: Collection[str]) -> dict[str, float]:
-    """The sums of finite absolute values, which unlike digests are the same on any mesh."""
     if not keys:
         return {}
     tensors, own = _tensors(learner), dict.fromkeys(keys, 0.0)
     for key in keys:
         if learner.mesh.owns(split_dims(tensors[key])):
-            for chunk in local(tensors[key]).reshape(-1).split(_CHUNK):
-                values = chunk.to(torch.complex128 if chunk.is_complex() else torch.float64).abs()
-                own[key] += values.nan_to_num_(0.0, 0.0).sum().item()
+            own[key] = magnitude(local(tensors[key]))
     phase, _ = learner.pulse.read()
     learner.pulse.enter("vote")
     parts = among_siblings(learner.mesh.siblings, own)

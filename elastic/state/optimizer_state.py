@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -11,6 +12,8 @@ from elastic.errors import TaskError
 
 _HOW_IT_RUNS = ("foreach", "fused", "capturable")
 """These suit a device and a mesh, so they stay as this worker built them."""
+_COUNTERS = ("step", "mu_product")
+"""torch's optimizers keep these on the CPU."""
 
 
 def by_name(
@@ -53,8 +56,13 @@ def load(optimizer: Optimizer, saved: dict[str, Any], stepped: dict[str, torch.T
         parameter, number = stepped[name], numbers[stepped[name]]
         states[number] = {k: _placed(k, v, parameter, group_of[number]) for k, v in state.items()}
     others = saved.pop("state_of_no_parameter", {})
-    optimizer.load_state_dict(saved | {"state": states | others, "param_groups": groups})
-    # That cast the state to the parameters' dtype. A state dict holds the live dicts, so undo it.
+    # torch's loading chokes on arrays, and casts tensors to their parameter's dtype. So the
+    # values go in once more by hand, into the live dicts that a state dict holds.
+    plain = {
+        number: {key: value for key, value in state.items() if not isinstance(value, np.ndarray)}
+        for number, state in states.items()
+    }
+    optimizer.load_state_dict(saved | {"state": plain | others, "param_groups": groups})
     live = optimizer.state_dict()["state"]
     for number, state in states.items():
         live[number].update(state)
@@ -80,9 +88,7 @@ def _numbers(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[torch.Ten
 def _placed(key: str, value: Any, parameter: torch.Tensor, group: dict[str, Any]) -> Any:
     if is_sharded(value):
         return value
-    counter = (
-        isinstance(value, torch.Tensor) and not value.dim() and (parameter.dim() or key == "step")
-    )
+    counter = isinstance(value, torch.Tensor) and key in _COUNTERS
     if counter and not (group.get("fused") or group.get("capturable")):
         return value.cpu()
     device = local(parameter).device

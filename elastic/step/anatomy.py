@@ -18,8 +18,8 @@ class Anatomy:
         if self._optimizer_sizes() != self._sizes:
             raise TaskError(
                 f"In step {step} an optimizer's parameters changed, which a new worker could not "
-                "follow. Give it the frozen ones too in optimizer(), and thaw them later with "
-                "requires_grad_()."
+                "follow. Give it the frozen ones too in optimizer(), and thaw them in "
+                "after_update()."
             )
         if self._own_names() == self._names:
             return

@@ -69,6 +69,11 @@ def compute(learner: Learner, team: Team, step: int, shares: tuple[range, ...]) 
             f"loss() changed the parameter {name} in place, so the workers' weights would "
             "drift apart. Change weights in after_update() instead."
         )
+    if name := learner.thawed():
+        raise TaskError(
+            f"loss() thawed {name}, whose gradient the workers would not reduce in this step. "
+            "Call requires_grad_() in after_update() instead."
+        )
     return computed
 
 

@@ -25,6 +25,7 @@ def evaluate(learner: Learner, team: Team) -> dict[str, float]:
     share = deal(learner.leaves(count), (1.0,) * team.size)[team.rank]
     wants_outputs = overrides(learner.task, "eval_metrics")
     learner.feed.announce(learner.step, training=False)
+    modes = [(module, module.training) for module in learner.model.modules()]
     learner.model.eval()
     own = {}
     try:
@@ -37,6 +38,8 @@ def evaluate(learner: Learner, team: Team) -> dict[str, float]:
                 team.control.check()
     finally:
         learner.model.train()
+        for module, training in modes:
+            module.training = training
     if learner.sharding:
         learner.sharding.reshard()
     learner.pulse.enter("vote")

@@ -78,6 +78,11 @@ class Learner:
             del self.gradients  # its buffers go before the new ones come
             self.gradients = self._lay_out()
 
+    def thawed(self) -> str:
+        """The name of a parameter that has a gradient, though it was frozen when the step began."""
+        flagged = zip(self.optimizers.parameters.items(), self._trainable, strict=True)
+        return next((n for (n, p), trained in flagged if not trained and p.grad is not None), "")
+
     def leaves(self, micro_batches: int) -> int:
         """A leaf of the tree is one micro-batch for each shard rank."""
         return -(-micro_batches // self.mesh.shard)

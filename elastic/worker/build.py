@@ -8,7 +8,6 @@ from torch import nn
 
 from elastic.comm.mesh import Mesh
 from elastic.comm.team import among_siblings
-from elastic.config import Config
 from elastic.data.loader import Loader
 from elastic.pulse import Pulse
 from elastic.seeds import seed_all
@@ -17,18 +16,18 @@ from elastic.state.snapshot import capture
 from elastic.step.compute import forward_passes, places, run_backward
 from elastic.step.learner import Learner
 from elastic.step.optimizers import Optimizers
-from elastic.task import Task
+from elastic.task import Task, method_of
 from elastic.worker import contract
 from elastic.worker.desk import Desk
 from elastic.worker.materialize import Blueprint, ties
-from elastic.worker.messages import Remark
+from elastic.worker.messages import Job, Remark
 
 
-def build(task: Task, config: Config, loader: Loader, mesh: Mesh, desk: Desk) -> Learner:
-    seed = config.run.seed
+def build(task: Task, job: Job, loader: Loader, mesh: Mesh, desk: Desk) -> Learner:
+    config, seed = job.config, job.config.run.seed
     loader.feed.announce(0)
     seed_all(seed, "model")
-    model = contract.checked_model(task.model())
+    model = contract.checked_model(method_of(task, "model")())
     blueprint = Blueprint.of(model)
     sharding = None
     if mesh.size > 1:
@@ -41,20 +40,22 @@ def build(task: Task, config: Config, loader: Loader, mesh: Mesh, desk: Desk) ->
         if mesh.shard > 1:
             apply_fsdp(model, mesh)
     if blueprint:
-        blueprint.materialize(model, mesh.device, seed, check=config.run.init_from is None)
+        blueprint.materialize(model, mesh.device, seed)
     model.to(mesh.device).train()
     if mesh.size > 1:
         sharding = Sharding(model, mesh)
     if config.run.init_from:
         _initialize(model, config.run.init_from, blueprint, desk)
+    elif blueprint:
+        blueprint.check(model.state_dict() if job.resumes else ())
     contract.check_exclusions(model, config.checkpoint.exclude)
 
     seed_all(seed, "optimizer")
-    made = contract.checked_optimizers(task.optimizer(model), model, mesh)
+    made = contract.checked_optimizers(method_of(task, "optimizer")(model), model, mesh)
     optimizers = Optimizers(model, made, config.train.offload_optimizer)
     for optimizer in made:
         seed_all(seed, "scheduler")
-        if (scheduler := task.scheduler(optimizer)) is not None:
+        if (scheduler := method_of(task, "scheduler")(optimizer)) is not None:
             optimizers.schedulers.append(contract.checked_scheduler(scheduler))
     learner = Learner(task, config, loader, mesh, model, optimizers, sharding, desk.pulse)
     capture(learner)  # state that cannot be saved should show now, not at the first checkpoint

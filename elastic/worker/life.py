@@ -220,7 +220,7 @@ class Life:
 
     def _build(self, mesh: Mesh) -> Learner:
         self._drop_learner()
-        self._learner = build(self._task, self._config, self._loader, mesh, self._desk)
+        self._learner = build(self._task, self._job, self._loader, mesh, self._desk)
         self._saver.exclusions = Exclusions(self._learner)
         self._pristine = True
         # Else each full collection walks all of torch's objects, and every member waits for it.

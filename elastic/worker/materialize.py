@@ -42,7 +42,7 @@ class Blueprint:
         return Blueprint(model) if any(t.is_meta for t in _tensors(model).values()) else None
 
     @torch.no_grad()
-    def materialize(self, model: nn.Module, device: torch.device, seed: int, check: bool) -> None:
+    def materialize(self, model: nn.Module, device: torch.device, seed: int) -> None:
         kept = {name: local(t) for name, t in _tensors(model).items() if not t.is_meta}
         tied = ties(model)
         model.to_empty(device=device)
@@ -61,8 +61,6 @@ class Blueprint:
                     local(target).copy_(whole[region(target)])
                 done.add(id(target))
         self._blank = {name for name in self._blank if id(targets.get(name)) not in done}
-        if check:
-            self.check(())
 
     def check(self, loaded: Collection[str]) -> None:
         if blank := sorted(self._blank.difference(loaded)):

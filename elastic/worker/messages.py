@@ -27,6 +27,7 @@ class Job:
     import_path: tuple[str, ...]
     environment: dict[str, str | None] = field(default_factory=dict)
     """Variables to put back as the user had them."""
+    resumes: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,9 @@ import psutil
 import torch
 
 from elastic import Callback, ElasticTrainer, Task
+from elastic.run import signals
+
+signals.ECHO_S = 60  # on a busy machine, the echo below may be late
 
 WATCHED = (
     "HOME",

@@ -70,7 +70,12 @@ def test_kills_a_freeze_and_a_dead_coordinator_leave_the_bits_and_the_survivor(
     assert "A worker died" not in "".join(capfd.readouterr())
 
 
-def test_on_a_full_cluster_a_drained_shard_makes_room_for_its_replacement(configure, fit):
+def test_on_a_full_cluster_a_drained_shard_makes_room_for_its_replacement(
+    configure, fit, monkeypatch
+):
+    # Each worker that is sent to a node is also asked for again, as if that node had been full.
+    monkeypatch.setattr("actors.pool._PATIENCE_S", 0)
+
     def drain(trainer):
         with pytest.raises(ConfigError, match="only node"):
             trainer.drain(members(trainer)[0].address)
@@ -82,6 +87,7 @@ def test_on_a_full_cluster_a_drained_shard_makes_room_for_its_replacement(config
     config = configure(2, scaling=half, **sections)
     result = ElasticTrainer(Tokens(), config, [Script({4: drain})]).fit()
     assert [event.step for event in events(result, "resume")] == [4]
+    assert not events(result, "death")
     assert_same_bits(result, fit(Tokens(), 2, **sections))
 
 

@@ -9,7 +9,7 @@ import pytest
 from elastic import CheckpointError, ClusterError
 from elastic.config import load_config
 from elastic.control import endpoint
-from elastic.run import archive
+from elastic.run import archive, lease
 from elastic.state import catalog
 from elastic.storage import Folder
 from tests.support.faults import Script, events, kill, me, resize, settled, until
@@ -34,7 +34,7 @@ def hang(monkeypatch):
 def test_storage_that_hangs_fails_a_request_and_then_the_run(fit, hang):
     def ask(trainer):
         hang(Folder, "write")
-        trainer._live().supervisor._archive._limit_s = 0.1  # the setting would also rush the worker
+        trainer._live().supervisor._archive._limit_s = 0.1
         with pytest.raises(CheckpointError, match="hang_timeout_s"):
             trainer.checkpoint()
 
@@ -53,13 +53,25 @@ def test_storage_that_hangs_fails_a_request_and_then_the_run(fit, hang):
     ids=["open", "newest", "rewind", "close"],
 )
 def test_no_call_waits_for_storage_for_ever(configure, tmp_path, hang, call):
-    config = load_config(configure(faults={"hang_timeout_s": 0.1}))
-    opened = archive.Archive(Folder.at(tmp_path / "run"), config, lambda item: None)
+    opened = archive.Archive(Folder.at(tmp_path / "run"), load_config(configure()), lambda _: None)
+    opened._limit_s = 0.1
     hang(Folder, "write")
     opened.accept_config()
     with pytest.raises(CheckpointError, match="hang_timeout_s"):
         call(opened)
     opened._closed.set()
+
+
+def test_a_start_that_is_interrupted_lets_go_of_the_folder(configure, tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    folder = Folder.at(tmp_path / "run")
+    monkeypatch.setattr(archive, "result_within", interrupted)
+    with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps its traceback
+        archive.Archive(folder, load_config(configure()), lambda _: None)
+    until(lambda: (lease.read_run(folder) or {}).get("state") == "stopped", timeout_s=30)
+    assert kept.value
 
 
 def test_the_control_service_ends_although_storage_hangs(tmp_path, hang, monkeypatch):

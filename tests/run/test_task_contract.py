@@ -1,5 +1,6 @@
 """What a Task gets, and what it is told when it breaks its contract."""
 
+import dataclasses
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 
 from elastic import ConfigError, ElasticError, ElasticTrainer, Loss, Task, TaskError
 from elastic.run import preflight
-from tests.support.faults import Script, me, resize
+from tests.support.faults import Script, kill, me, resize, settled
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, table
@@ -27,6 +28,16 @@ def changes_weights(self, model, batch):
     with torch.no_grad():
         model[0].weight.clamp_(-1, 1)
     return Regression.loss(self, model, batch)
+
+
+def frozen_in_part(self):
+    model = Regression.model(self)
+    model[0].requires_grad_(False)
+    return model
+
+
+def thaws(self, model, batch):
+    return Regression.loss(self, model.requires_grad_(), batch)
 
 
 def scheduler_holding_an_object(self, optimizer):
@@ -52,6 +63,7 @@ BREACHES = {
     "the key 'lr'": {"loss": lambda self, model, b: Loss(model(b[0]).sum(), 1, {"lr": 1})},
     r"\['x'\] must be one number": {"loss": lambda self, m, b: Loss(m(b[0]).sum(), 1, {"x": b[0]})},
     "changed the parameter 0.weight": {"loss": changes_weights},
+    "thawed 0.weight.*after_update": {"model": frozen_in_part, "loss": thaws},
     "LBFGS.*closure.*AdamW": {
         "optimizer": lambda self, model: torch.optim.LBFGS(model.parameters())
     },
@@ -169,6 +181,44 @@ def test_optimizers_built_from_sets_agree(fit):
 
     result = fit(Unordered(), (1, 2), {2: resize(1), 4: resize(2)}, train=GATED)
     assert_same_bits(result, fit(Noisy(), train=GATED))
+
+
+def test_a_task_may_keep_what_it_builds_under_its_methods_names(fit):
+    class Keeping(Regression):
+        def model(self):
+            self.model = super().model()
+            return self.model
+
+        def optimizer(self, model):
+            self.optimizer = super().optimizer(model)
+            return self.optimizer
+
+        def scheduler(self, optimizer):
+            self.scheduler = super().scheduler(optimizer)
+            return self.scheduler
+
+    sections = {"train": GATED, "mesh": {"shard": 2}}
+    result = fit(Keeping(), 2, {4: [kill(0), settled(2)]}, **sections)
+    assert_same_bits(result, fit(Regression(), 2, **sections))
+
+
+def test_batches_and_outputs_may_be_of_classes_that_no_worker_can_import(fit):
+    @dataclasses.dataclass
+    class Pair:
+        x: torch.Tensor
+        y: torch.Tensor
+
+    class Paired(Regression):
+        def collate(self, samples):
+            return Pair(*super().collate(samples))
+
+        def loss(self, model, batch):
+            return Loss(super().loss(model, (batch.x, batch.y)), outputs={"pairs": [batch]})
+
+        def eval_metrics(self, outputs):
+            return {"rows": sum(len(p.x) for p in outputs["pairs"] if isinstance(p, Pair))}
+
+    assert fit(Paired(), 2, train={"loader_workers": 1}).metrics["eval_rows"] == 7
 
 
 def test_a_callback_that_raises_ends_the_run_after_a_save(configure):

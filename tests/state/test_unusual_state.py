@@ -1,11 +1,14 @@
 """State that lies where a simple model has none must survive joins and resumes, or be refused."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from elastic import ConfigError, TaskError, load_weights
+from elastic import CheckpointError, ConfigError, TaskError, load_weights
 from elastic.worker import alignment
 from tests.support.faults import events, resize
 from tests.support.reference import assert_same_bits
@@ -45,6 +48,7 @@ class Counting(torch.optim.SGD):
         for p in self.param_groups[0]["params"]:
             kept = self.state[p].setdefault("kept", ["last", torch.zeros(1, dtype=torch.double)])
             assert kept[0] == "last"
+            self.state[p]["seen"] = self.state[p].get("seen", np.zeros(2)) + 1
             p.data -= 0.01 * p.grad / self.state["calls"] + 1e-3 * kept[1]
             kept[1] += p.grad.mean()
 
@@ -111,6 +115,27 @@ def test_more_steps_warn_that_the_schedule_keeps_its_length(fit):
     fit(Cosine(), run=NAME, train={"steps": 2})
     (warning,) = events(fit(Cosine(), run=NAME, train={"steps": 4}), "warning")
     assert "T_max (scheduler 0.1) stays 2, not 4" in warning.message
+
+
+def test_more_steps_than_one_cycle_has_are_refused_before_training(fit):
+    class Cycle(Regression):
+        def scheduler(self, optimizer):
+            return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.progress.total_steps)
+
+    fit(Cycle(), run=NAME, train={"steps": 4})
+    with pytest.raises(ConfigError, match=r"scheduler ends after 4 steps.*run\.init_from"):
+        fit(Cycle(), run=NAME, train={"steps": 8})
+
+
+def test_a_module_that_is_set_to_eval_mode_stays_so_after_an_evaluation(fit):
+    class Still(Noisy):
+        def optimizer(self, model):
+            model[1:3].eval()
+            return super().optimizer(model)
+
+    assert (
+        assert_survives_a_join_and_a_resume(fit, Still()).state_dict()["1.running_var"].eq(1).all()
+    )
 
 
 class Growing(Regression):
@@ -196,6 +221,19 @@ def test_a_mask_on_the_meta_device_needs_values_too(fit):
     assert (weights["1.mask"].sum(), weights["0.num_batches_tracked"]) == (3, 12)
 
 
+def test_a_meta_model_that_init_from_fills_resumes(fit):
+    class Bare(Regression):
+        def model(self):
+            with torch.device(self.device):
+                model = super().model()
+                model.gain = nn.Parameter(torch.ones(1))
+                return model
+
+    run = NAME | {"init_from": fit(Bare(device="cpu"), train={"steps": 1}).path}
+    fit(Bare(device="meta"), run=run, train={"steps": 2})
+    assert fit(Bare(device="meta"), run=run, train={"steps": 4}).state_dict()["gain"] == 1
+
+
 class Frozen(Noisy):
     """Its first two layers. But BatchNorm's statistics move, and so does one element of a bias."""
 
@@ -228,7 +266,10 @@ def test_it_is_saved_whole_if_one_shard_changes_and_resumes_on_another_mesh(fit)
 def test_a_resume_needs_the_same_source_for_what_was_left_out(fit):
     base = fit(Noisy(), train=GATED).path
     run, stop = NAME | {"init_from": base}, {4: lambda trainer: trainer.stop()}
-    fit(Frozen(), 1, stop, train=GATED, run=run, checkpoint=TRUNK)
+    stopped = fit(Frozen(), 1, stop, train=GATED, run=run, checkpoint=TRUNK)
+    stopped._config = replace(stopped._config, run=replace(stopped._config.run, init_from=None))
+    with pytest.raises(CheckpointError, match=r"leaves out 0\.weight"):
+        stopped.state_dict()
     with pytest.raises(ConfigError, match=r"leaves out 0\.weight.*run\.init_from"):
         fit(Frozen(), train=GATED, run=NAME, checkpoint=TRUNK)
     whole = fit(Frozen(), train=GATED, run=run)
