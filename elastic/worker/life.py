@@ -27,7 +27,7 @@ from elastic.worker.contract import describe
 from elastic.worker.desk import Desk
 from elastic.worker.generation import Generation
 from elastic.worker.messages import Job, Unfit
-from elastic.worker.process import hardware, prepare_torch
+from elastic.worker.process import hardware, prepare_torch, warm_heap
 from elastic.worker.triage import lost_sibling, report_failure
 
 
@@ -223,6 +223,8 @@ class Life:
         self._learner = build(self._task, self._job, self._loader, mesh, self._desk)
         self._saver.exclusions = Exclusions(self._learner)
         self._pristine = True
+        if self._device.type == "cpu" and mesh.size == 1:
+            self._heap = warm_heap(sum(p.nbytes for p in self._learner.parameters.values()))
         # Else each full collection walks all of torch's objects, and every member waits for it.
         gc.freeze()
         return self._learner

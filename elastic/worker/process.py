@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_BLOCK, _WARM_FACTOR, _WARM_MOST = 1 << 20, 8, 128 << 20
 
 
 def enter_users_world(job: Job) -> None:
@@ -58,6 +59,15 @@ def tune_allocator(sharded: bool) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, (1 if sharded else 32) << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def warm_heap(weight_bytes: int) -> object:
+    """Fault in memory for the optimizer's state and the first pass, while nobody waits for it.
+
+    Keep what it returns: without that last block, glibc gives a thread's empty heap back.
+    """
+    count = min(_WARM_FACTOR * weight_bytes, _WARM_MOST) // _BLOCK
+    return [b"\1" * _BLOCK for _ in range(count)][-1:]
 
 
 def prepare_torch(config: Config, gpu: int | None) -> "torch.device":
