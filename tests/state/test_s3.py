@@ -2,6 +2,7 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from moto.server import ThreadedMotoServer
@@ -50,13 +51,13 @@ def test_save_roll_back_prune_and_resume(fit, bucket):
     )
 
 
-def test_a_lease_without_locks_refuses_a_live_run_and_outlasts_a_dead_one(bucket, monkeypatch):
+def test_a_lease_without_locks_refuses_a_live_run_and_outlasts_a_dead_one(bucket):
     run = Folder.at(bucket) / "leased"
     first = lease.Lease(run)
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "sleep", lambda seconds: first.renew())
-        with pytest.raises(ConfigError, match="Another live run"):
-            lease.Lease(run)
+    with pytest.raises(ConfigError, match="Another live run"):
+        lease.Lease(run, abandoned=SimpleNamespace(wait=lambda seconds: first.renew()))
+    with pytest.raises(InterruptedError):
+        lease.Lease(run, abandoned=SimpleNamespace(wait=lambda seconds: True))
     stale = json.loads(run.read("run.json")) | {"heartbeat": time.time() - lease.LAPSE_S}
     run.write("run.json", json.dumps(stale).encode())
     lease.Lease(run)
