@@ -111,9 +111,13 @@ def overrides(task: Task, method: str) -> bool:
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
 
 
+def is_function(value: Any) -> bool:
+    """Not a module, which is callable too."""
+    return callable(value) and not hasattr(value, "state_dict")
+
+
 def method_of(task: Task, name: str) -> Callable[..., Any]:
     """The method, also once it has kept its result under its own name: `self.model = ...`."""
-    own = vars(task).get(name)
-    if callable(own) and not hasattr(own, "state_dict"):
-        return own
+    if is_function(vars(task).get(name)):
+        return vars(task)[name]
     return inspect.getattr_static(type(task), name).__get__(task, type(task))

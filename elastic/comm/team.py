@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from elastic.comm.gather import gather
 from elastic.comm.group import Group, GroupBroken
+from elastic.pulse import Pulse
 
 T = TypeVar("T")
 
@@ -79,3 +80,12 @@ def among_siblings(siblings: Group, value: Any) -> list[Any]:
         return gather(siblings, value)
     except GroupBroken as error:
         raise ReplicaBroken(str(error)) from None
+
+
+def meet(siblings: Group, pulse: Pulse, value: Any = None) -> list[Any]:
+    """`among_siblings` in the middle of other work, without the wait counting as a hang."""
+    phase, _ = pulse.read()
+    pulse.enter("vote")
+    values = among_siblings(siblings, value)
+    pulse.enter(phase)
+    return values

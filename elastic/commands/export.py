@@ -57,10 +57,7 @@ def run(args: Namespace) -> int:
 
 def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str | None]:
     """The weights, the keys left out of them, and the model that a CausalLM run started from."""
-    import torch
-
     from elastic.state import catalog
-    from elastic.state.codec import decode
     from elastic.state.loading import load_weights
 
     checkpoint, _ = catalog.find_weights(source)
@@ -72,11 +69,8 @@ def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str 
                 raise ConfigError(
                     f"{checkpoint} does not name the model that it started from. Give --base."
                 )
-    weights, excluded = load_weights(source), set()
-    if checkpoint.exists(catalog.MANIFEST):
-        tree = json.loads(checkpoint.read("state.json"))["model"]
-        excluded = decode(tree, lambda key: torch.empty(0)).keys() - weights.keys()
-    return weights, excluded, base
+    excluded = catalog.left_out(checkpoint) if checkpoint.exists(catalog.MANIFEST) else {}
+    return load_weights(source), set(excluded), base
 
 
 def _save_tensors(weights: dict[str, Any], path: str) -> None:

@@ -10,7 +10,7 @@ from elastic.config import Config
 from elastic.errors import ConfigError, TaskError
 from elastic.membership.messages import Rules
 from elastic.storage import is_uri
-from elastic.task import Task, overrides
+from elastic.task import Task, is_function, overrides
 
 MAX_TASK_BYTES = 64 << 20
 
@@ -24,15 +24,11 @@ def checked_task(task: Any) -> Task:
         if not overrides(task, name):
             raise TaskError(f"{type(task).__name__} has no {name}() method. Every Task needs one.")
     for name in vars(task):
-        if callable(getattr(Task, name, None)) and not _is_function(getattr(task, name)):
+        if callable(getattr(Task, name, None)) and not is_function(getattr(task, name)):
             raise TaskError(
                 f"The attribute self.{name} hides the Task's {name}() method. Give it another name."
             )
     return task
-
-
-def _is_function(value: Any) -> bool:
-    return callable(value) and not hasattr(value, "state_dict")
 
 
 def pickled(task: Task) -> bytes:

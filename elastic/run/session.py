@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from queue import SimpleQueue
@@ -23,7 +22,7 @@ from elastic.run.archive import Archive, storage_errors
 from elastic.run.cluster import Cluster
 from elastic.run.identity import Identity
 from elastic.run.publisher import Published
-from elastic.run.serial import Serial, within
+from elastic.run.serial import within
 from elastic.run.signals import saving_on_signals
 from elastic.run.supervisor import Supervisor
 from elastic.state import catalog
@@ -171,11 +170,9 @@ class Session:
         event = Event("failure" if failed else "stop", step, time.time(), text)
         archive.add_event(event)
         # Neither trouble with storage nor a callback may hide the first error.
-        closing = Serial("elastic-close")
-        closed = closing.submit(lambda: archive.close("failed" if failed else "stopped", text))
-        wait([closed], self._config.faults.hang_timeout_s if failed else _HURRY_S)
-        if closed.done():
-            closing.finish()
+        with contextlib.suppress(Exception):
+            limit_s = self._config.faults.hang_timeout_s if failed else _HURRY_S
+            within(limit_s, lambda: archive.close("failed" if failed else "stopped", text))
         for callback in self._callbacks if failed and self.supervisor else ():
             with contextlib.suppress(Exception):
                 callback.on_event(event)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from elastic.comm.shards import local, split_dims
-from elastic.comm.team import Team, among_siblings
+from elastic.comm.team import Team, meet
 from elastic.errors import ConfigError
-from elastic.state.snapshot import digest_of
+from elastic.state.snapshot import digest_of, model_tensors
 
 if TYPE_CHECKING:
     from elastic.step.learner import Learner
@@ -31,7 +31,7 @@ class Exclusions:
 
     def __init__(self, learner: Learner) -> None:
         patterns = learner.config.checkpoint.exclude
-        built = {key: t for key, t in _tensors(learner).items() if is_excluded(key, patterns)}
+        built = {key: t for key, t in model_tensors(learner).items() if is_excluded(key, patterns)}
         self._digests = {key: digest_of(local(tensor)) for key, tensor in built.items()}
         self._magnitudes = _magnitudes(learner, built)
 
@@ -42,7 +42,7 @@ class Exclusions:
         changed = []
         if team.rank == 0:
             learner.pulse.enter("audit")
-            now = _tensors(learner)
+            now = model_tensors(learner)
             changed = [k for k, built in self._digests.items() if digest_of(local(now[k])) != built]
         learner.pulse.enter("vote")
         on_any_shard = {key for part in team.vote(changed)[0] for key in part}
@@ -74,20 +74,12 @@ def magnitude(tensor: torch.Tensor) -> float:
     return sum(chunk.to(wide).abs().nan_to_num_(0.0, 0.0).sum().item() for chunk in chunks)
 
 
-def _tensors(learner: Learner) -> dict[str, torch.Tensor]:
-    state = learner.model.state_dict(keep_vars=True)
-    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-
-
 def _magnitudes(learner: Learner, keys: Collection[str]) -> dict[str, float]:
     if not keys:
         return {}
-    tensors, own = _tensors(learner), dict.fromkeys(keys, 0.0)
+    tensors, own = model_tensors(learner), dict.fromkeys(keys, 0.0)
     for key in keys:
         if learner.mesh.owns(split_dims(tensors[key])):
             own[key] = magnitude(local(tensors[key]))
-    phase, _ = learner.pulse.read()
-    learner.pulse.enter("vote")
-    parts = among_siblings(learner.mesh.siblings, own)
-    learner.pulse.enter(phase)
+    parts = meet(learner.mesh.siblings, learner.pulse, own)
     return {key: sum(part[key] for part in parts) for key in keys}

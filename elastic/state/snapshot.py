@@ -83,10 +83,15 @@ def capture(learner: Learner) -> Snapshot:
     return Snapshot(tree, pieces)
 
 
+def model_tensors(learner: Learner) -> dict[str, torch.Tensor]:
+    """The live tensors of the model's state dict."""
+    state = learner.model.state_dict(keep_vars=True)
+    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
 def layouts(learner: Learner, tree: dict[str, Any]) -> dict[str, torch.Tensor]:
     """For each key that may be sharded, the live tensor whose layout it takes here."""
-    weights = learner.model.state_dict(keep_vars=True).items()
-    return {MODEL + key: value for key, value in weights if isinstance(value, torch.Tensor)} | {
+    return {MODEL + key: value for key, value in model_tensors(learner).items()} | {
         key: learner.parameters[name] for key, name in tree["follows"].items()
     }
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from elastic.comm.mesh import Mesh
-from elastic.comm.team import among_siblings
+from elastic.comm.team import meet
 from elastic.data.loader import Loader
 from elastic.pulse import Pulse
 from elastic.seeds import seed_all
@@ -34,7 +34,7 @@ def build(task: Task, job: Job, loader: Loader, mesh: Mesh, desk: Desk) -> Learn
         from elastic.step.sharding import Sharding, apply_fsdp  # slow to import
 
         tied = ties(model)
-        _meet(mesh, desk.pulse)
+        meet(mesh.siblings, desk.pulse)  # here, not under a backend's limit for connecting
         seed_all(seed, "parallelize")
         model = contract.checked_plan(task, task.parallelize(model, mesh.device_mesh), tied, config)
         if mesh.shard > 1:
@@ -62,14 +62,6 @@ def build(task: Task, job: Job, loader: Loader, mesh: Mesh, desk: Desk) -> Learn
     if config.train.compile:
         _compile(learner)
     return learner
-
-
-def _meet(mesh: Mesh, pulse: Pulse) -> None:
-    """Wait for the siblings here: not under a backend's limit for connecting, nor as if hung."""
-    phase, _ = pulse.read()
-    pulse.enter("vote")
-    among_siblings(mesh.siblings, None)
-    pulse.enter(phase)
 
 
 def _initialize(model: nn.Module, source: str, blueprint: Blueprint | None, desk: Desk) -> None:
