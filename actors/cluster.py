@@ -7,17 +7,37 @@ import os
 import secrets
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from actors.internals import forget_token, loopback_only, own_sessions
+from actors.internals import (
+    CLUSTER_CONFIG,
+    check_metadata_switch,
+    forget_token,
+    loopback_only,
+    own_sessions,
+)
+from elastic.environment import environment
 from elastic.errors import ClusterError
 
 _embedded: dict[str, str | None] | None = None
 """While an embedded Ray runs: the user's own values of the variables that its processes lack."""
+
+_TOKEN = secrets.token_hex(32)
+"""One for all embedded Rays of this process, so that they start even if `forget_token` cannot."""
+
+_TUNING = {
+    # Ray would run the workers at low priority, but here they are the foreground job.
+    "RAY_worker_niceness": "0",
+    # One node has nobody to report to, and its cores are the workers'.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    # The default of Ray 2.61. Without it, Ray 2.52 announces that change at every start.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+"""As variables, since Ray ignores one that it does not know. In `_system_config` that is fatal."""
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -26,7 +46,8 @@ def quiet_environment(home: Path) -> dict[str, str]:
     No setting stops its calls to cloud metadata addresses. It skips them only if it finds a
     cluster config in HOME, so it gets a private one.
     """
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    check_metadata_switch()
+    (home / CLUSTER_CONFIG).write_text("{}\n")
     return {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -36,28 +57,14 @@ def quiet_environment(home: Path) -> dict[str, str]:
     }
 
 
-@contextlib.contextmanager
-def environment(changes: Mapping[str, str]) -> Iterator[dict[str, str | None]]:
-    before = {name: os.environ.get(name) for name in changes}
-    os.environ.update(changes)
-    try:
-        yield before
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
 def _token_environment(home: Path) -> dict[str, str]:
-    """A token for this cluster alone, unless the user has one, which a private HOME would hide."""
+    """A token of our own, unless the user has one, which a private HOME would hide."""
     if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
         return {}
     path = Path.home() / ".ray" / "auth_token"
     if not path.exists():
         path = home / "auth_token"
-        path.write_text(secrets.token_hex(32))
+        path.write_text(_TOKEN)
     return {"RAY_AUTH_TOKEN_PATH": str(path)}
 
 
@@ -66,8 +73,7 @@ def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
     global _embedded
     with tempfile.TemporaryDirectory(prefix="elastic-") as home:
         variables = quiet_environment(Path(home)) | _token_environment(Path(home))
-        # Ray would run the workers at low priority, but here they are the foreground job.
-        variables["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
+        variables |= {name: os.environ.get(name, value) for name, value in _TUNING.items()}
         forget_token()
         try:
             with environment(variables) as before, loopback_only(), own_sessions():
@@ -78,8 +84,6 @@ def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
                         "resources": {"TPU": 0},  # detecting one asks a metadata server
                         "include_dashboard": False,
                         "logging_level": logging.ERROR,
-                        # One node has nobody to report to, and its cores are the workers'.
-                        "_system_config": {"raylet_report_resources_period_milliseconds": 1000},
                         **options,
                     }
                 )

@@ -17,6 +17,7 @@ from elastic.config.tree import Budget, KeyPath, Leaf, Places, dotted, find, key
 from elastic.config.typed import build
 from elastic.config.yaml_file import parse_yaml, read_yaml_file
 from elastic.errors import ConfigError
+from elastic.private_names import if_still_there
 
 ConfigSource = Config | DictConfig | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -66,10 +67,14 @@ def _read(source: ConfigSource, places: Places) -> tuple[Any, KeyPath]:
 
 def _root_of(node: Any) -> tuple[Any, KeyPath]:
     """Part of a larger config, as Hydra hands out, refers to keys from that one's root."""
-    prefix: KeyPath = ()
-    while (parent := node._get_parent()) is not None:
-        node, prefix = parent, (node._key(), *prefix)
-    return node, prefix
+    loss = "In a part of a larger DictConfig, `${key}` starts from that part and not from the root."
+    with if_still_there("omegaconf", loss):
+        root = node
+        prefix: KeyPath = ()
+        while (parent := root._get_parent()) is not None:
+            root, prefix = parent, (root._key(), *prefix)
+        return root, prefix
+    return node, ()
 
 
 def _put(tree: Any, path: KeyPath, node: Any) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import queue
 import shutil
+import sys
 import threading
 import time
 import uuid
@@ -17,6 +18,7 @@ from elastic.data.tables import cache
 from elastic.data.tables.stage import Stage, common_schema
 from elastic.data.tables.table import Table, write_table
 from elastic.errors import TaskError
+from elastic.private_names import if_still_there
 
 STALL_TIMEOUT_S = 600.0
 
@@ -109,9 +111,14 @@ def without_cpu_reservations(on_submit: Callable[[], None] = lambda: None) -> It
 
         return without_cpus
 
-    kinds: list[Any] = [ray.remote_function.RemoteFunction, ray.actor.ActorClass]
+    loss = "Ray Data needs CPUs that no worker holds: leave some free."
+    # Every Task's dataset is opened in this block, and one without Ray Data loses nothing.
+    in_use = "ray.data" in sys.modules
+    guard = if_still_there("ray", loss) if in_use else contextlib.suppress(AttributeError)
     with contextlib.ExitStack() as stack:
-        for kind in kinds:
-            stack.callback(setattr, kind, "_remote", kind._remote)
-            kind._remote = wrap(kind._remote)
+        with guard:
+            kinds: list[Any] = [ray.remote_function.RemoteFunction, ray.actor.ActorClass]
+            for kind in kinds:
+                stack.callback(setattr, kind, "_remote", kind._remote)
+                kind._remote = wrap(kind._remote)
         yield

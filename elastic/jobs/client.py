@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import os
 import re
@@ -9,7 +10,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -18,8 +18,10 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from elastic.credentials import without_credentials
+from elastic.environment import environment
 from elastic.errors import ClusterError, ConfigError
 from elastic.jobs.plan import Job
+from elastic.private_names import if_still_there, warn_of_move
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 ANSWER_S = 15.0
@@ -49,16 +51,26 @@ def jobs_address(given: str | None) -> str:
 
 
 class _Client(JobSubmissionClient):
-    def _do_request(self, method: str, endpoint: str, **more: Any) -> requests.Response:
+    def __init__(self, address: str) -> None:
+        if not hasattr(JobSubmissionClient, "_do_request"):
+            loss = "Requests to Ray's dashboard have no deadline: a silent one is waited for."
+            warn_of_move("ray", loss, cause="JobSubmissionClient has no _do_request")
+        super().__init__(address)
+
+    def _do_request(self, method: str, *args: Any, **more: Any) -> requests.Response:
         # Ray sets no timeout, and has no public way to.
         more["timeout"] = ANSWER_S if method == "GET" else UPLOAD_S
-        return super()._do_request(method, endpoint, **more)
+        return super()._do_request(method, *args, **more)
 
     def upload_package(self, folder: str) -> str:
-        """Returns its URI, for `py_modules`."""
-        return self._upload_package_if_needed(
-            folder, include_gitignore=False, include_parent_dir=True, excludes=["__pycache__"]
-        )
+        """Returns its entry for `py_modules`: a URI, or the folder for Ray to upload."""
+        with if_still_there("ray", "The job's `excludes` also apply to this package's own files."):
+            upload = self._upload_package_if_needed
+            options: dict[str, Any] = {"include_parent_dir": True, "excludes": ["__pycache__"]}
+            if "include_gitignore" in inspect.signature(upload).parameters:  # not in Ray 2.52
+                options["include_gitignore"] = False
+            return upload(folder, **options)
+        return folder
 
 
 class Jobs:
@@ -66,7 +78,7 @@ class Jobs:
         self.address = address
         for name in _CHATTY:
             logging.getLogger(name).setLevel(logging.WARNING)
-        with self._explained(), patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
+        with self._explained(), environment({"RAY_API_SERVER_ADDRESS": address}):
             self._client = _Client(address)
             # The version, which is all that Ray has asked for so far, may need no token.
             with contextlib.suppress(RuntimeError):

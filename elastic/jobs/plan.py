@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import yaml
 
@@ -17,6 +16,7 @@ from elastic.config import load_config
 from elastic.config.secrets import has_secret_name
 from elastic.control.endpoint import TOKEN_FILE
 from elastic.credentials import without_credentials
+from elastic.environment import environment
 from elastic.errors import ConfigError
 from elastic.storage import is_uri
 
@@ -47,7 +47,7 @@ def plan_job(
     """Refuses here what would otherwise fail on the cluster, after the upload."""
     given = _read_runtime_env(runtime_env_file) if runtime_env_file else {}
     variables = {**_STOP_GRACE, **given.get("env_vars", {})}
-    with patch.dict(os.environ, variables):  # `${oc.env:...}` as the job will see it
+    with environment(variables):  # `${oc.env:...}` as the job will see it
         config = load_config(config_file, overrides)
     if "_target_" not in config.task:
         raise ConfigError(

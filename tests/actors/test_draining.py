@@ -9,9 +9,10 @@ from ray._raylet import GcsClient
 from ray.cluster_utils import Cluster
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
-from actors.cluster import environment, quiet_environment
+from actors.cluster import quiet_environment
 from actors.internals import forget_token, loopback_only
 from elastic import ElasticTrainer
+from elastic.environment import environment
 from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Tokens

@@ -9,7 +9,7 @@ import ray
 
 from actors import internals
 from actors.worker import gpu_index
-from elastic import ClusterError, ConfigError, ElasticTrainer
+from elastic import ClusterError, ConfigError, ElasticTrainer, private_names
 from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Tokens
@@ -113,6 +113,8 @@ def test_a_resource_that_no_node_has(configure, monkeypatch, scaling, missing):
 
 def test_rays_private_parts_are_where_we_expect_them():
     assert internals.draining_nodes() == set()
+    assert internals.free_resources().keys() == {ray.get_runtime_context().get_node_id()}
+    assert not private_names._warned
 
 
 def test_a_gpu_is_picked_by_its_place_among_the_visible_ones():

@@ -12,7 +12,8 @@ import pytest
 import ray
 import torch
 
-from actors.cluster import embedded_ray, environment
+from actors.cluster import embedded_ray
+from elastic.environment import environment
 from examples.digits import make_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
