@@ -46,6 +46,7 @@ file_mounts:
 cluster_synced_files: []
 
 setup_commands:
+  # One Ray on all nodes, 2.52 or newer. For the token on an older one, see docs/cluster.md.
   - python -m pip install ~/wheels/elastic_trainer-*.whl "ray==2.61.0" boto3
   # The run configs keep runs, and look for data, under /shared.
   - sudo apt-get update && sudo apt-get install -y nfs-common

@@ -14,7 +14,7 @@ spec:
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600      # the logs stay this long
   rayClusterSpec:
-    rayVersion: "2.61.0"            # as in the image
+    rayVersion: "2.61.0"            # as in the image; 2.52 or newer
     authOptions:
       mode: token
     enableInTreeAutoscaling: true

@@ -90,7 +90,9 @@ class CausalLM(Task):
         # fp32 weights whatever the file holds: train.precision decides how they are computed with.
         model = _load("AutoModelForCausalLM", self.base, config=config, dtype=torch.float32)
         if self.activation_checkpointing:
-            model.activation_checkpointing_enable({"use_reentrant": False})
+            # Older transformers have the method only under the second name.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
         return model
 
     def optimizer(self, model: Any) -> Optimizer:

@@ -237,20 +237,16 @@ def test_the_stubs_are_current(tmp_path):
     outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")]
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, PROTO]
     subprocess.run(protoc, cwd=ROOT, check=True)
-    fresh = {}
-    source = (tmp_path / "elastic/control/control_pb2.py").read_text()
-    # Loading it fails unless it describes the same messages and calls as the loaded stubs.
-    exec(source, fresh)
-    assert fresh["DESCRIPTOR"].serialized_pb == pb.DESCRIPTOR.serialized_pb
+    # In another process, as protobuf takes a file's description only once.
+    dump = "from control_pb2 import DESCRIPTOR; print(DESCRIPTOR.serialized_pb.hex())"
+    fresh = subprocess.check_output([sys.executable, "-c", dump], cwd=tmp_path / "elastic/control")
+    assert bytes.fromhex(fresh.decode()) == pb.DESCRIPTOR.serialized_pb
 
 
-def test_the_floors_are_those_of_the_stubs():
-    from elastic.control.control_pb2_grpc import GRPC_GENERATED_VERSION
-
-    project = (ROOT / "pyproject.toml").read_text()
-    protobuf = Path(pb.__file__).read_text().split("Python Version: ")[1].split()[0]
-    assert f'"protobuf>={protobuf}"' in project
-    assert f'"grpcio>={GRPC_GENERATED_VERSION.removesuffix(".0")}"' in project
+def test_the_stubs_come_from_the_oldest_generator():
+    """A newer one writes a check that refuses every grpcio and protobuf before its own."""
+    for stub in (ROOT / "elastic/control").glob("*_pb2*.py"):
+        assert "version" not in stub.read_text().lower(), f"See the top of {PROTO}"
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")

@@ -90,7 +90,9 @@ def test_a_missing_or_wrong_token_is_explained(autoscaler, project):
     for variables in (nowhere, {"RAY_AUTH_TOKEN_PATH": str(project / "wrong")}):
         done = submit(autoscaler, project, f"run.storage_path={project}", **variables)
         assert done.returncode == 1
-        assert done.stdout.startswith("elastic: Cannot sign in"), done.stdout
+        # Ray 2.52 logs a line of its own first.
+        assert "elastic: Cannot sign in" in done.stdout, done.stdout
+        assert "Traceback" not in done.stdout
         assert "ray get-auth-token" in done.stdout
 
 

@@ -116,7 +116,8 @@ def test_distilgpt2_follows_the_loss_curve_of_the_transformers_trainer(fit, text
 def test_sharding_and_activation_checkpointing_change_nothing(fit, configure, text, tiny, tmp_path):
     options = {"context": 16, "lr": 1e-3, "max_eval_samples": 3}
     task = CausalLM(tiny, text, activation_checkpointing=True, **options)
-    assert task.model().is_activation_checkpointing
+    model = task.model()
+    assert getattr(model, "is_activation_checkpointing", None) or model.is_gradient_checkpointing
     result = fit(task, 2, train=TRAIN, mesh={"shard": 2})
     plain = plain_loop(CausalLM(tiny, text, **options), configure(train=TRAIN), accumulate=True)
     assert_matches(result, plain, tolerance=1e-4)
