@@ -5,6 +5,7 @@ outlive their replica.
 """
 
 import contextlib
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -22,8 +23,21 @@ _SETTLE_S = 0.5
 def needs(config: Config, use_gpu: bool) -> dict[str, float]:
     """One worker's resources."""
     scaling = config.scaling
-    wanted = {"CPU": scaling.cpus_per_worker, "GPU": float(use_gpu), **scaling.resources_per_worker}
+    gpus = scaling.gpus_per_worker if use_gpu else 0
+    wanted = {"CPU": scaling.cpus_per_worker, "GPU": gpus, **scaling.resources_per_worker}
     return {name: amount for name, amount in wanted.items() if amount}
+
+
+def capacity(resources: dict[str, float], wanted: dict[str, float]) -> float:
+    """How many workers these resources hold. A worker's part of a GPU cannot span two."""
+
+    def holds(name: str, amount: float) -> int:
+        total = resources.get(name, 0)
+        if name == "GPU":
+            return int(total) * int(1 / amount + 1e-6) + int(total % 1 / amount + 1e-6)
+        return int(total / amount + 1e-6)
+
+    return min((holds(name, amount) for name, amount in wanted.items()), default=math.inf)
 
 
 def describe(wanted: dict[str, float]) -> str:
@@ -99,7 +113,7 @@ class Placement:
     def _room(self, avoid_nodes: frozenset[str]) -> dict[str, int]:
         with contextlib.suppress(RayError):  # while Ray's control store restarts, any node serves
             return {
-                node: min(int(free.get(name, 0) / n + 1e-6) for name, n in self._wanted.items())
+                node: int(capacity(free, self._wanted))
                 for node, free in free_resources().items()
                 if node not in avoid_nodes
             }

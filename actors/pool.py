@@ -16,7 +16,7 @@ from actors import cluster
 from actors.coordinator import ElasticCoordinator
 from actors.internals import death_notices, draining_nodes
 from actors.metrics import RunMetrics
-from actors.placement import Placement, describe, needs
+from actors.placement import Placement, capacity, describe, needs
 from actors.worker import KEEP_GPUS_VISIBLE, ElasticWorker
 from elastic.config import Config
 from elastic.errors import ClusterError
@@ -51,8 +51,7 @@ class Pool:
         self.environment = cluster.users_environment()
         self.embedded = cluster.is_embedded()
         self._needs = needs(config, self.use_gpu)
-        fits = all(total.get(name, 0) >= n * config.min_workers for name, n in self._needs.items())
-        if self.embedded and not fits:  # it will never grow
+        if self.embedded and capacity(total, self._needs) < config.min_workers:  # it cannot grow
             raise ClusterError(
                 f"This machine cannot hold {config.min_workers} workers (scaling.min_workers). "
                 + self.shortage()

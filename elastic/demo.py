@@ -10,6 +10,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+import torch
+
 from elastic import Callback, ClusterError, ElasticTrainer, Result
 from elastic.recipes import TextGPT
 from elastic.report.progress import ProgressDisplay
@@ -67,8 +69,10 @@ class Saboteur(Callback):
             time.sleep(0.05)
 
 
-def demo() -> bool:
-    """Whether the two runs ended with the same weights."""
+def demo(cpu: bool = False) -> bool:
+    """Whether the two runs ended with the same weights. They use a GPU if they can."""
+    use_gpu = not cpu and torch.cuda.is_available() and torch.distributed.is_nccl_available()
+    device = f"one {torch.cuda.get_device_name()}, over NCCL" if use_gpu else "the CPU"
     saboteur = Saboteur()
     # Not under TMPDIR, which can be too long a path for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="elastic-", dir="/tmp") as folder:
@@ -78,15 +82,17 @@ def demo() -> bool:
         text = Path(folder, "python-docs.txt")
         text.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
         print(f"A small GPT learns {text.stat().st_size // 1000} kB of Python's documentation.")
+        print(f"The workers share {device}.")
         print(f"\nRun 1: {WORKERS} workers, killed down to one, and replaced.", flush=True)
-        disturbed = _train(text, "disturbed", WORKERS, [saboteur])
+        disturbed = _train(text, "disturbed", WORKERS, use_gpu, [saboteur])
         print("\nRun 2: one worker, undisturbed.", flush=True)
-        calm = _train(text, "undisturbed", 1, [])
+        calm = _train(text, "undisturbed", 1, use_gpu, [])
         digests = [_sha256(result) for result in (disturbed, calm)]
 
     losses = disturbed.history["loss"].to_pylist()
     stalls = [duration(event.seconds or 0) for event in disturbed.events if event.kind == "stall"]
-    print(f"\nLoss:        {losses[0]:.4f} -> {losses[-1]:.4f} in {count(len(losses), 'step')}")
+    print(f"\nRan on:      {device}")
+    print(f"Loss:        {losses[0]:.4f} -> {losses[-1]:.4f} in {count(len(losses), 'step')}")
     print(f"Killed:      {count(saboteur.kills, 'worker')}")
     print(f"Stalls:      {', '.join(stalls) or 'none'}")
     print(f"Steps lost:  {saboteur.steps_seen - len(losses)}")
@@ -98,7 +104,7 @@ def demo() -> bool:
     return equal
 
 
-def _train(text: Path, name: str, workers: int, callbacks: list[Callback]) -> Result:
+def _train(text: Path, name: str, workers: int, use_gpu: bool, callbacks: list[Callback]) -> Result:
     config = {
         "run": {"name": name, "storage_path": str(text.parent)},
         "train": {
@@ -108,7 +114,11 @@ def _train(text: Path, name: str, workers: int, callbacks: list[Callback]) -> Re
             "clip_norm": 1.0,
             "eval_every_steps": _EVAL_EVERY,
         },
-        "scaling": {"max_workers": workers, "use_gpu": False},
+        "scaling": {
+            "max_workers": workers,
+            "use_gpu": use_gpu,
+            "gpus_per_worker": 1 / (WORKERS + 1),
+        },
         "control": {"enabled": False},
     }
     with ProgressDisplay() as display:

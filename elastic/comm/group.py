@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -18,7 +18,8 @@ class Group(ABC):
     """Workers that exchange tensors. A group that broke is never used again.
 
     `exchange` and `allreduce` promise only that later work on the same thread sees their result.
-    They may return early, and even return normally after an abort. Only `confirm` tells.
+    They may return early, and even return normally after an abort. Only `confirm` tells, and only
+    of this rank's abort: a peer's may leave garbage here too. So vote before using what came.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -29,6 +30,13 @@ class Group(ABC):
     @abstractmethod
     def connect(self) -> None:
         """Meet the peers. `abort` ends this too."""
+
+    def link(self, send_to: Collection[int], receive_from: Collection[int]) -> None:
+        """Connect now what a backend would connect at first use, under a short limit.
+
+        The peers call it at the same time, each with the other direction.
+        """
+        self.check()
 
     @abstractmethod
     def exchange(self, sends: Messages, receives: Messages) -> None: ...

@@ -1,7 +1,9 @@
 """The groups within one replica. They last as long as all its workers do."""
 
+import threading
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,12 @@ from elastic.comm.gloo import GlooGroup, close_connections
 from elastic.comm.group import GroupBroken, abort_together
 from elastic.comm.store import Meeting
 from elastic.comm.team import ReplicaBroken
-from elastic.comm.waiter import Waiter
+from elastic.comm.waiter import Waiter, brief
+from elastic.private_names import if_still_there
+from elastic.torch_versions import all_gather, set_timeout
+
+_WARM_UP_ELEMENTS = (1, 1 << 21)
+"""NCCL takes other links for a large message than for a small one."""
 
 
 class Mesh:
@@ -27,19 +34,39 @@ class Mesh:
         self.device = device
         self.siblings = GlooGroup(meeting, "siblings", position, self.size)
         self.device_mesh: Any = None
+        self.half_formed = False
+        """An abort left a thread inside NCCL's set-up, so this process can form no other mesh."""
         self._meeting = meeting
         self._backends: list[Any] = []
         self._waiter = Waiter()
+        self._aborting = threading.Lock()
+        self._aborted: list[Any] = []
 
     def connect(self) -> None:
         try:
             # This one first: it can be interrupted, and shows that all siblings are there.
             self.siblings.connect()
-            if self.size > 1:
+            if self.size > 1 and self.device.type == "cuda":
+                self._waiter.run(self._connect_nccl)
+            elif self.size > 1:
                 self._connect_default_group()
             self.siblings.check()
         except (GroupBroken, RuntimeError) as error:
-            raise ReplicaBroken(str(error)) from None
+            raise ReplicaBroken(brief(error)) from None
+
+    def _connect_nccl(self) -> None:
+        """A blocking communicator cannot be aborted while it connects, so all of that is here."""
+        self.half_formed = True
+        try:
+            self.siblings.check()
+            torch.cuda.set_device(self.device)
+            torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
+            self._connect_default_group()
+            for name in ("shard", "tensor"):
+                _warm_up(self.device_mesh.get_group(name), self.device)
+            torch.cuda.synchronize(self.device)
+        finally:
+            self.half_formed = False
 
     def _connect_default_group(self) -> None:
         from torch.distributed.device_mesh import DeviceMesh
@@ -48,7 +75,8 @@ class Mesh:
         timeout = timedelta(seconds=meeting.connect_s)
 
         def options() -> Any:
-            return nccl.options(meeting.connect_s) if cuda else None
+            # Blocking: torch's all-to-all would poll a non-blocking one, racing its own watchdog.
+            return nccl.options(meeting.connect_s, blocking=True) if cuda else None
 
         dist.init_process_group(
             "nccl" if cuda else "gloo",
@@ -66,7 +94,7 @@ class Mesh:
         ]
         self._backends = [_backend_of(group, self.device) for group in (dist.group.WORLD, *dims)]
         for backend in self._backends:
-            backend._set_default_timeout(timedelta(seconds=meeting.wait_s))
+            set_timeout(backend, meeting.wait_s)
         self.device_mesh = DeviceMesh.from_group(
             dims, self.device.type, ranks, mesh_dim_names=("shard", "tensor")
         )
@@ -90,23 +118,27 @@ class Mesh:
 
     def collectives(self) -> int:
         """How many this worker has entered. Whoever holds its siblings up has the fewest."""
-        return sum(backend._get_sequence_number_for_group() for backend in self._backends)
+        with if_still_there("torch", "A hang on a mesh may cost the waiting workers too."):
+            return sum(backend._get_sequence_number_for_group() for backend in self._backends)
+        return 0
 
     def abort(self) -> None:
         """From any thread."""
         self.siblings.abort()
-        backends = self._backends
         if self.device.type == "cuda":
-            abort_together([backend.abort for backend in backends])
+            with self._aborting:  # two aborts at once would free a communicator twice
+                left = [backend for backend in self._backends if backend not in self._aborted]
+                self._aborted += left
+                abort_together([partial(nccl.abort_backend, each, self.device) for each in left])
         else:
-            for backend in backends:
+            for backend in self._backends:
                 close_connections(backend)
         self._waiter.abandon()
 
     def close(self) -> None:
         self.abort()
         self.siblings.close()
-        self._backends, self.device_mesh = [], None
+        self._backends, self._aborted, self.device_mesh = [], [], None
         if self.size > 1:
             _forget_default_group()
 
@@ -115,16 +147,28 @@ def _backend_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(device)
 
 
+def _warm_up(group: Any, device: torch.device) -> None:
+    """Each kind of collective that FSDP2 and tensor parallel use, so that its links exist."""
+    for elements in _WARM_UP_ELEMENTS if group.size() > 1 else ():
+        part = torch.zeros(elements, device=device)
+        whole = part.repeat(group.size())
+        all_gather(whole, part, group)
+        dist.all_to_all_single(torch.empty_like(whole), whole, group=group)
+        dist.all_reduce(part, group=group)
+
+
 def _keep_own_seeds(device_mesh: Any, device: torch.device) -> None:
     """Else the first random op on a DTensor broadcasts rank 0's state, from a guessed device."""
-    from torch.distributed.tensor import _random
+    with if_still_there("torch", "Dropout on tensor-parallel activations may give other bits."):
+        from torch.distributed.tensor import _random
 
-    tracker = _random.OffsetBasedRNGTracker(device_mesh, run_state_sync=False)
-    tracker._device = device
-    _random._rng_tracker = tracker
+        tracker = _random.OffsetBasedRNGTracker(device_mesh, run_state_sync=False)
+        tracker._device = device
+        _random._rng_tracker = tracker
 
 
 def _forget_default_group() -> None:
+    """If a name here has moved, the worker is replaced instead of being used again."""
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
     if dist.is_initialized():

@@ -1,8 +1,19 @@
-"""An NCCL group that can be aborted and rebuilt inside the living process."""
+"""An NCCL group that can be aborted and rebuilt inside the living process.
 
+A kernel that waits for a silent peer ends only with an abort, so nothing may keep the abort out.
+Work that piles up behind such a kernel fills the driver's queue, and then even a call that only
+enqueues blocks. So few batches are in flight, every wait is a poll that an abort ends, and the
+abort gives a call in progress only a moment to finish.
+"""
+
+import contextlib
+import ctypes
 import os
+import secrets
 import threading
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +23,7 @@ import torch.distributed as dist
 from elastic.comm.group import Group, GroupBroken, Messages
 from elastic.comm.store import Meeting
 from elastic.comm.waiter import Waiter
+from elastic.torch_versions import set_timeout
 
 # Left as they are, torch's watchdog threads kill the survivors of a failure.
 SETTINGS = {
@@ -24,21 +36,63 @@ SETTINGS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
     "TORCH_DISTRIBUTED_DEBUG": "OFF",
 }
+# Ranks on one GPU pose as separate hosts. They talk through sockets, and leave the GPU room.
+SHARED_GPU_SETTINGS = {
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_MAX_CTAS": "2",
+}
+IN_FLIGHT = 8
+"""Batches that may be on the device at once."""
+_POLL_S = 1e-4
+_GRACE_S = 1.0
+"""How long an abort waits for a call in progress, whose communicator it is about to free."""
 
 
-def configure(connect_s: float) -> None:
-    """Call before the first group: torch reads these once."""
+class NcclFailed(GroupBroken):
+    """NCCL itself gave up, with no abort from us."""
+
+
+def configure(connect_s: float, shares_gpu: bool = False, allreduces: bool = False) -> None:
+    """Call before the first group: torch and NCCL read these once."""
     os.environ.update(SETTINGS)
-    # An abort has to wait for a non-blocking call that is still in progress.
     os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(max(1, round(connect_s)))
     dist.set_debug_level(dist.DebugLevel.OFF)
+    if shares_gpu:
+        # NCCL refuses two ranks on one GPU, which it tells by the host's id and the bus's.
+        os.environ["NCCL_HOSTID"] = f"elastic-{secrets.token_hex(8)}"
+        for name, value in SHARED_GPU_SETTINGS.items():
+            os.environ.setdefault(name, value)
+    if allreduces:
+        # Its rings and trees are then made with the group, not in mid-step when a peer is late.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
 
 
-def options(timeout_s: float) -> Any:
+def options(timeout_s: float, blocking: bool) -> Any:
     chosen = dist.ProcessGroupNCCL.Options()
-    chosen.config.blocking = 0
+    chosen.config.blocking = int(blocking)
     chosen._timeout = timedelta(seconds=timeout_s)
     return chosen
+
+
+def abort_backend(backend: Any, device: torch.device) -> None:
+    torch.cuda.set_device(device)  # a new thread is on device 0, and NCCL would open a context
+    # It raises what had already broken the communicator. The watchdog sees if a kernel is left.
+    with contextlib.suppress(RuntimeError):
+        backend.abort()
+
+
+def last_error() -> str:
+    """NCCL's own words. For an error in the background, torch gives only a code."""
+    try:
+        read = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD).ncclGetLastError
+    except OSError:  # it is linked into torch
+        return "set NCCL_DEBUG=WARN to see its cause"
+    read.restype = ctypes.c_char_p
+    return str(read(None).decode(errors="replace")).strip()
 
 
 class NcclGroup(Group):
@@ -48,46 +102,49 @@ class NcclGroup(Group):
         self._device = device
         self._waiter = Waiter()
         self._backend: Any = None
-        self._aborting = threading.Lock()
+        self._in_flight: deque[torch.cuda.Event] = deque()
+        self._calling, self._aborting = threading.Lock(), threading.Lock()
 
     def connect(self) -> None:
         if self.size > 1:
             torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
-            self._waiter.run(self._form)
-            # Links are made at first use, under a short limit. Now nobody is late.
-            peers = [peer for peer in range(self.size) if peer != self.rank]
-            out, into = torch.zeros(2, len(peers), 1, device=self._device)
-            self.exchange(list(zip(peers, out, strict=True)), list(zip(peers, into, strict=True)))
-            self.allreduce(out)
+            self._aside(self._form)
         self.confirm()
 
     def _form(self) -> None:
         torch.cuda.set_device(self._device)
         meeting = self._meeting
-        backend: Any = dist.ProcessGroupNCCL(
-            meeting.store("nccl"), self.rank, self.size, options(meeting.wait_s)
-        )
+        # Under the short limit: a group that is left behind half-formed spins until it is up.
+        chosen = options(meeting.connect_s, blocking=False)
+        backend: Any = dist.ProcessGroupNCCL(meeting.store("nccl"), self.rank, self.size, chosen)
         try:
             backend.eager_connect_single_device(self._device)
-            # The call above may return before the communicator is ready; a collective does not.
-            backend.allreduce([torch.zeros(1, device=self._device)])
+            # The call above may return before the communicator is ready. A collective does not,
+            # and an empty one connects no links.
+            backend.allreduce([torch.zeros(0, device=self._device)])
+            set_timeout(backend, meeting.wait_s)
             with self._aborting:
                 self.check()
                 self._backend = backend
         except Exception:
-            backend.abort()
+            abort_backend(backend, self._device)
             raise
+
+    def link(self, send_to: Collection[int], receive_from: Collection[int]) -> None:
+        def probes(peers: Collection[int]) -> Messages:
+            return [(peer, torch.zeros(1, device=self._device)) for peer in sorted(peers)]
+
+        self.exchange(probes(send_to), probes(receive_from))
+        self.confirm()
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         def post(backend: Any) -> Any:
             # As one batch: a lone send would wait for a receive that is queued behind it.
-            with self._aborting:  # an abort would free what the open batch refers to
-                self.check()
-                backend._start_coalescing()
-                for peer, tensor in receives:
-                    backend.recv([_as_bytes(tensor)], peer, 0)
-                for peer, tensor in sends:
-                    backend.send([_as_bytes(tensor)], peer, 0)
+            backend._start_coalescing()
+            for call, messages in ((backend.recv, receives), (backend.send, sends)):
+                for peer, tensor in messages:
+                    call([_as_bytes(tensor)], peer, 0)
+                    self.check()  # an abort may have freed what the open batch refers to
             return backend._end_coalescing()
 
         if sends or receives:
@@ -99,32 +156,56 @@ class NcclGroup(Group):
             self._enqueue(lambda backend: backend.allreduce([real]))
 
     def _enqueue(self, post: Callable[[Any], Any]) -> None:
-        """On the side thread: an abort does not end torch's polling, and spoils that thread's
-        count of open batches."""
-        stream, backend = torch.cuda.current_stream(self._device), self._backend
-        self.check()
+        stream = torch.cuda.current_stream(self._device)
 
         def run() -> None:
-            with torch.cuda.stream(stream):
-                post(backend).wait()
+            with torch.cuda.stream(stream), self._calling:
+                backend = self._backend
+                self.check()
+                post(backend).wait()  # which only orders the streams
+                self._in_flight.append(stream.record_event())
 
-        self._waiter.run(run)
+        if len(self._in_flight) >= IN_FLIGHT:
+            self._poll(self._in_flight.popleft().query)
+        self._aside(run)
+
+    def _aside(self, call: Callable[[], None]) -> None:
+        """On the side thread: an abort may not end the call, and leaves its batch open."""
+        try:
+            self._waiter.run(call)
+        except GroupBroken as error:
+            self.check()
+            raise NcclFailed(str(error)) from None
 
     def confirm(self) -> None:
-        # `wait` only orders streams, and an abort lets the stream run on over garbage. The flag
-        # is set before the abort, so it must be read after the stream has finished.
-        torch.cuda.current_stream(self._device).synchronize()
-        self.check()
-        if self._backend is not None and self._backend.get_error().name != "SUCCESS":
-            raise GroupBroken("NCCL reported an error")
+        stream = torch.cuda.current_stream(self._device)
+        if self.size == 1:
+            stream.synchronize()
+        self._poll(stream.query)
+        self._in_flight.clear()
+
+    def _poll(self, has_finished: Callable[[], bool]) -> None:
+        while True:
+            # An abort lets the stream run on over garbage. The flag is set before the abort, so
+            # it must be read after the stream has been seen to finish.
+            finished, backend = has_finished(), self._backend
+            failed = backend is not None and backend.get_error().name != "SUCCESS"
+            self.check()
+            if failed:
+                raise NcclFailed(f"NCCL reported an error: {last_error()}")
+            if finished:
+                return
+            time.sleep(_POLL_S)
 
     def abort(self) -> None:
         super().abort()
         self._waiter.abandon()
-        with self._aborting:
+        with self._aborting:  # whoever comes second waits until the kernels have ended
             backend, self._backend = self._backend, None
             if backend is not None:
-                backend.abort()
+                if self._calling.acquire(timeout=_GRACE_S):
+                    self._calling.release()  # no later call gets past the flag
+                abort_backend(backend, self._device)
 
     def close(self) -> None:
         super().close()

@@ -6,6 +6,7 @@ forming be interrupted. So these waits happen on a side thread, which an abort l
 The closed connections write to no buffer, and the thread ends when its wait times out.
 """
 
+import re
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -53,5 +54,9 @@ class Waiter:
 
 def brief(error: Exception) -> str:
     """A backend's message without its source location and its advice."""
-    line = str(error).partition("\n")[0] or type(error).__name__
-    return (line.partition("] ")[2] or line).partition(". This is typically")[0]
+    first, *rest = str(error).partition("\nException raised from")[0].strip().split("\n")
+    if "NCCL" in first:  # torch's words come first, and NCCL's own cause last
+        first = re.sub(r" in: \S+", "", first)
+        return " ".join(line for line in (first, *rest) if line and line != "Last error:")
+    first = first or type(error).__name__
+    return (first.partition("] ")[2] or first).partition(". This is typically")[0]

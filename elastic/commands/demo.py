@@ -13,10 +13,11 @@ def register(subparsers: Any) -> None:
             "then again undisturbed. Exits with 0 only if both runs end with the same weights."
         ),
     )
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.set_defaults(run=run)
 
 
 def run(args: Namespace) -> int:
     from elastic.demo import demo
 
-    return 0 if demo() else 1
+    return 0 if demo(cpu=args.cpu) else 1

@@ -46,6 +46,7 @@ RANGES = {
     "scaling.max_workers": Range(1, 100_000),
     "scaling.spares": Range(0, 100_000),
     "scaling.cpus_per_worker": Range(0),
+    "scaling.gpus_per_worker": Range(0.01, 1),
     "scaling.min_efficiency": Range(0, 1),
     "mesh.shard": Range(1, 100_000),
     "mesh.tensor": Range(1, 100_000),
@@ -163,7 +164,7 @@ def _multiples_near(number: int, factor: int) -> list[int]:
 
 
 def _resources(config: Config) -> None:
-    own_keys = {"CPU": "scaling.cpus_per_worker", "GPU": "scaling.use_gpu"}
+    own_keys = {"CPU": "scaling.cpus_per_worker", "GPU": "scaling.use_gpu and gpus_per_worker"}
     for name, amount in config.scaling.resources_per_worker.items():
         key = f"scaling.resources_per_worker.{name}"
         if name.upper() in own_keys:

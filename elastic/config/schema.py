@@ -71,7 +71,7 @@ class ScalingConfig:
     spares: int = 0
     """Warm workers, beyond `max_workers`, that step in at once."""
     use_gpu: bool | Literal["auto"] = "auto"
-    """One GPU a worker. `auto`: if the cluster has any; say `true` if it starts from none."""
+    """Train on GPUs. `auto`: if the cluster has any; say `true` if it starts from none."""
     cpus_per_worker: float = 1.0
     """CPUs that Ray reserves for a worker. Also torch's thread count, rounded down."""
     resources_per_worker: dict[str, float] = field(default_factory=dict)
@@ -82,6 +82,8 @@ class ScalingConfig:
     """`max` keeps `max_workers`. `efficient` gives back workers that add too little."""
     min_efficiency: float = 0.5
     """For `efficient`: the part of one worker's throughput that a further one must add."""
+    gpus_per_worker: float = 1.0
+    """Below 1, workers share a GPU: 0.25 puts four on one. For trying things out, not for speed."""
 
 
 @dataclass

@@ -108,11 +108,11 @@ class Machine:
         roster, memory = self.roster, self.memory
         for replica in roster.replicas().values():
             whole = roster.is_whole(replica)
-            if whole and any(status.orphaned == replica.id for status in roster.statuses(replica)):
-                self._books.cause, whole = (
-                    "the workers of a replica lost touch with each other",
-                    False,
-                )
+            statuses = roster.statuses(replica) if whole else ()
+            if causes := [s.orphaned_by for s in statuses if s.orphaned == replica.id]:
+                said = " / ".join(dict.fromkeys(causes))
+                self._books.cause = f"The workers of a replica lost touch with each other: {said}"
+                whole = False
                 if not roster.survivors(memory.plan):
                     self._books.count_failure()
             if not whole:

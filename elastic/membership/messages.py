@@ -106,6 +106,8 @@ class Status:
     """Why it left that generation in mid-step."""
     orphaned: int | None = None
     """A replica in which it lost touch with a sibling."""
+    orphaned_by: str = ""
+    """What the backend said then."""
     phase: str = "boot"
     phase_s: float = 0.0
     collectives: int = 0

@@ -1,5 +1,6 @@
 """Writing one worker's part of a checkpoint, in the background, from a copy."""
 
+import contextlib
 import json
 import threading
 import time
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from elastic.comm.mesh import Mesh
+from elastic.pinned import HostBlock
 from elastic.pulse import Pulse
 from elastic.state.catalog import checksum
 from elastic.state.exclusion import Exclusions
@@ -28,7 +30,8 @@ from another thread."""
 class Saver:
     """Writes one checkpoint at a time, and keeps the copy's memory for the next.
 
-    Even the copy is made in the background, while the next step computes its gradient.
+    Even the copy is made in the background, while the next step computes its gradient. Its memory
+    is pinned only after the first write, so that no step waits for that.
     """
 
     exclusions: Exclusions
@@ -62,7 +65,8 @@ class Saver:
         began, dropped = time.perf_counter(), {MODEL + key for key in left_out}
         pieces = {key: p for key, p in snapshot.pieces.items() if p.owned and key not in dropped}
         sources = [p.tensor if p.steady else p.tensor.clone() for p in pieces.values()]
-        copies = {key: replace(p, tensor=self._room(key, p.tensor)) for key, p in pieces.items()}
+        block = self._make_room(pieces)
+        copies = {key: replace(p, tensor=self._copies[key]) for key, p in pieces.items()}
         copy = Snapshot(snapshot.tree | {"left_out": left_out}, copies)
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(mesh.device))
@@ -79,6 +83,9 @@ class Saver:
                 files, failure = {}, str(error) or repr(error)
             try:
                 done(files, failure, self._pause_s)
+                if self._stream:
+                    with contextlib.suppress(RuntimeError):  # later copies are then just slower
+                        block.pin()
             finally:
                 self._idle.set()
 
@@ -87,12 +94,17 @@ class Saver:
         self._pause_s = time.perf_counter() - began
         threading.Thread(target=work, name="elastic-saver", daemon=True).start()
 
-    def _room(self, key: str, live: torch.Tensor) -> torch.Tensor:
-        copy = self._copies.get(key)
-        if copy is None or (copy.shape, copy.dtype) != (live.shape, live.dtype):
-            copy = torch.empty(live.shape, dtype=live.dtype, pin_memory=live.is_cuda)
-            self._copies[key] = copy
-        return copy
+    def _make_room(self, pieces: dict[str, Piece]) -> HostBlock:
+        """For the tensors that have none of their size yet. Only address space is taken here."""
+        lacking = {
+            key: torch.empty(live.shape, dtype=live.dtype, device="meta")
+            for key, live in ((key, piece.tensor) for key, piece in pieces.items())
+            if (copy := self._copies.get(key)) is None
+            or (copy.shape, copy.dtype) != (live.shape, live.dtype)
+        }
+        block = HostBlock(list(lacking.values()))
+        self._copies.update(zip(lacking, block.tensors, strict=True))
+        return block
 
 
 def _copy(

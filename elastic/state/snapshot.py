@@ -133,7 +133,8 @@ def install(learner: Learner, tree: dict[str, Any], parts: dict[str, torch.Tenso
     if tree["loss_scale"]["enabled"] == learner.loss_scale.enabled:
         learner.loss_scale = LossScale(**tree["loss_scale"])
     learner.step, learner.skips = tree["step"], tree["skips"]
-    learner.verdict = learner.held = learner.attempt = None
+    learner.verdict = learner.attempt = None
+    learner.drop_held()
     learner.refresh()
 
 

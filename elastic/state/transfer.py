@@ -1,17 +1,21 @@
 """A snapshot from the replicas that have it to those that need it, device to device."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 
 from elastic.comm.gather import gather
+from elastic.comm.group import Group
 from elastic.comm.shards import as_bytes
 from elastic.comm.team import Team
 from elastic.state.snapshot import Snapshot
 
 _CHUNK = 8 << 20
 """Bytes. The donors take turns by chunk, so that all their links carry a part."""
+BATCH = 64
+"""Messages that a rank posts at once, unless it has more takers. NCCL limits a batch's time."""
 _Spec = tuple[torch.dtype, tuple[int, ...], bool]
 """Dtype, shape, and whether it is on the CPU."""
 
@@ -25,9 +29,10 @@ def transfer(
     note: Any,
     room: Mapping[str, torch.Tensor],
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], Any] | None:
-    """Every member calls it. Takers get (tree, tensors, the first donor's `note`), all whole.
+    """Every member calls it. Takers get (tree, tensors, the first donor's `note`).
 
-    A taker overwrites the tensors in `room` that fit, so that it never holds a model twice.
+    Only a vote afterwards shows that they are whole. A taker overwrites the tensors in `room`
+    that fit, so that it never holds a model twice.
     """
     header: Any = None
     if team.rank == donors[0]:
@@ -38,8 +43,7 @@ def transfer(
     if not taking and team.rank not in donors:
         return None
     parts: dict[str, torch.Tensor] = {}
-    messages: dict[bool, list[tuple[int, torch.Tensor]]] = {True: [], False: []}
-    turn = 0
+    tensors: dict[bool, list[torch.Tensor]] = {True: [], False: []}
     for keys, (dtype, shape, on_cpu) in specs:
         if taking:
             tensor = room.get(keys[0])
@@ -53,15 +57,29 @@ def transfer(
         else:
             assert snapshot is not None
             tensor = snapshot.pieces[keys[0]].tensor
-        for chunk in as_bytes(tensor).split(_CHUNK) if tensor.numel() else ():
-            turn += 1
-            donor = donors[turn % len(donors)]
-            peers = [donor] if taking else takers if donor == team.rank else []
-            messages[on_cpu] += [(peer, chunk) for peer in peers]
+        if tensor.numel():
+            tensors[on_cpu].append(tensor)
     for group, on_cpu in ((team.control, True), (team.data, False)):
-        group.exchange(*(([], messages[on_cpu]) if taking else (messages[on_cpu], [])))
-        group.confirm()
+        _move(group, tensors[on_cpu], donors, takers)
     return (tree, parts, note) if taking else None
+
+
+def _move(
+    group: Group, tensors: list[torch.Tensor], donors: Sequence[int], takers: Sequence[int]
+) -> None:
+    """Every rank cuts the chunks into the same rounds, and posts one batch for each."""
+    donors = donors[: sum(-(-tensor.nbytes // _CHUNK) for tensor in tensors)]
+    taking, giving = group.rank in takers, group.rank in donors
+    if not (donors and (taking or giving)):
+        return
+    group.link(takers if giving else (), donors if taking else ())
+    turns = zip(cycle(donors), (c for tensor in tensors for c in as_bytes(tensor).split(_CHUNK)))
+    round_size = min(BATCH, max(1, BATCH // len(takers)) * len(donors))
+    while batch := list(islice(turns, round_size)):
+        own = [chunk for donor, chunk in batch if donor == group.rank]
+        sends = [(taker, chunk) for chunk in own for taker in takers]
+        group.exchange(sends, batch if taking else [])
+    group.confirm()
 
 
 def _specs(snapshot: Snapshot) -> list[tuple[list[str], _Spec]]:

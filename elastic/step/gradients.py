@@ -12,6 +12,7 @@ from elastic.comm.team import Team
 from elastic.step.buckets import Slot, lay_out
 from elastic.step.courier import Courier
 from elastic.step.reduce import TreeReduction
+from elastic.step.routes import peers
 from elastic.step.sparse import SparseSum, reduce_sparse
 from elastic.step.tree import Node, buffers_needed, push
 from elastic.step.weights import Number, weighted
@@ -63,6 +64,12 @@ class Gradients:
             }
             self._flats.append(list(flats.values()))
             self._views.append({slot: slot.view(flats[slot.bucket]) for slot in self.slots})
+
+    def link(self, team: Team) -> None:
+        """Connect to the peers that these buckets' routes use. All members call it at once."""
+        if self._ordered:
+            used = peers(team.rank, team.nodes, {bucket.length for bucket in self.buckets})
+            team.data.link(used, used)
 
     def begin(self, team: Team, shares: tuple[range, ...], again: bool) -> range:
         """`again` is for a step whose last attempt `discard` found intact.
@@ -209,10 +216,13 @@ class Gradients:
         simple = self._ordered and self._mesh.size == 1 and not (self.sparse or self.arrived_twice)
         if simple and not self._tree.has_written:
             return True
-        # The next step overwrites the gradients, but garbage between them would enter the norm.
+        self.wipe()
+        return False
+
+    def wipe(self) -> None:
+        """The next step overwrites the gradients, but garbage between them would enter the norm."""
         for flat in chain(*self._flats):
             flat.zero_()
-        return False
 
     def close(self) -> None:
         self._courier.close()

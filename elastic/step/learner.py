@@ -52,7 +52,8 @@ class Learner:
         """(generation, step) of a reduced gradient that awaits its verdict."""
         self.attempt: Computed | None = None
         """The step under way. If a peer is lost before any sum is changed, it is of use again."""
-        self._trainable = self._flags()
+        self.trainable = self._flags()
+        """Which of the optimizers' parameters are trained. The buckets follow from it."""
         self.gradients = self._lay_out()
 
     def _flags(self) -> list[bool]:
@@ -72,15 +73,17 @@ class Learner:
         """Catch up with changes from outside the step: `after_update`, or a snapshot."""
         self.buffers.commit()
         self.optimizers.refresh_copies()
-        if (flags := self._flags()) != self._trainable:
-            self._trainable = flags
+        if (flags := self._flags()) != self.trainable:
+            self.trainable = flags
+            if self.sharding:
+                self.sharding.refresh()
             self.gradients.close()
             del self.gradients  # its buffers go before the new ones come
             self.gradients = self._lay_out()
 
     def thawed(self) -> str:
         """The name of a parameter that has a gradient, though it was frozen when the step began."""
-        flagged = zip(self.optimizers.parameters.items(), self._trainable, strict=True)
+        flagged = zip(self.optimizers.parameters.items(), self.trainable, strict=True)
         return next((n for (n, p), trained in flagged if not trained and p.grad is not None), "")
 
     def leaves(self, micro_batches: int) -> int:
@@ -93,6 +96,12 @@ class Learner:
 
     def read_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         return self.sharding.read_gradient(parameter) if self.sharding else parameter.grad
+
+    def drop_held(self) -> None:
+        """No verdict will come for the held gradient. A peer's abort may have made it garbage."""
+        if self.held is not None:
+            self.held = None
+            self.gradients.wipe()
 
     def abandon_step(self) -> None:
         """Back to the last committed step. A held gradient stays: its verdict may yet come."""

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from elastic.comm.shards import is_sharded, local, shard_like
+from elastic.pinned import HostBlock
 
 
 class Optimizers:
@@ -32,8 +33,13 @@ class Optimizers:
                     group["foreach"] = False  # CUDA's default, which cannot mix the two kinds
 
     def _offload(self) -> None:
-        for parameter in self.parameters.values():
-            self._copies[parameter] = _on_host(parameter).requires_grad_(parameter.requires_grad)
+        """All pinning happens here, before the worker joins and anybody waits for it."""
+        parameters = list(self.parameters.values())
+        for parameter, copy in zip(parameters, _host_room(parameters), strict=True):
+            local(copy).copy_(local(parameter))
+            self._copies[parameter] = copy.requires_grad_(parameter.requires_grad)
+        trained = [p for p in parameters if p.requires_grad and local(p).is_cuda]
+        self._landing = dict(zip(trained, _host_room(trained), strict=True))
         for optimizer in self.all:
             for group in optimizer.param_groups:
                 group["params"] = [self._copies[p] for p in group["params"]]
@@ -68,9 +74,9 @@ class Optimizers:
                     gradient.cpu() if gradient is not None and gradient.is_sparse else gradient
                 )
                 continue
-            if copy not in self._landing:
-                self._landing[copy] = _on_host(gradient)
-            copy.grad = self._landing[copy]
+            if parameter not in self._landing:  # it was thawed
+                self._landing[parameter] = _on_host(gradient)
+            copy.grad = self._landing[parameter]
             local(copy.grad).copy_(local(gradient), non_blocking=True)
             device = local(gradient).device
         if device:
@@ -87,6 +93,13 @@ def members(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    part = local(tensor)
-    copy = torch.empty_like(part, device="cpu", pin_memory=part.is_cuda).copy_(part)
-    return shard_like(copy, tensor)
+    return shard_like(local(tensor).to("cpu", copy=True), tensor)
+
+
+def _host_room(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Blank CPU tensors like these, pinned if these are on a GPU."""
+    parts = [local(tensor) for tensor in tensors]
+    block = HostBlock([torch.empty_like(part, device="meta") for part in parts])
+    if any(part.is_cuda for part in parts):
+        block.pin()
+    return list(map(shard_like, block.tensors, tensors))

@@ -5,6 +5,7 @@ them along the tree; the result goes back the same way. The first stage stays wi
 that a node's subtrees are merged before they cross the network.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -57,6 +58,13 @@ def stages(
         places = sorted((i / len(host), peer) for host in hosts for i, peer in enumerate(host))
         result.append(_stage(rank, holders, _slices([peer for _, peer in places], elements)))
     return tuple(result)
+
+
+def peers(rank: int, nodes: tuple[str, ...], lengths: Iterable[int]) -> set[int]:
+    """With whom this worker exchanges buckets of these lengths, however the leaves are dealt."""
+    shares = tuple(range(leaf, leaf + 1) for leaf in range(len(nodes)))
+    route = (stage for length in lengths for stage in stages(rank, nodes, shares, length))
+    return {link.peer for stage in route for link in stage.to_owners + stage.from_holders} - {rank}
 
 
 def _slices(ranks: list[int], elements: int) -> dict[int, range]:

@@ -13,7 +13,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from elastic.comm.mesh import Mesh
 from elastic.comm.shards import is_sharded, local, split_dims
 from elastic.step.buckets import Slot, sum_dtype
+from elastic.step.gather_precision import GatherPrecision
+from elastic.step.precision import DTYPES
 from elastic.step.weights import Number, weighted
+from elastic.torch_versions import all_gather, reduce_unused_parameters
 
 
 def apply_fsdp(model: nn.Module, mesh: Mesh) -> None:
@@ -46,7 +49,7 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Sharding:
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, precision: str) -> None:
         self._mesh = mesh
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._power: Number = 1.0
@@ -58,11 +61,18 @@ class Sharding:
         for unit in self._units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
+            reduce_unused_parameters(unit)
             unit.set_custom_reduce_scatter(_Collective(self._reduce_scatter))  # type: ignore[arg-type]
             if mesh.device.type == "cpu":
                 unit.set_custom_all_gather(_Collective(self._all_gather))  # type: ignore[arg-type]
             self._watch_use(unit)
+        narrows = precision in DTYPES and mesh.shard > 1
+        self._precision = GatherPrecision(self._units, DTYPES[precision]) if narrows else None
+
+    def refresh(self) -> None:
+        """After parameters were frozen or thawed."""
+        if self._precision:
+            self._precision.refresh()
 
     def _watch_use(self, unit: Any) -> None:
         """FSDP2 gives an unused parameter a zero gradient, so ask its unsharded twin instead."""
@@ -74,7 +84,7 @@ class Sharding:
 
         def before_forward(*_: Any) -> None:
             for module, name, sharded in homes:
-                twin = getattr(module, name)
+                twin = module._parameters[name]
                 fresh = twin is not sharded and self._watched.get(id(sharded)) is not twin
                 if fresh and twin.requires_grad and twin.is_leaf:
                     self._watched[id(sharded)] = twin
@@ -117,16 +127,14 @@ class Sharding:
     def _reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
         whole = weighted(whole, self._power)
         parts = torch.empty_like(whole)
-        # Explicit sizes: torch's path for equal ones cannot handle a non-blocking communicator.
-        sizes = [output.numel()] * group.size()
-        self._mesh.run(lambda: dist.all_to_all_single(parts, whole, sizes, sizes, group=group))
+        self._mesh.run(lambda: dist.all_to_all_single(parts, whole, group=group))
         first, *others = parts.view(group.size(), -1)
         output.copy_(first)
         for part in others:
             output.add_(part)
 
     def _all_gather(self, output: torch.Tensor, part: torch.Tensor, group: Any) -> None:
-        self._mesh.run(lambda: dist.all_gather_single(output, part, group=group))
+        self._mesh.run(lambda: all_gather(output, part, group))
 
     def reshard(self) -> None:
         """After forward passes without a backward, the root still holds whole parameters."""

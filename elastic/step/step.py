@@ -24,7 +24,7 @@ def decide_step(learner: Learner, team: Team, dealer: Dealer, wish: Callable[[],
     step, began = learner.step + 1, time.perf_counter()
     gradients, norm_type = learner.gradients, learner.config.train.clip_norm_type
     shares = dealer.shares(learner.leaves(learner.feed.order.micro_batches(step)))
-    learner.held = None
+    learner.drop_held()
     learner.feed.announce(step)
 
     # 1. Compute this worker's micro-batches. Buckets start to go out during the last backward.
@@ -36,10 +36,11 @@ def decide_step(learner: Learner, team: Team, dealer: Dealer, wish: Callable[[],
     learner.pulse.enter("reduce")
     gradients.reduce()
 
-    # 3. Take this worker's part of the norm, and make sure that the reduction has truly ended.
+    # 3. Make sure that the reduction has truly ended, so that nothing queues up behind a stuck
+    #    one. Then take this worker's part of the norm.
+    team.data.confirm()
     chunks = gradients.totals()[team.rank :: team.size]
     norms = [chunk_norm(chunk, norm_type) for chunk, _ in chunks]
-    team.data.confirm()
     parts = [
         part
         for norm, (chunk, counted) in zip(norms, chunks, strict=True)

@@ -91,7 +91,11 @@ def _hand_over(
     with desk.editing_outbox() as outbox:
         records = copy.copy(outbox)
         records.records = list(outbox.records)
-    if received := transfer(team, learner.mesh.device, donors, takers, snapshot, records, room):
+    received = transfer(team, learner.mesh.device, donors, takers, snapshot, records, room)
+    # A donor that was aborted leaves garbage behind, and only its absence from this vote tells.
+    desk.pulse.enter("vote")
+    team.vote(None)
+    if received:
         tree, parts, records = received
         desk.pulse.enter("update")
         install(learner, tree, parts)

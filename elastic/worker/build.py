@@ -43,7 +43,7 @@ def build(task: Task, job: Job, loader: Loader, mesh: Mesh, desk: Desk) -> Learn
         blueprint.materialize(model, mesh.device, seed)
     model.to(mesh.device).train()
     if mesh.size > 1:
-        sharding = Sharding(model, mesh)
+        sharding = Sharding(model, mesh, config.train.precision)
     if config.run.init_from:
         _initialize(model, config.run.init_from, blueprint, desk)
     elif blueprint:

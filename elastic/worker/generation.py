@@ -20,6 +20,7 @@ from elastic.step.vote import Verdict, Wish
 from elastic.storage import Folder
 from elastic.worker.alignment import audit, finish_last_step
 from elastic.worker.desk import Desk
+from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.messages import Job, Remark, Written
 
 
@@ -35,10 +36,13 @@ class Generation:
         plan: Plan,
         saver: Saver,
         folder: Folder,
+        kernels: DeterministicKernels | None,
     ) -> None:
         self._job, self._desk, self._learner, self._team = job, desk, learner, team
         self._plan, self._saver, self._checkpoints = plan, saver, folder / "checkpoints"
+        self._kernels = kernels
         self._dealer = Dealer(team.size)
+        self._linked_for: list[bool] | None = None
         self._leads = team.rank == 0 and learner.mesh.position == 0
         self._saves = 0
         self._served = 0
@@ -59,12 +63,26 @@ class Generation:
         leaves = learner.leaves(learner.feed.order.micro_batches(1))
         desk.update(share=len(self._dealer.shares(leaves)[team.rank]) / leaves)
         while self._cross_boundary(wish, owed):
+            self._link()
             verdict = decide_step(learner, team, self._dealer, self._wish)
             self._commit(verdict)
             self._rebalance(verdict)
             if learner.step % self._job.config.faults.audit_every_steps == 0 and team.size > 1:
                 self._audit()
             wish, owed = verdict.wish, self._evaluates(learner.step)
+
+    def _link(self) -> None:
+        """Before the first step, and when the buckets have changed."""
+        learner, team = self._learner, self._team
+        if team.data is team.control or team.size == 1 or self._linked_for == learner.trainable:
+            return
+        self._desk.pulse.enter("vote")
+        team.vote(None)  # now nobody is late
+        self._desk.pulse.enter("form")
+        learner.gradients.link(team)
+        self._desk.pulse.enter("vote")
+        team.vote(None)  # siblings go into the forward pass together, or not at all
+        self._linked_for = learner.trainable
 
     def _restore(self) -> None:
         self._desk.pulse.enter("restore")
@@ -126,6 +144,8 @@ class Generation:
             with self._desk.editing_outbox() as outbox:
                 outbox.add_evaluation(columns)
                 outbox.settle(learner.step)
+        for warning in self._kernels.new_warnings() if self._kernels else ():
+            self._desk.note(Remark("warning", warning))
         gated = self._job.wait_for_callbacks and self._plan.train and self._evaluates(learner.step)
         while True:
             if gated:

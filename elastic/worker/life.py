@@ -12,6 +12,7 @@ from elastic.comm.group import Group, GroupBroken
 from elastic.comm.mesh import Mesh
 from elastic.comm.store import Meeting, bind_backends, host_store
 from elastic.comm.team import ReplicaBroken, Team
+from elastic.comm.waiter import brief
 from elastic.credentials import without_credentials
 from elastic.data.feed import Feed
 from elastic.data.loader import Loader
@@ -22,19 +23,22 @@ from elastic.state.exclusion import Exclusions
 from elastic.state.saving import Saver
 from elastic.step.learner import Learner
 from elastic.storage import Folder
+from elastic.torch_versions import untested_version
 from elastic.worker.build import build
 from elastic.worker.contract import describe
 from elastic.worker.desk import Desk
 from elastic.worker.generation import Generation
-from elastic.worker.messages import Job, Unfit
-from elastic.worker.process import hardware, prepare_torch, warm_heap
-from elastic.worker.triage import lost_sibling, report_failure
+from elastic.worker.kernels import DeterministicKernels
+from elastic.worker.messages import Job, Remark, Unfit
+from elastic.worker.process import hardware, prepare_torch, wants_deterministic_kernels, warm_heap
+from elastic.worker.triage import asserted_on_device, lost_sibling, report_failure
 
 
 class Life:
     def __init__(self, job: Job, desk: Desk, gpu: int | None) -> None:
         self._job, self._desk, self._config = job, desk, job.config
         self._device = prepare_torch(job.config, gpu)
+        self._kernels = DeterministicKernels() if wants_deterministic_kernels(job.config) else None
         self._mesh: Mesh | None = None
         self._team: Team | None = None
         self._learner: Learner | None = None
@@ -47,6 +51,8 @@ class Life:
                 f"A worker cannot unpickle the Task: {error!r}. Every node needs the modules that "
                 "it uses: install them there, or ship them with `elastic submit`."
             ) from None
+        if warning := untested_version():
+            desk.note(Remark("warning", warning))
         seed_all(job.config.run.seed, "setup")
         self._task.setup(self._device)
         self._loader = Loader(
@@ -64,11 +70,15 @@ class Life:
             return
         bind_backends(desk.status.address)
         if self._device.type == "cuda":
-            nccl.configure(self._connect_s)
+            nccl.configure(
+                self._connect_s,
+                shares_gpu=self._config.scaling.gpus_per_worker < 1,
+                allreduces=not self._config.train.deterministic,
+            )
         store = host_store(desk.status.address)
         desk.pulse.enter("idle")
         desk.update(port=store.port)
-        while True:
+        while not desk.status.fatal:
             desk.wait_until(lambda: desk.order.replica)
             if replica := desk.order.replica:
                 self._serve(replica)
@@ -107,20 +117,33 @@ class Life:
                 desk.update(built=replica.id)
                 self._follow_plans(replica, mesh, ended)
             except Exception as error:
-                if isinstance(error, ReplicaBroken) or (mesh.size > 1 and lost_sibling(error)):
+                lost = isinstance(error, ReplicaBroken) or (mesh.size > 1 and lost_sibling(error))
+                if lost and not asserted_on_device(error):
                     desk.pulse.enter("idle")
-                    desk.update(orphaned=replica.id)
+                    desk.update(orphaned=replica.id, orphaned_by=brief(error))
                 elif not ended(desk.order):
                     report_failure(desk, self._job, error)
+                desk.wait_until(lambda: ended(desk.order))
+                # Only now: freeing a tensor in a broken CUDA context can end the process.
                 traceback.clear_frames(error.__traceback__)
-            desk.wait_until(lambda: ended(desk.order))
         desk.sends_records = True
         desk.update(holds=None, error=None)
-        mesh.abort()  # first: closing the team waits for the device
-        self._close_team()
-        self._drop_learner()
-        mesh.close()
-        desk.update(built=None)
+        self._leave(mesh)
+
+    def _leave(self, mesh: Mesh) -> None:
+        """What fails here is no fault of the Task's: an abort feeds garbage to its kernels."""
+        if mesh.half_formed:
+            self._desk.update(fatal="NCCL was still connecting it to a sibling that is gone")
+            return
+        try:
+            mesh.abort()  # first: closing the team waits for the device
+            self._close_team()
+            self._drop_learner()
+            mesh.close()
+        except Exception as error:
+            self._desk.update(fatal=f"it could not leave its replica: {brief(error)}")
+        else:
+            self._desk.update(built=None)
 
     def _follow_plans(self, replica: Replica, mesh: Mesh, ended: Callable[[Order], bool]) -> None:
         desk = self._desk
@@ -161,9 +184,18 @@ class Life:
                 assert self._learner is not None
                 self._pristine = False
                 Generation(
-                    self._job, desk, self._learner, team, plan, self._saver, self._folder
+                    self._job,
+                    desk,
+                    self._learner,
+                    team,
+                    plan,
+                    self._saver,
+                    self._folder,
+                    self._kernels,
                 ).run()
             except GroupBroken as error:
+                if isinstance(error, nccl.NcclFailed):
+                    desk.note(Remark("warning", f"NCCL failed on {desk.status.address}: {error}"))
                 desk.pulse.enter("reduce")
                 team.close()
                 assert self._learner is not None

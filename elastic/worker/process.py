@@ -9,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from elastic.config import Config
+from elastic.errors import ClusterError
 from elastic.worker.messages import Job
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def enter_users_world(job: Job) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     if wants_deterministic_kernels(job.config):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("FLASH_ATTENTION_DETERMINISTIC", "1")  # transformers reads it
 
 
 def import_torch() -> None:
@@ -74,13 +76,16 @@ def prepare_torch(config: Config, gpu: int | None) -> "torch.device":
     import torch
 
     torch.set_num_threads(max(1, int(config.scaling.cpus_per_worker)))
-    if wants_deterministic_kernels(config):
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     if gpu is None:
         tune_allocator(config.mesh.shard > 1)
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        raise ClusterError(
+            f"Ray gave a worker on {platform.node()} a GPU, but torch {torch.__version__} (built "
+            f"{build}) cannot use one there. Install a torch that fits the node's driver, or set "
+            "scaling.use_gpu to false."
+        )
     torch.cuda.set_device(gpu)
     return torch.device("cuda", gpu)
 

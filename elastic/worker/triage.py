@@ -1,5 +1,7 @@
 """Whose fault an exception is: the user's ends the run, the machine's costs this process."""
 
+import re
+import sys
 import traceback
 from concurrent.futures.process import BrokenProcessPool
 
@@ -10,18 +12,27 @@ from elastic.worker.messages import Job
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 _STICKY = ("CUDA error", "CUDNN_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_EXECUTION_FAILED")
-_TRANSPORT = (
-    "gloo/transport",
-    "NCCL communicator was aborted",
-    "NCCL error",
-    "NCCL Error",
-    "NCCL timeout",
+_DEVICE_ASSERT = "device-side assert"
+_TRANSPORT = re.compile(
+    r"gloo/transport|NCCL ([Ee]rror|timeout|communicator was aborted|Async Error|"
+    r"operation timed out|\w+ failed)"
 )
 
 
 def lost_sibling(error: BaseException) -> bool:
     """A sibling's death surfaces in torch's own collectives, inside the user's code."""
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _TRANSPORT)
+    return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(str(error)))
+
+
+def asserted_on_device(error: BaseException) -> bool:
+    """A kernel's assert surfaces in some later call, and cuBLAS or NCCL put it in other words."""
+    torch = sys.modules.get("torch")
+    if _DEVICE_ASSERT not in str(error) and torch and torch.cuda.is_initialized():
+        try:
+            torch.cuda.current_stream().query()
+        except RuntimeError as sticky:
+            error = sticky
+    return _DEVICE_ASSERT in str(error)
 
 
 def report_failure(desk: Desk, job: Job, error: BaseException) -> None:
@@ -29,8 +40,17 @@ def report_failure(desk: Desk, job: Job, error: BaseException) -> None:
     text = without_credentials("".join(traceback.format_exception(error)).rstrip())
     runtime = str(error) if isinstance(error, RuntimeError) else ""
     out_of_memory = isinstance(error, MemoryError) or any(s in runtime for s in _OUT_OF_MEMORY)
+    where = f"worker {desk.status.worker}, in '{phase}' after step {desk.step}"
     desk.pulse.enter("idle")
-    if isinstance(error, ElasticError):
+    if asserted_on_device(error):
+        advice = (
+            f"A CUDA kernel failed an assert on {where}. That is nearly always an index out of "
+            "range: a label beyond the number of classes, or a token or position beyond an "
+            "embedding. The traceback may show a later line. To see the right one, run with "
+            "scaling.use_gpu set to false, or with CUDA_LAUNCH_BLOCKING=1."
+        )
+        desk.update(error=("TaskError", f"{text}\n\n{advice}"))
+    elif isinstance(error, ElasticError):
         desk.update(error=(type(error).__name__, str(error)))
     elif out_of_memory:
         advice = (
@@ -45,5 +65,4 @@ def report_failure(desk: Desk, job: Job, error: BaseException) -> None:
     elif any(sign in runtime for sign in _STICKY):
         desk.update(fatal=f"its CUDA context is broken:\n{text}")
     else:
-        where = f"worker {desk.status.worker}, in '{phase}' after step {desk.step}"
         desk.update(error=("TaskError", f"The Task raised on {where}:\n\n{text}"))

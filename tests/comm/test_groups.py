@@ -10,17 +10,17 @@ import psutil
 import pytest
 import torch
 
-from elastic.comm import nccl
 from elastic.comm.gather import FRAME, gather
 from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import GroupBroken
 from elastic.comm.shared import SharedGroup
 from elastic.comm.store import host_store
+from tests.support.devices import nccl_group
 from tests.support.ranks import on_ranks
 
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+on_gpu = [pytest.mark.gpu, pytest.mark.timeout(90)]
 backends = pytest.mark.parametrize(
-    "backend", ["gloo", "shared", pytest.param("nccl", marks=[pytest.mark.gpu, two_gpus])]
+    "backend", ["gloo", "shared", "stub", pytest.param("nccl", marks=on_gpu)]
 )
 
 
@@ -30,9 +30,7 @@ def make(backend, meeting, rank, size=2, connect=True):
     elif backend == "shared":
         group, device = SharedGroup(meeting, "group", rank, size, range(size)), torch.device("cpu")
     else:
-        nccl.configure(30)
-        torch.cuda.set_device(device := torch.device("cuda", rank))
-        group = nccl.NcclGroup(meeting, rank, size, device)
+        group, device = nccl_group(meeting, rank, size, stub=backend == "stub")
     if connect:
         group.connect()
     return group, device
@@ -45,6 +43,7 @@ def test_messages_arrive_in_order_in_any_dtype_and_allreduce_sums(backend):
         dtypes = (torch.float32, torch.int16, torch.bfloat16, torch.bool)
         out = [torch.full((3,), rank + i, device=device).to(d) for i, d in enumerate(dtypes)]
         into = [torch.empty_like(tensor) for tensor in out]
+        group.link([1 - rank], [1 - rank])
         group.exchange([(1 - rank, t) for t in out], [(1 - rank, t) for t in into])
         total = torch.full((5,), rank + 1.0, device=device)
         group.allreduce(total)

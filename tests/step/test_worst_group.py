@@ -1,5 +1,7 @@
 """The step against a group that behaves like NCCL at its worst."""
 
+import time
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from elastic.comm.group import GroupBroken
 from elastic.comm.team import Team
 from elastic.state import transfer
 from elastic.worker import life
-from tests.support.faults import Fault, settled, until
+from tests.support.faults import Fault, desk, events, me, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy
 
@@ -53,15 +55,41 @@ class LateGroup(WorstGroup):
         super().confirm()
 
 
+class GarblingGroup(LateGroup):
+    """Worker 0 is aborted once, yet still signals its peers, which finish normally on garbage."""
+
+    when = None
+    """(finished steps, phase)."""
+    garbling = False
+
+    def exchange(self, sends, receives):
+        self.garbling |= (me(), desk().step, desk().pulse.read()[0]) == (0, *self.when)
+        if self.garbling:
+            sends = [(peer, tensor.clone()) for peer, tensor in sends]
+            for _, tensor in sends:
+                tensor.view(torch.uint8).fill_(0x3C)
+        super().exchange(sends, receives)
+
+    def confirm(self):
+        super().confirm()
+        if self.garbling:
+            GarblingGroup.when = ()
+            time.sleep(0.3)  # the peers get as far as they can
+            self.abort()
+            self.check()
+
+
 class OnWorstGroup(Noisy):
+    garbles = ()
+
     def setup(self, device):
         super().setup(device)
-        spec = transfer._spec
+        GarblingGroup.when, spec = self.garbles, transfer._spec
         # As on a GPU: the state travels on the data group, the vote on another.
         transfer._spec = lambda tensor: (*spec(tensor)[:2], False)
 
         def team(generation, control, _, siblings, nodes):
-            data = LateGroup(control._meeting, "data", control.rank, control.size)
+            data = GarblingGroup(control._meeting, "data", control.rank, control.size)
             return Team(generation, control, data, siblings, nodes)
 
         life.Team = team
@@ -73,6 +101,24 @@ class OnWorstGroup(Noisy):
 def test_no_buffer_of_an_aborted_exchange_is_applied(fit, fault):
     faults = [Fault(2, 3, "compute"), fault] if fault.phase == "transfer" else [fault]
     result = fit(OnWorstGroup(faults=faults), (1, 4), {2: settled(4), 4: settled(4)}, train=GATED)
+    assert_same_bits(result, fit(Noisy(), train=GATED))
+
+
+def test_garbage_from_an_aborted_peer_stays_in_no_padding(fit):
+    result = fit(OnWorstGroup(garbles=(3, "reduce")), 3, train=GATED)
+    assert len(events(result, "regroup")) == 2
+    assert_same_bits(result, fit(Noisy(), train=GATED))
+
+
+def test_garbage_from_an_aborted_donor_is_not_installed(fit):
+    def grow(trainer):
+        trainer.cluster.resize(2)
+        until(lambda: trainer.status().generation == 3, "the second try")
+
+    task = OnWorstGroup(garbles=(4, "transfer"))
+    result = fit(task, (1, 2), {4: grow}, {"capacity": 1}, train=GATED)
+    assert not events(result, "drift")
+    assert result.history["workers"].to_pylist() == [1] * 4 + [2] * 8
     assert_same_bits(result, fit(Noisy(), train=GATED))
 
 

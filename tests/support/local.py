@@ -17,6 +17,7 @@ from elastic.run.cluster import CoordinatorLost
 from elastic.worker.worker import Worker
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # else a fork could not use CUDA
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.warm"])
 JITTER_S = float(os.environ.get("TEST_JITTER_S", 0))
@@ -81,20 +82,22 @@ class _Process:
 
 
 class LocalCluster:
-    """`capacity` is how many workers it runs at once; the rest are pending."""
+    """`capacity` is how many workers it runs at once; the rest are pending. `gpus` is how many
+    CUDA devices it hands out."""
 
     environment = {}  # noqa: RUF012
     embedded = False
 
     def __init__(self, node_of=lambda worker: "node-0", capacity=64, gpus=0):
         self.node_of, self.capacity = node_of, capacity
-        self.use_gpu, self.free_gpus = bool(gpus), list(range(gpus))
+        self.use_gpu, self.gpus = bool(gpus), gpus
         self.processes, self.pending, self.spared, self.unnoticed = {}, {}, set(), set()
         self.coordinator_dies = False
         self._all, self._lock = [], threading.RLock()
 
     def start(self, job, post):
         self.job, self.post = job, post
+        self.free_gpus = list(range(self.gpus)) * int(1 / job.config.scaling.gpus_per_worker)
 
     def spawn(self, workers, avoid_nodes):
         self.pending.update(dict.fromkeys(workers))

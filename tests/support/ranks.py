@@ -17,7 +17,7 @@ def _main(payload, rank, meeting, pipe):
     pipe.recv()  # stay until all are done: leaving would cut the others off
 
 
-def on_ranks(size, function, absent=()):
+def on_ranks(size, function, absent=(), timeout_s=120):
     """Each rank's `function(rank, meeting)`. Ranks in `absent` are not expected to return."""
     store = host_store("127.0.0.1")
     meeting = Meeting("127.0.0.1", store.port, "test", connect_s=900, wait_s=900)
@@ -33,7 +33,7 @@ def on_ranks(size, function, absent=()):
         results = []
         for rank, (ours, _) in enumerate(pipes):
             if rank not in absent:
-                assert ours.poll(120), f"rank {rank} is stuck"
+                assert ours.poll(timeout_s), f"rank {rank} is stuck"
                 result, failure = ours.recv()
                 assert failure is None, failure
                 results.append(result)

@@ -1,0 +1,68 @@
+"""All that differs between the supported releases of torch.
+
+`dist.ProcessGroupNCCL` is one of two backends. Since 2.15 the default is a rewrite, whose
+`reconfigure` is of no use here: it is experimental, it keeps one store for life while ours moves
+with the members, and it leaves a call in progress as exposed to the abort as a new group does.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.torch_version import TorchVersion
+
+NEWEST_TESTED = "2.16"
+
+
+def untested_version(version: str = torch.__version__) -> str:
+    """A warning for a torch that is newer than the newest tested one, or else ""."""
+    if TorchVersion(".".join(version.split(".")[:2])) <= NEWEST_TESTED:
+        return ""
+    return (
+        f"torch {version} is newer than {NEWEST_TESTED}, the newest that elastic-trainer was "
+        f"tested with. If training or a recovery fails, try torch {NEWEST_TESTED}"
+    )
+
+
+def set_timeout(backend: Any, seconds: float) -> None:
+    """For a Gloo or NCCL backend's later calls."""
+    setter = getattr(backend, "set_timeout", None) or backend._set_default_timeout
+    setter(timedelta(seconds=seconds))
+
+
+def all_gather(output: torch.Tensor, part: torch.Tensor, group: Any) -> None:
+    """2.13 brought the first name, and deprecated the second."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(output, part, group=group)
+
+
+def parameter_groups(unit: Any) -> list[Any]:
+    """FSDP2's private records of the parameters that a sharded module gathers together."""
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def set_policy(group: Any, policy: Any) -> None:
+    """A `MixedPrecisionPolicy`, before the first forward pass. 2.16 reads each parameter's own."""
+    for holder in (group, *group.fsdp_params):
+        holder.mp_policy = policy
+
+
+def reduce_unused_parameters(unit: Any) -> None:
+    """Zeros for a gradient that only some shard ranks have. Else their collectives differ."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # since 2.13
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in parameter_groups(unit):
+
+        def post_backward(*args: Any, group: Any = group, own: Any = group.post_backward) -> None:
+            for record in group.fsdp_params:
+                gathered = getattr(record, "_unsharded_param", None)
+                if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                    gathered.grad = torch.zeros_like(gathered)
+            own(*args)
+
+        group.post_backward = post_backward
