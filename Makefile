@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Goes before every command that starts Ray or a process group, for example to fence it in.
 RUN ?=
 
-.PHONY: install demo test test-slow test-gpu lint bench
+.PHONY: install demo test test-slow test-gpu test-versions lint bench
 
 install: .venv/.installed
 
@@ -32,8 +32,36 @@ test: .venv/.test-tools
 test-slow: .venv/.test-tools
 	$(RUN) $(BIN)/python -m pytest -m slow
 
-test-gpu: .venv/.test-tools
-	$(RUN) $(BIN)/python -m pytest -m gpu
+# It installs nothing, so that it runs offline: GPU_PYTHON needs torch's CUDA build, the other
+# dependencies, pytest and pytest-timeout. DEVICE=cpu rehearses without a GPU.
+GPU_PYTHON ?= $(if $(wildcard .venv/.test-tools),$(BIN)/python,$(PYTHON))
+DEVICE ?= cuda
+REPORTS ?= build/gpu
+GPU_PART_1 := tests/gpu/test_one_worker.py
+GPU_PART_2 := tests/gpu/test_several_workers.py tests/comm/test_groups.py
+GPU_PART_3 := tests/gpu/test_aborts.py
+
+test-gpu:
+	$(MAKE) --keep-going --jobs=1 test-gpu-1 test-gpu-2 test-gpu-3
+
+# No test starts after 7 minutes of a part.
+test-gpu-%:
+	TEST_DEVICE=$(DEVICE) TEST_REPORT=$(REPORTS)/part-$*.md $(RUN) $(GPU_PYTHON) -m pytest \
+		-m gpu --session-timeout=420 $(or $(GPU_PART_$*),$(error The parts are 1, 2 and 3)) $(ARGS)
+
+# With torch's CUDA builds, which take gigabytes but need no GPU.
+test-versions:
+	$(MAKE) --keep-going --jobs=1 test-versions-oldest test-versions-newest
+
+test-versions-%: .venv-%/.test-tools
+	$(RUN) .venv-$*/bin/python -m pytest $(ARGS)
+
+.PRECIOUS: .venv-%/.test-tools
+.venv-%/.test-tools: pyproject.toml versions/%.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -c versions/$*.txt -e '.[test]'
+	$(@D)/bin/python -m tests.support.download
+	touch $@
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
