@@ -144,7 +144,9 @@ class Jobs:
         try:
             yield
         except AuthenticationError as error:
-            raise ClusterError(f"Cannot sign in to {self.address}. {error}") from None
+            hint = "`ray get-auth-token` on the head prints the token."  # Ray 2.52 does not say so
+            advice = str(error) if "get-auth-token" in str(error) else f"{error}\n{hint}"
+            raise ClusterError(f"Cannot sign in to {self.address}. {advice}") from None
         except (ConnectionError, requests.RequestException) as error:
             raise ClusterError(
                 f"No Ray dashboard answers at {self.address} ({type(error).__name__}). Give "
