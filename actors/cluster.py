@@ -19,6 +19,7 @@ from actors.internals import (
     forget_token,
     loopback_only,
     own_sessions,
+    token_required,
 )
 from elastic.environment import environment
 from elastic.errors import ClusterError
@@ -71,7 +72,7 @@ def _token_environment(home: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
     global _embedded
-    with tempfile.TemporaryDirectory(prefix="elastic-") as home:
+    with tempfile.TemporaryDirectory(prefix="elastic-") as home, token_required():
         variables = quiet_environment(Path(home)) | _token_environment(Path(home))
         variables |= {name: os.environ.get(name, value) for name, value in _TUNING.items()}
         forget_token()

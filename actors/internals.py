@@ -6,6 +6,7 @@ lost, and does without it.
 
 import contextlib
 import ipaddress
+import os
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from elastic.environment import environment
 from elastic.private_names import if_still_there, warn_of_move
 
 CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
@@ -105,6 +107,22 @@ def _replace(stack: contextlib.ExitStack, owner: object, name: str, value: objec
     """Until `stack` closes. Raises AttributeError if there is nothing to replace."""
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def token_required() -> Iterator[None]:
+    """Ray 2.52 asks for no token by default, and has read its mode at import. The user's stands."""
+    loss = "The embedded Ray may ask for no token. Set RAY_AUTH_MODE=token before Python starts."
+    with contextlib.ExitStack() as stack:
+        with if_still_there("ray", loss):
+            from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+            if "RAY_AUTH_MODE" not in os.environ and not is_token_auth_enabled():
+                read_settings = partial(ray._raylet.Config.initialize, "")  # type: ignore[attr-defined]
+                stack.callback(read_settings)
+                stack.enter_context(environment({"RAY_AUTH_MODE": "token"}))
+                read_settings()
+        yield
 
 
 def forget_token() -> None:

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray
 
+from actors.cluster import embedded_ray
 from elastic import ClusterError, ElasticTrainer
 from tests.support.faults import until
 from tests.support.tasks import Regression
@@ -98,3 +100,15 @@ def test_a_jobs_address_in_ray_address_is_explained(configure, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:1")
     with pytest.raises(ClusterError, match="Use `elastic submit`"):
         ElasticTrainer(Regression(), configure()).fit()
+
+
+def test_it_refuses_a_client_with_another_token():
+    ask = "import sys, ray; print(ray._raylet.GcsClient(address=sys.argv[1]).get_all_node_info())"
+    with embedded_ray(1):
+        command = [sys.executable, "-c", ask, ray.get_runtime_context().gcs_address]
+        stranger = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
+        done = subprocess.run(
+            command, env=os.environ | stranger, capture_output=True, text=True, timeout=120
+        )
+    assert done.returncode
+    assert "token" in done.stderr.lower()
