@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
+from elastic.private_names import if_still_there
+
 NEWEST_TESTED = "2.16"
 
 
@@ -37,18 +39,11 @@ def all_gather(output: torch.Tensor, part: torch.Tensor, group: Any) -> None:
     gather(output, part, group=group)
 
 
-def parameter_groups(unit: Any) -> list[Any]:
-    """FSDP2's private records of the parameters that a sharded module gathers together."""
-    state = unit._get_fsdp_state()
-    if hasattr(state, "_fsdp_param_groups"):
-        return list(state._fsdp_param_groups)
-    return [state._fsdp_param_group] if state._fsdp_param_group else []
-
-
-def set_policy(group: Any, policy: Any) -> None:
-    """A `MixedPrecisionPolicy`, before the first forward pass. 2.16 reads each parameter's own."""
-    for holder in (group, *group.fsdp_params):
-        holder.mp_policy = policy
+def policy_of(unit: Any) -> Any:
+    """A sharded module's `MixedPrecisionPolicy`."""
+    with if_still_there("torch", "A mesh gathers its parameters in float32."):
+        return unit._get_fsdp_state()._mp_policy
+    return None
 
 
 def reduce_unused_parameters(unit: Any) -> None:
@@ -56,13 +51,15 @@ def reduce_unused_parameters(unit: Any) -> None:
     if hasattr(unit, "set_reduce_scatter_unused_params"):  # since 2.13
         unit.set_reduce_scatter_unused_params(True, recurse=False)
         return
-    for group in parameter_groups(unit):
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
+        return
+    reduce = group.post_backward
 
-        def post_backward(*args: Any, group: Any = group, own: Any = group.post_backward) -> None:
-            for record in group.fsdp_params:
-                gathered = getattr(record, "_unsharded_param", None)
-                if gathered is not None and gathered.requires_grad and gathered.grad is None:
-                    gathered.grad = torch.zeros_like(gathered)
-            own(*args)
+    def post_backward(*args: Any) -> None:
+        for record in group.fsdp_params:
+            gathered = getattr(record, "_unsharded_param", None)
+            if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        reduce(*args)
 
-        group.post_backward = post_backward
+    group.post_backward = post_backward

@@ -60,7 +60,13 @@ class Saver:
         return waited_s
 
     def start(
-        self, snapshot: Snapshot, left_out: dict[str, float], folder: Folder, mesh: Mesh, done: Done
+        self,
+        snapshot: Snapshot,
+        left_out: dict[str, float],
+        folder: Folder,
+        mesh: Mesh,
+        done: Done,
+        last: bool = False,
     ) -> None:
         began, dropped = time.perf_counter(), {MODEL + key for key in left_out}
         pieces = {key: p for key, p in snapshot.pieces.items() if p.owned and key not in dropped}
@@ -83,7 +89,7 @@ class Saver:
                 files, failure = {}, str(error) or repr(error)
             try:
                 done(files, failure, self._pause_s)
-                if self._stream:
+                if self._stream and not last:
                     with contextlib.suppress(RuntimeError):  # later copies are then just slower
                         block.pin()
             finally:

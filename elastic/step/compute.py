@@ -1,6 +1,7 @@
 """Forward and backward over this worker's micro-batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -39,7 +40,8 @@ def forward_passes(
         if mesh.device.type != "cpu":
             batch = to_device(batch, mesh.device)
         place.seed(config.run.seed, "loss")
-        with autocast(config.train.precision, mesh.device):
+        sharded = learner.sharding.forward_pass() if learner.sharding else nullcontext()
+        with autocast(config.train.precision, mesh.device), sharded:
             outcome = outcome_of(learner.task.loss(learner.model, batch), samples)
         if place.micro_batch == leaf * mesh.shard + mesh.shard_rank:
             yield leaf, place.micro_batch, outcome

@@ -1,133 +1,125 @@
-"""Gathering a sharded model's parameters in the run's precision, unseen by the model's code.
+"""A sharded model in half precision: half the bytes on the links, and no copy kept for backward.
 
-Under autocast alone, FSDP2 gathers float32, and the cast of every weight is saved for backward:
-each rank keeps a whole half-precision model. With FSDP2's own mixed precision nothing stays, but
-code that was written for autocast breaks on half-precision weights: BatchNorm, a router that turns
-autocast off, an FFT. So FSDP2 gathers in half precision, a module reads its parameters widened to
-float32 again, and only matrix products under autocast get the gathered tensor, as they would have
-cast it anyway.
+Under autocast, a matrix product casts its weight and autograd saves the cast, so each rank would
+keep a whole half-precision model. FSDP2's own mixed precision avoids that by handing the model
+half-precision parameters, which breaks code that was written for autocast: BatchNorm, a router
+that turns autocast off, an FFT. Here the model keeps float32 parameters. They are narrowed only
+for the gather, and the casts are freed and made again as FSDP2 does it with the parameters.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
-from elastic.comm.shards import is_sharded
-from elastic.private_names import if_still_there
-from elastic.torch_versions import parameter_groups, set_policy
+from elastic.comm.shards import local
 
-_Tensor = torch.Tensor
 _PRODUCTS = {
-    *(F.linear, F.multi_head_attention_forward, torch.einsum, _Tensor.__rmatmul__),
+    *(F.linear, F.multi_head_attention_forward, torch.einsum, Tensor.__rmatmul__),
     *(getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)),
-    *(getattr(home, name) for home in (torch, _Tensor) for name in ("matmul", "mm", "bmm")),
-    *(getattr(home, name) for home in (torch, _Tensor) for name in ("addmm", "baddbmm")),
+    *(getattr(home, name) for home in (torch, Tensor) for name in ("matmul", "mm", "bmm")),
+    *(getattr(home, name) for home in (torch, Tensor) for name in ("addmm", "baddbmm")),
 }
-_VIEWS = {
-    *(_Tensor.T.__get__, _Tensor.mT.__get__, _Tensor.__getitem__),  # type: ignore[attr-defined]
-    *(_Tensor.t, _Tensor.transpose, _Tensor.permute, _Tensor.view, _Tensor.reshape),
-    *(_Tensor.chunk, _Tensor.split, _Tensor.unbind, torch.t, torch.transpose),
-}
+_DATA = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
-class GatherPrecision:
-    def __init__(self, units: Sequence[nn.Module], dtype: torch.dtype) -> None:
-        # Inputs stay as they are: a timestep or a coordinate may need all its digits.
-        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        self._groups: list[Any] = []
-        with if_still_there("torch", "A mesh gathers its parameters in float32."):
-            for unit in units:
-                for group in parameter_groups(unit):
-                    if group not in self._groups and _can_narrow(unit, group, dtype):
-                        _widen_on_reading(unit, group)
-                        set_policy(group, policy)
-                        self._groups.append(group)
-
-    def refresh(self) -> None:
-        """After a thaw: FSDP2 took the reduction's dtype from what it first saw being trained."""
-        with if_still_there("torch", "A block that is frozen at first cannot be thawed on a mesh."):
-            for group in self._groups:
-                group._init_mp_dtypes()
-
-
-def _can_narrow(unit: nn.Module, group: Any, dtype: torch.dtype) -> bool:
-    """Not under a policy of the Task's own, nor with parameters that autocast leaves alone."""
-    return (
-        group.mp_policy == MixedPrecisionPolicy()
-        and all(each.sharded_param.dtype in (torch.float32, dtype) for each in group.fsdp_params)
-        and not any(isinstance(module, torch.jit.ScriptModule) for module in unit.modules())
-    )
-
-
-def _widen_on_reading(unit: nn.Module, group: Any) -> None:
-    sharded = (each.sharded_param for each in group.fsdp_params)
-    wide = {id(parameter) for parameter in sharded if parameter.dtype == torch.float32}
-    for module in unit.modules():
-        if names := [name for name, own in module._parameters.items() if id(own) in wide]:
-            kind = type(module)
-            readers: dict[str, Any] = {name: property(_reader(name)) for name in names}
-            readers |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-            module.__class__ = type(kind.__name__, (kind,), readers)
-
-
-def _reader(name: str) -> Callable[[Any], torch.Tensor]:
-    def read(module: Any) -> torch.Tensor:
-        parameter = module._parameters[name]
-        if parameter.dtype == torch.float32:  # it is not gathered just now
-            return parameter
-        if is_sharded(parameter):  # by tensor parallel, whose tensors cannot be subclassed
-            product = isinstance(module, nn.Linear) and _is_autocast_to(parameter)
-            return parameter if product else parameter.float()
-        if parameter.dim() < 2 or torch.compiler.is_compiling():  # which drops needless casts
-            return parameter.float()
-        return _Widened.of(parameter.float(), parameter)
-
-    return read
-
-
-def _is_autocast_to(tensor: torch.Tensor) -> bool:
-    device = tensor.device.type
-    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == tensor.dtype
-
-
-class _Widened(torch.Tensor):
-    """A float32 copy of a gathered matrix, or of a view of one, that knows its source."""
-
-    gathered: torch.Tensor
+@dataclass
+class _Gathered:
+    parameter: Tensor
+    unit: Any
+    """The FSDP2 module that gathers it."""
     version: int
 
-    @staticmethod
-    def of(copy: torch.Tensor, gathered: torch.Tensor) -> torch.Tensor:
-        widened = copy.as_subclass(_Widened)
-        widened.gathered, widened.version = gathered, copy._version
-        return widened
 
-    @classmethod
+class WeightCasts(TorchFunctionMode):
+    """Around a forward pass. It casts a product's weights in autocast's place, to the same bits.
+
+    A weight that it does not recognise is left to autocast, which costs only memory.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self._dtype, self._device = dtype, device.type
+        self._gathered: dict[int, _Gathered] = {}
+        self._written: set[int] = set()
+        """What a forward pass may have changed through `.data`, which the next gather undoes."""
+
+    def watch(self, parameter: Tensor, unit: nn.Module) -> None:
+        """Each time that `unit` has gathered this parameter for a forward pass."""
+        self._gathered[id(parameter)] = _Gathered(parameter, unit, parameter._version)
+
     def __torch_function__(
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            call = partial(func, **kwargs or {})
-            if func in _PRODUCTS:
-                named = {key: _for_product(value) for key, value in (kwargs or {}).items()}
-                return func(*map(_for_product, args), **named)
-            result = call(*args)
-            source = _for_product(args[0]) if func in _VIEWS else None
-            if source is None or source is args[0] or torch.dtype in map(type, args):
-                return result
-            same = call(source, *args[1:])
-            if isinstance(result, tuple):
-                return tuple(map(cls.of, result, same))
-            return cls.of(result, same)
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*(map(self._recast, args) if func is F.linear else args), **kwargs)
+        if func in _DATA and id(base := _base(args[0])) in self._gathered:
+            self._written.add(id(base))
+        if func not in _PRODUCTS or not self._autocasts() or _is_transformed():
+            return func(*args, **kwargs)
+        sources = {index: arg for index, arg in enumerate(args) if self._is_weight(arg)}
+        casts = {index: source.to(self._dtype) for index, source in sources.items()}
+        result = func(*(casts.get(index, arg) for index, arg in enumerate(args)), **kwargs)
+        outputs = [
+            _base(t) for t in (result if type(result) is tuple else [result]) if t is not None
+        ]
+        nodes = [output.grad_fn for output in outputs if output.grad_fn]
+        for index, cast in casts.items() if nodes else ():
+            if all(output is not cast for output in outputs):  # an einsum can be a mere view
+                self._free_until(nodes, cast, sources[index])
+        return result
+
+    def _autocasts(self) -> bool:
+        device = self._device
+        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == self._dtype
+
+    def _is_weight(self, value: Any) -> bool:
+        """A gathered float32 matrix, or a view of one, that is as the next gather will bring it."""
+        if not isinstance(value, Tensor) or value.dtype != torch.float32 or value.dim() < 2:
+            return False
+        known = self._gathered.get(key := id(_base(value)))
+        return known is not None and key not in self._written and known.version == value._version
+
+    def _free_until(self, nodes: list[Any], cast: Tensor, source: Tensor) -> None:
+        """The first of these autograd nodes to run fills `cast` again."""
+        unit = self._gathered[id(_base(source))].unit
+        pending = [(local(cast), local(source))]  # emptied, so that the cast dies with its node
+        storage = pending[0][0].untyped_storage()
+        for node in nodes:
+            node.register_prehook(partial(_refill, pending, storage.nbytes(), unit))
+        storage.resize_(0)
+
+    def _recast(self, value: Any) -> Any:
+        """The compiler then saves the parameter, and casts it again in backward."""
+        weight = isinstance(value, nn.Parameter) and value.dtype == torch.float32
+        if weight and value.dim() > 1 and self._autocasts():
+            return checkpoint(lambda w: w.to(self._dtype), value, use_reentrant=False)
+        return value
 
 
-def _for_product(value: Any) -> Any:
-    """The gathered tensor, where autocast would make just that of the copy."""
-    if isinstance(value, _Widened) and value._version == value.version:
-        return value.gathered if _is_autocast_to(value.gathered) else value
-    return value
+def _refill(pending: list[tuple[Tensor, Tensor]], nbytes: int, unit: Any, _: Any) -> None:
+    while pending:
+        cast, source = pending.pop()
+        # As when a gradient does not come through the unit's output, where FSDP2 waits for it.
+        if freed := source.numel() and not source.untyped_storage().nbytes():
+            unit.unshard()
+        cast.untyped_storage().resize_(nbytes)
+        cast.data.copy_(source)  # through `.data`, which autograd does not count as a change
+        if freed:
+            unit.reshard()
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _is_transformed() -> bool:
+    """Inside `torch.func`, where an output's autograd node is not the one that saves the cast."""
+    return torch._C._are_functorch_transforms_active()

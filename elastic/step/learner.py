@@ -75,8 +75,6 @@ class Learner:
         self.optimizers.refresh_copies()
         if (flags := self._flags()) != self.trainable:
             self.trainable = flags
-            if self.sharding:
-                self.sharding.refresh()
             self.gradients.close()
             del self.gradients  # its buffers go before the new ones come
             self.gradients = self._lay_out()

@@ -1,5 +1,6 @@
 """A model on a mesh: applying FSDP2, and summing its shard ranks' gradients in a fixed order."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -8,15 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from elastic.comm.mesh import Mesh
 from elastic.comm.shards import is_sharded, local, split_dims
 from elastic.step.buckets import Slot, sum_dtype
-from elastic.step.gather_precision import GatherPrecision
+from elastic.step.gather_precision import WeightCasts
 from elastic.step.precision import DTYPES
 from elastic.step.weights import Number, weighted
-from elastic.torch_versions import all_gather, reduce_unused_parameters
+from elastic.torch_versions import all_gather, policy_of, reduce_unused_parameters
 
 
 def apply_fsdp(model: nn.Module, mesh: Mesh) -> None:
@@ -55,6 +56,8 @@ class Sharding:
         self._power: Number = 1.0
         self._used: set[int] = set()
         self._watched: dict[int, torch.Tensor] = {}
+        half = DTYPES.get(precision) if mesh.shard > 1 else None
+        self._casts = WeightCasts(half, mesh.device) if half else None
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and is_sharded(module.weight):
                 module.sparse = False  # torch shards only dense gradients
@@ -63,16 +66,13 @@ class Sharding:
             unit.set_force_sum_reduction_for_comms(True)
             reduce_unused_parameters(unit)
             unit.set_custom_reduce_scatter(_Collective(self._reduce_scatter))  # type: ignore[arg-type]
-            if mesh.device.type == "cpu":
-                unit.set_custom_all_gather(_Collective(self._all_gather))  # type: ignore[arg-type]
+            narrows = half and policy_of(unit) == MixedPrecisionPolicy()  # else it is the Task's
+            gather = partial(self._all_gather, half if half and narrows else torch.float32)
+            unit.set_custom_all_gather(_Collective(gather))  # type: ignore[arg-type]
             self._watch_use(unit)
-        narrows = precision in DTYPES and mesh.shard > 1
-        self._precision = GatherPrecision(self._units, DTYPES[precision]) if narrows else None
 
-    def refresh(self) -> None:
-        """After parameters were frozen or thawed."""
-        if self._precision:
-            self._precision.refresh()
+    def forward_pass(self) -> contextlib.AbstractContextManager[Any]:
+        return self._casts or contextlib.nullcontext()
 
     def _watch_use(self, unit: Any) -> None:
         """FSDP2 gives an unused parameter a zero gradient, so ask its unsharded twin instead."""
@@ -84,7 +84,9 @@ class Sharding:
 
         def before_forward(*_: Any) -> None:
             for module, name, sharded in homes:
-                twin = module._parameters[name]
+                twin = getattr(module, name)
+                if self._casts and twin is not sharded:
+                    self._casts.watch(twin, unit)
                 fresh = twin is not sharded and self._watched.get(id(sharded)) is not twin
                 if fresh and twin.requires_grad and twin.is_leaf:
                     self._watched[id(sharded)] = twin
@@ -133,8 +135,16 @@ class Sharding:
         for part in others:
             output.add_(part)
 
-    def _all_gather(self, output: torch.Tensor, part: torch.Tensor, group: Any) -> None:
-        self._mesh.run(lambda: all_gather(output, part, group))
+    def _all_gather(
+        self, dtype: torch.dtype, output: torch.Tensor, part: torch.Tensor, group: Any
+    ) -> None:
+        """float32 parameters travel as `dtype`."""
+        narrows = output.dtype == torch.float32 != dtype
+        sent = part.to(dtype) if narrows else part
+        received = torch.empty_like(output, dtype=dtype) if narrows else output
+        self._mesh.run(lambda: all_gather(received, sent, group))
+        if narrows:
+            output.copy_(received)
 
     def reshard(self) -> None:
         """After forward passes without a backward, the root still holds whole parameters."""

@@ -208,7 +208,8 @@ class Generation:
         written = replace(written, pause_s=time.perf_counter() - began)
         desk.update(saving=True)
         done = partial(_done, desk, written)
-        self._saver.start(snapshot, left_out, self._checkpoints / str(name), learner.mesh, done)
+        folder = self._checkpoints / str(name)
+        self._saver.start(snapshot, left_out, folder, learner.mesh, done, last=ends_run)
         if ends_run and not self._saver.wait(limit_s):
             desk.note(replace(written, failure=too_slow))
 

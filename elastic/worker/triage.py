@@ -12,7 +12,8 @@ from elastic.worker.messages import Job
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 _STICKY = ("CUDA error", "CUDNN_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_EXECUTION_FAILED")
-_DEVICE_ASSERT = "device-side assert"
+_DEVICE_ASSERT = "device-side assert triggered"
+"""In full: torch's advice under any CUDA error speaks of "device-side assertions"."""
 _TRANSPORT = re.compile(
     r"gloo/transport|NCCL ([Ee]rror|timeout|communicator was aborted|Async Error|"
     r"operation timed out|\w+ failed)"

@@ -338,7 +338,10 @@ def test_workers_that_die_starting_are_tried_a_bounded_number_of_times(fit):
 
 def test_a_broken_cuda_context_costs_one_process(survives):
     def break_context():
-        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        raise RuntimeError(
+            "CUDA error: an illegal memory access was encountered\n"
+            "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+        )
 
     result = survives(
         Noisy(faults=[Fault(1, 3, "compute", break_context)]), (1, 2), {2: settled(2)}

@@ -35,6 +35,8 @@ def test_a_frozen_peer_with_200_buckets_posted_frees_the_survivor(record_propert
         until(lambda: peer.status() == psutil.STATUS_STOPPED)
         courier, (out, into) = Courier(device), torch.ones(2, 4 << 20, device=device)
 
+        out.add_(into).sum().item()  # loading a kernel would wait for the stuck one
+
         def bucket():
             for _ in range(2):  # to the owners, and back
                 group.exchange([(1, out)], [(1, into)])

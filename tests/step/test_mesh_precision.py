@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional as F
 
-from elastic import Loss, torch_versions
+from elastic import Loss, Task, torch_versions
 from elastic.comm.shards import local
 from elastic.step import precision, sharding
 from tests.support.reference import assert_matches, plain_loop
@@ -22,6 +22,15 @@ DEFAULT_POLICY = MixedPrecisionPolicy()
 class Plain(nn.Linear):
     def __init__(self):
         super().__init__(WIDTH, WIDTH)
+
+
+class Compiled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = Plain(), Plain()
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
 
 
 class Experts(nn.Module):
@@ -87,7 +96,7 @@ def test_no_whole_copy_of_the_model_is_alive_after_the_forward_pass(fit, changes
 
 def test_a_policy_of_the_tasks_own_stands(fit):
     task = Measured(plan=MixedPrecisionPolicy(reduce_dtype=torch.float32))
-    assert fit(task, 2, train=TRAIN, mesh=SHARDED).metrics["alive"] > 1
+    assert fit(task, 2, train=TRAIN, mesh=SHARDED).metrics["narrow"] == 0
 
 
 class Picky(nn.Module):
@@ -99,12 +108,19 @@ class Picky(nn.Module):
         self.router, self.table, self.slope = nn.Linear(8, 8), nn.Embedding(2, 8), nn.PReLU()
         self.spectrum = nn.Parameter(torch.randn(5, 2) / 4)
         self.memory = nn.GRU(8, 8)
+        self.several = nn.ParameterList(torch.eye(8) for _ in range(2))
+        self.teacher, self.masked = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)
         self.tied = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
 
     def forward(self, x, fine):
         assert fine.dtype == torch.float32
         with torch.autocast("cpu", enabled=False):
             x = self.router(self.norms(x.float())) + self.memory(x.float())[0]
+            x = F.linear(x.to(next(self.parameters()).dtype), *self.router.parameters())
+        with torch.inference_mode():
+            hint = self.teacher(x)
+        self.masked.weight.data *= torch.ones(8, 8).tril()  # as PixelCNN does
+        x = (self.masked(4 * x) @ self.several[1:][0]).float() + hint.clone()
         x = x.index_put((torch.tensor([0]),), self.table(torch.tensor([1])))
         x = torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(self.spectrum))
         return self.tied(self.slope(x).float().lerp(self.router.weight[0], 0.1))
@@ -145,10 +161,60 @@ def test_code_that_was_written_for_autocast_still_runs(fit, kind):
     train = TRAIN | {"precision": kind, "global_batch_size": 16, "micro_batch_size": 8}
     sharded, whole = fit(Fussy(), 2, train=train, mesh=SHARDED), fit(Fussy(), train=train)
     assert not any(sharded.history["skipped"].to_pylist())
-    torch.testing.assert_close(sharded.state_dict(), whole.state_dict(), rtol=0.02, atol=0.01)
+    # On a mesh the mask reaches only the gathered copy, never the stored shard.
+    ours, theirs = (
+        {key: value for key, value in each.state_dict().items() if "masked" not in key}
+        for each in (sharded, whole)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.01)
     for column in ("loss", "grad_norm"):
         expected = whole.history[column].to_pylist()
-        assert sharded.history[column].to_pylist() == pytest.approx(expected, rel=0.05)
+        assert sharded.history[column].to_pylist() == pytest.approx(expected, rel=0.02)
+
+
+class Sidelined(nn.Linear):
+    """Its output is changed in place, and a second one leaves it by the side."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.aside = nn.Linear(8, 8).requires_grad_(False)
+
+    def forward(self, x):
+        y = super().forward(x[None]).relu_()[0] + x
+        self.extra = self.aside(y)
+        return y
+
+
+def with_side_losses(model, x):
+    return model(x).float().square().mean() + sum(b.extra.float().square().mean() for b in model)
+
+
+def with_a_gradient_penalty(model, x):
+    y = model(x := x.requires_grad_()).float()
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    return y.square().mean() + slope.square().mean()
+
+
+@pytest.mark.parametrize("loss", [with_side_losses, with_a_gradient_penalty])
+def test_a_freed_cast_is_back_whichever_way_backward_reaches_it(fit, loss):
+    class Roundabout(Gentle):
+        eval_dataset = Task.eval_dataset
+
+        def model(self):
+            return nn.Sequential(Sidelined(), Sidelined())
+
+        def loss(self, model, batch):
+            return loss(model, batch[0])
+
+    sharded, whole = fit(Roundabout(), 2, train=TRAIN, mesh=SHARDED), fit(Roundabout(), train=TRAIN)
+    expected = whole.history["grad_norm"].to_pylist()
+    assert sharded.history["grad_norm"].to_pylist() == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.slow
+def test_no_copy_is_alive_in_a_compiled_model_either(fit):
+    train = TRAIN | {"compile": True}
+    assert fit(Measured(block=Compiled), 2, train=train, mesh=SHARDED).metrics["alive"] < 0.1
 
 
 def test_tensor_parallel_ties_and_a_thaw_match_a_plain_loop(fit, configure):
