@@ -58,22 +58,20 @@ def quiet_environment(home: Path) -> dict[str, str]:
     }
 
 
-def _token_environment(home: Path) -> dict[str, str]:
+def _token_environment() -> dict[str, str]:
     """A token of our own, unless the user has one, which a private HOME would hide."""
     if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
         return {}
     path = Path.home() / ".ray" / "auth_token"
-    if not path.exists():
-        path = home / "auth_token"
-        path.write_text(_TOKEN)
-    return {"RAY_AUTH_TOKEN_PATH": str(path)}
+    # Ours is in no file: each process of Ray 2.52 would announce on the terminal that it read it.
+    return {"RAY_AUTH_TOKEN_PATH": str(path)} if path.exists() else {"RAY_AUTH_TOKEN": _TOKEN}
 
 
 @contextlib.contextmanager
 def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
     global _embedded
     with tempfile.TemporaryDirectory(prefix="elastic-") as home, token_required():
-        variables = quiet_environment(Path(home)) | _token_environment(Path(home))
+        variables = quiet_environment(Path(home)) | _token_environment()
         variables |= {name: os.environ.get(name, value) for name, value in _TUNING.items()}
         forget_token()
         try:
