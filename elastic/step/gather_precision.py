@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from elastic.comm.shards import local
+from elastic.private_names import if_still_there
 
 _PRODUCTS = {
     *(F.linear, F.multi_head_attention_forward, torch.einsum, Tensor.__rmatmul__),
@@ -49,6 +50,11 @@ class WeightCasts(TorchFunctionMode):
         self._gathered: dict[int, _Gathered] = {}
         self._written: set[int] = set()
         """What a forward pass may have changed through `.data`, which the next gather undoes."""
+        with if_still_there("torch", "A compiled model on a mesh may compile again and again."):
+            from torch._dynamo.eval_frame import skip_code
+
+            # Else each operator between two compiled graphs would become a graph of its own.
+            skip_code(WeightCasts.__torch_function__.__code__)
 
     def watch(self, parameter: Tensor, unit: nn.Module) -> None:
         """Each time that `unit` has gathered this parameter for a forward pass."""
@@ -60,6 +66,10 @@ class WeightCasts(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*(map(self._recast, args) if func is F.linear else args), **kwargs)
+        return self._call(func, args, kwargs)
+
+    @torch.compiler.disable
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in _DATA and id(base := _base(args[0])) in self._gathered:
             self._written.add(id(base))
         if func not in _PRODUCTS or not self._autocasts() or _is_transformed():

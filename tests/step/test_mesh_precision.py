@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from elastic import Loss, Task, torch_versions
 from elastic.comm.shards import local
 from elastic.step import precision, sharding
+from elastic.step.gather_precision import WeightCasts
 from tests.support.reference import assert_matches, plain_loop
 from tests.support.tasks import Regression, Tokens
 
@@ -109,7 +110,7 @@ class Picky(nn.Module):
         self.spectrum = nn.Parameter(torch.randn(5, 2) / 4)
         self.memory = nn.GRU(8, 8)
         self.several = nn.ParameterList(torch.eye(8) for _ in range(2))
-        self.teacher, self.masked = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)
+        self.teacher = nn.Linear(8, 8).requires_grad_(False)
         self.tied = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
 
     def forward(self, x, fine):
@@ -119,8 +120,7 @@ class Picky(nn.Module):
             x = F.linear(x.to(next(self.parameters()).dtype), *self.router.parameters())
         with torch.inference_mode():
             hint = self.teacher(x)
-        self.masked.weight.data *= torch.ones(8, 8).tril()  # as PixelCNN does
-        x = (self.masked(4 * x) @ self.several[1:][0]).float() + hint.clone()
+        x = (x @ self.several[1:][0]).float() + hint.clone()
         x = x.index_put((torch.tensor([0]),), self.table(torch.tensor([1])))
         x = torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(self.spectrum))
         return self.tied(self.slope(x).float().lerp(self.router.weight[0], 0.1))
@@ -161,26 +161,22 @@ def test_code_that_was_written_for_autocast_still_runs(fit, kind):
     train = TRAIN | {"precision": kind, "global_batch_size": 16, "micro_batch_size": 8}
     sharded, whole = fit(Fussy(), 2, train=train, mesh=SHARDED), fit(Fussy(), train=train)
     assert not any(sharded.history["skipped"].to_pylist())
-    # On a mesh the mask reaches only the gathered copy, never the stored shard.
-    ours, theirs = (
-        {key: value for key, value in each.state_dict().items() if "masked" not in key}
-        for each in (sharded, whole)
-    )
-    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.01)
+    torch.testing.assert_close(sharded.state_dict(), whole.state_dict(), rtol=0.02, atol=0.01)
     for column in ("loss", "grad_norm"):
         expected = whole.history[column].to_pylist()
         assert sharded.history[column].to_pylist() == pytest.approx(expected, rel=0.02)
 
 
 class Sidelined(nn.Linear):
-    """Its output is changed in place, and a second one leaves it by the side."""
+    """It masks a weight, changes an output in place, and lets a second one out by the side."""
 
     def __init__(self):
         super().__init__(8, 8)
-        self.aside = nn.Linear(8, 8).requires_grad_(False)
+        self.aside, self.masked = nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)
 
     def forward(self, x):
-        y = super().forward(x[None]).relu_()[0] + x
+        self.masked.weight.data *= torch.eye(8)  # as PixelCNN does
+        y = super().forward(x[None]).relu_()[0] + 3 * self.masked(x)
         self.extra = self.aside(y)
         return y
 
@@ -215,6 +211,18 @@ def test_a_freed_cast_is_back_whichever_way_backward_reaches_it(fit, loss):
 def test_no_copy_is_alive_in_a_compiled_model_either(fit):
     train = TRAIN | {"compile": True}
     assert fit(Measured(block=Compiled), 2, train=train, mesh=SHARDED).metrics["alive"] < 0.1
+
+
+@pytest.mark.slow
+def test_the_compiler_makes_no_graphs_of_our_own_code(fit):
+    class Counting(Tokens):
+        def loss(self, model, batch):
+            value = super().loss(model, batch).value
+            code = WeightCasts.__torch_function__.__code__
+            graphs = torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
+            return Loss(value, metrics={"graphs": len(graphs)})
+
+    assert fit(Counting(), 2, train=TRAIN | {"compile": True}, mesh=SHARDED).metrics["graphs"] == 0
 
 
 def test_tensor_parallel_ties_and_a_thaw_match_a_plain_loop(fit, configure):
