@@ -9,6 +9,7 @@ from types import CodeType, FunctionType, SimpleNamespace
 import pytest
 import ray
 import requests
+import torch
 from omegaconf import OmegaConf
 from omegaconf.base import Node
 from ray._private import ray_constants, services, state, utils, worker
@@ -19,6 +20,7 @@ from elastic import ConfigError, private_names
 from elastic.config import load_config
 from elastic.data.ray_data import without_cpu_reservations
 from elastic.jobs.client import DEFAULT_ADDRESS, Jobs
+from elastic.worker.materialize import Blueprint
 
 NODE = "a" * 56
 
@@ -213,3 +215,15 @@ def test_the_installed_libraries_have_every_name(tmp_path):
         assert hasattr(ray._raylet.AuthenticationTokenLoader.instance(), "reset_cache")
         assert hasattr(worker, "print_to_stdstream")
         assert hasattr(dashboard_sdk.SubmissionClient, "_do_request")
+
+
+def test_a_hugging_face_model_without_its_initialiser(monkeypatch):
+    from transformers import PretrainedConfig, PreTrainedModel
+
+    model = PreTrainedModel(PretrainedConfig())
+    model.layer = torch.nn.Linear(2, 2, device="meta")
+    with warned():
+        Blueprint(model)
+    monkeypatch.delattr(PreTrainedModel, "_init_weights")
+    with warned("torch's default weights"):
+        Blueprint(model)

@@ -14,6 +14,7 @@ from torch import nn
 
 from elastic.comm.shards import local, region
 from elastic.errors import TaskError
+from elastic.private_names import warn_of_move
 from elastic.seeds import seed_all
 
 
@@ -36,6 +37,10 @@ class Blueprint:
     def __init__(self, model: nn.Module) -> None:
         self._model = copy.deepcopy(model)
         self._blank = {name for name, tensor in _tensors(model).items() if tensor.is_meta}
+        from_transformers = any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+        if from_transformers and not hasattr(model, "_init_weights"):
+            loss = "A Hugging Face model on the meta device starts from torch's default weights."
+            warn_of_move("transformers", loss, cause="_init_weights is gone")
 
     @staticmethod
     def of(model: nn.Module) -> "Blueprint | None":
