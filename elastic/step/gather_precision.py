@@ -77,9 +77,8 @@ class WeightCasts(TorchFunctionMode):
         sources = {index: arg for index, arg in enumerate(args) if self._is_weight(arg)}
         casts = {index: source.to(self._dtype) for index, source in sources.items()}
         result = func(*(casts.get(index, arg) for index, arg in enumerate(args)), **kwargs)
-        outputs = [
-            _base(t) for t in (result if type(result) is tuple else [result]) if t is not None
-        ]
+        returned = result if type(result) is tuple else [result]
+        outputs = [_base(each) for each in returned if isinstance(each, Tensor)]
         nodes = [output.grad_fn for output in outputs if output.grad_fn]
         for index, cast in casts.items() if nodes else ():
             if all(output is not cast for output in outputs):  # an einsum can be a mere view

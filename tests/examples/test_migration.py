@@ -43,6 +43,13 @@ def accuracy_of(ray_address, tmp_path):
     return run
 
 
+def test_the_moved_scripts_learn(accuracy_of, tmp_path):
+    assert accuracy_of("ddp_after.py") > 0.85
+    make_model().load_state_dict(torch.load(tmp_path / "model.pt"))
+    assert accuracy_of("ray_train_after.py") > 0.85
+
+
+@pytest.mark.slow
 def test_from_ddp(accuracy_of, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -54,6 +61,7 @@ def test_from_ddp(accuracy_of, tmp_path):
     make_model().load_state_dict(torch.load(tmp_path / "model.pt"))
 
 
+@pytest.mark.slow
 def test_from_ray_train(accuracy_of):
     before = accuracy_of("ray_train_before.py")
     assert accuracy_of("ray_train_after.py") == pytest.approx(before, abs=0.04)

@@ -79,6 +79,7 @@ def test_distilgpt2_improves_and_ends_with_the_same_bits_after_a_kill(fit, text,
     ]
 
 
+@pytest.mark.slow
 def test_distilgpt2_follows_the_loss_curve_of_the_transformers_trainer(fit, text, tmp_path):
     task = CausalLM(BASE, text, context=24, dropout=0, weight_decay=0.1, eval_fraction=0)
     history = fit(task, 1, train=TRAIN | {"shuffle": False}).history.to_pydict()
