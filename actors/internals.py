@@ -5,7 +5,6 @@ lost, and does without it.
 """
 
 import contextlib
-import ipaddress
 import os
 import re
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from elastic.addresses import is_loopback
 from elastic.environment import environment
 from elastic.private_names import if_still_there, warn_of_move
 
@@ -58,7 +58,7 @@ def loopback_only() -> Iterator[None]:
             _replace(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
         # The address decides on the warning: a switch that is still there may have lost its effect.
         address = ray.util.get_node_ip_address()
-        if not _is_loopback(address):
+        if not is_loopback(address):
             warn_of_move(
                 "ray",
                 f"The embedded Ray will listen beyond loopback, at {address}, where other machines "
@@ -66,13 +66,6 @@ def loopback_only() -> Iterator[None]:
                 cause="ENABLE_RAY_CLUSTER is gone or has no effect",
             )
         yield
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def check_metadata_switch() -> None:

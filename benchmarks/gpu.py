@@ -16,13 +16,13 @@ import time
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
 
 from actors.cluster import embedded_ray
 from elastic import ElasticTrainer, Loss
+from elastic.demo import write_text
 from elastic.recipes import TextGPT
 from elastic.step.precision import autocast
 from elastic.task import Progress, set_progress
@@ -51,13 +51,6 @@ def peak_mib(device: torch.device) -> float:
 class MeasuredGPT(TextGPT):
     def loss(self, model: Any, batch: torch.Tensor) -> Loss:
         return replace(super().loss(model, batch), metrics={"peak": peak_mib(batch.device)})
-
-
-def write_text(folder: Path) -> Path:
-    """Real text that every Python has: its own documentation."""
-    path = folder / "python-docs.txt"
-    path.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
-    return path
 
 
 def workload(folder: Path, cuda: bool) -> tuple[MeasuredGPT, dict[str, Any]]:

@@ -79,8 +79,7 @@ def demo(cpu: bool = False) -> bool:
         # A Ray of its own, since the process ids that get killed must be this machine's.
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(RAY_TMPDIR=folder, TORCHINDUCTOR_CACHE_DIR=folder)
-        text = Path(folder, "python-docs.txt")
-        text.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
+        text = write_text(Path(folder))
         print(f"A small GPT learns {text.stat().st_size // 1000} kB of Python's documentation.")
         print(f"The workers share {device}.")
         print(f"\nRun 1: {WORKERS} workers, killed down to one, and replaced.", flush=True)
@@ -102,6 +101,13 @@ def demo(cpu: bool = False) -> bool:
     equal = digests[0] == digests[1]
     print("The weights are equal, bit for bit." if equal else "The weights DIFFER.")
     return equal
+
+
+def write_text(folder: Path) -> Path:
+    """Real text that every Python has: its own documentation."""
+    path = folder / "python-docs.txt"
+    path.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
+    return path
 
 
 def _train(text: Path, name: str, workers: int, use_gpu: bool, callbacks: list[Callback]) -> Result:

@@ -7,9 +7,10 @@ from typing import Any
 
 import grpc
 
+from elastic.addresses import is_loopback
 from elastic.control import control_pb2 as pb
 from elastic.control.control_pb2_grpc import ControlStub
-from elastic.control.endpoint import Endpoint, is_loopback, read_endpoint, token_places
+from elastic.control.endpoint import Endpoint, read_endpoint, token_places
 from elastic.errors import CheckpointError, ClusterError, ConfigError, ElasticError
 from elastic.status import RunStatus, WorkerInfo
 from elastic.storage import Folder

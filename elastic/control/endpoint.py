@@ -1,7 +1,6 @@
 """How a client finds a live run's service: `control.json` in the run's folder, and a token file."""
 
 import contextlib
-import ipaddress
 import json
 import os
 import re
@@ -28,13 +27,6 @@ class Endpoint:
     """The driver's host name: a loopback address means nothing anywhere else."""
     certificate: str | None
     """With TLS, the server's PEM certificate, which is all that clients trust."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def read_endpoint(run: Folder) -> Endpoint | None:

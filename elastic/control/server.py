@@ -11,9 +11,10 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from elastic.addresses import is_loopback
 from elastic.config import ControlConfig
 from elastic.control import control_pb2, control_pb2_grpc
-from elastic.control.endpoint import Endpoint, is_loopback, published
+from elastic.control.endpoint import Endpoint, published
 from elastic.control.service import WAITING_SAVES, Service, TokenCheck
 from elastic.errors import ConfigError
 from elastic.status import Controls

@@ -66,8 +66,9 @@ class Sharding:
             unit.set_force_sum_reduction_for_comms(True)
             reduce_unused_parameters(unit)
             unit.set_custom_reduce_scatter(_Collective(self._reduce_scatter))  # type: ignore[arg-type]
-            narrows = half and policy_of(unit) == MixedPrecisionPolicy()  # else it is the Task's
-            gather = partial(self._all_gather, half if half and narrows else torch.float32)
+            # Any policy but the default is the Task's own, and stands.
+            dtype = half if half and policy_of(unit) == MixedPrecisionPolicy() else torch.float32
+            gather = partial(self._all_gather, dtype)
             unit.set_custom_all_gather(_Collective(gather))  # type: ignore[arg-type]
             self._watch_use(unit)
 
