@@ -2,19 +2,20 @@
 
 import os
 
-from elastic.membership.machine import Machine
-from elastic.membership.messages import Input, Recall, Rules
-from elastic.run.cluster import Decision
+from elastic.membership.coordinator import Coordinator
+from elastic.protocol.membership import CoordinatorSnapshot, Decision, Input, Rules
 
 
 class ElasticCoordinator:
-    def __init__(self, incarnation: int, rules: Rules, recall: Recall, now: float) -> None:
+    def __init__(
+        self, incarnation: int, rules: Rules, snapshot: CoordinatorSnapshot, now: float
+    ) -> None:
         self._incarnation = incarnation
-        self._machine = Machine(rules, recall, now)
+        self._coordinator = Coordinator(rules, snapshot, now)
 
     def pid(self) -> int:
         return os.getpid()
 
     def decide(self, now: float, inputs: list[Input]) -> Decision:
-        commands = self._machine.decide(now, inputs)
-        return Decision(self._incarnation, commands, self._machine.memory)
+        commands = self._coordinator.decide(now, inputs)
+        return Decision(self._incarnation, commands, self._coordinator.state)

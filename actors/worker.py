@@ -4,12 +4,9 @@ import os
 
 import ray
 
-from elastic.membership.messages import Order
-from elastic.worker.messages import Job, Receipt, Report, Requests
+from elastic.protocol.membership import Assignment
+from elastic.protocol.worker import Heartbeat, Receipt, Requests, WorkerSpec
 from elastic.worker.worker import Worker
-
-KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-"""NVLink needs to see the node's other GPUs, and a late joiner's is not known in advance."""
 
 
 def gpu_index(assigned: int | str, visible: str | None) -> int:
@@ -19,17 +16,17 @@ def gpu_index(assigned: int | str, visible: str | None) -> int:
 
 
 class ElasticWorker:
-    def __init__(self, number: int, job: Job) -> None:
+    def __init__(self, number: int, spec: WorkerSpec) -> None:
         gpu = None
-        if job.use_gpu:
+        if spec.use_gpu:
             gpu = gpu_index(ray.get_gpu_ids()[0], os.environ.get("CUDA_VISIBLE_DEVICES"))
         node = ray.get_runtime_context().get_node_id()
-        self._worker = Worker(number, job, node, ray.util.get_node_ip_address(), gpu)
+        self._worker = Worker(number, spec, node, ray.util.get_node_ip_address(), gpu)
 
-    def poll(self, receipt: Receipt) -> Report:
+    def poll(self, receipt: Receipt) -> Heartbeat:
         return self._worker.poll(receipt)
 
     # On a thread of its own, since a poll is always waiting.
-    @ray.method(concurrency_group="orders")
-    def tell(self, message: Order | Requests) -> None:
+    @ray.method(concurrency_group="tell")
+    def tell(self, message: Assignment | Requests) -> None:
         self._worker.tell(message)

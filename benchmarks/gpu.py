@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from actors.cluster import embedded_ray
 from elastic import ElasticTrainer, Loss
-from elastic.demo import write_text
+from elastic.commands.demo_runs import write_text
+from elastic.ray_backend.connect import embedded_ray
 from elastic.recipes import TextGPT
 from elastic.step.precision import autocast
 from elastic.task import Progress, set_progress

@@ -12,12 +12,12 @@ import time
 from dataclasses import replace
 
 from elastic.comm.gather import FRAME
-from elastic.membership import messages as m
-from elastic.membership.machine import Machine
-from elastic.step.dealing import deal
-from elastic.step.routes import stages
-from elastic.step.tally import Tally
-from elastic.step.vote import Ballot, Wish
+from elastic.membership.coordinator import Coordinator
+from elastic.protocol import membership as m
+from elastic.step.load_balance import balanced_shares
+from elastic.step.loss_stats import LossStats
+from elastic.step.reduce.routes import hops
+from elastic.step.vote import Ballot, BoundaryRequest
 
 PER_NODE, BUCKETS, BUCKET = 8, 40, (25 << 20) // 4
 
@@ -25,36 +25,35 @@ PER_NODE, BUCKETS, BUCKET = 8, 40, (25 << 20) // 4
 def change_of_membership(workers: int) -> tuple[float, int]:
     """Seconds of deciding from a death to the next plan, and the bytes of one worker's order."""
     rules = m.Rules(1, 1, 0, 15, 600, 900, 5)
-    machine = Machine(rules, m.Recall(m.Memory(workers)), 0)
-    machine.decide(0, [])
+    coordinator = Coordinator(rules, m.CoordinatorSnapshot(m.CoordinatorState(workers)), 0)
+    coordinator.decide(0, [])
     statuses = [
-        m.Status(n, f"{n // PER_NODE:056x}", "10.0.0.1", 1, phase="idle") for n in range(workers)
+        m.WorkerStatus(n, f"{n // PER_NODE:056x}", "10.0.0.1", 1, phase="idle")
+        for n in range(workers)
     ]
-    machine.decide(0, list(statuses))
-    statuses = [replace(s, built=s.worker, holds=1, order=9) for s in statuses]
-    machine.decide(0, list(statuses))
+    coordinator.decide(0, list(statuses))
+    statuses = [replace(s, built=s.worker, holds=1, assignment=9) for s in statuses]
+    coordinator.decide(0, list(statuses))
     aborted: list[m.Input] = [replace(status, left=1, broken="aborted") for status in statuses[1:]]
     began = time.perf_counter()
-    machine.decide(0, [m.Died(0, "killed")])
-    commands = machine.decide(0, aborted)
+    coordinator.decide(0, [m.Died(0, "killed")])
+    commands = coordinator.decide(0, aborted)
     seconds = time.perf_counter() - began
-    orders = [command.order for command in commands if isinstance(command, m.Tell)]
-    assert len(orders) == workers - 1
-    assert all(order.plan and order.plan.generation == 2 for order in orders)
-    return seconds, len(pickle.dumps(orders[0]))
+    assignments = [command.assignment for command in commands if isinstance(command, m.Tell)]
+    assert len(assignments) == workers - 1
+    assert all(assignment.plan and assignment.plan.generation == 2 for assignment in assignments)
+    return seconds, len(pickle.dumps(assignments[0]))
 
 
 def reduction(workers: int) -> tuple[int, float, float]:
     """The busiest sampled worker's messages, and gradients sent in all and off its node."""
     nodes = tuple(str(n // PER_NODE) for n in range(workers))
-    shares = deal(2 * workers, (1.0,) * workers)
+    shares = balanced_shares(2 * workers, (1.0,) * workers)
     worst = (0, 0.0, 0.0)
     for rank in {0, 1, workers // 2, workers - 1}:
         sent = []
-        for stage in stages(rank, nodes, shares, BUCKET):
-            sent += [link for link in stage.to_owners for _ in link.subtrees] + list(
-                stage.from_holders
-            )
+        for hop in hops(rank, nodes, shares, BUCKET):
+            sent += [link for link in hop.to_owners for _ in link.subtrees] + list(hop.from_holders)
         sizes = [(k.stop - k.start, nodes[k.peer] != nodes[rank]) for k in sent if k.peer != rank]
         away = sum(size for size, crosses in sizes if crosses)
         worst = max(worst, (len(sizes) * BUCKETS, sum(s for s, _ in sizes) / BUCKET, away / BUCKET))
@@ -63,9 +62,11 @@ def reduction(workers: int) -> tuple[int, float, float]:
 
 def vote(workers: int) -> tuple[int, int]:
     """Rounds, and the bytes that one worker sends."""
-    tallies = {index: Tally(8.0, 1.5, {}) for index in range(2)}
+    losses = {index: LossStats(8.0, 1.5, {}) for index in range(2)}
     ballot = len(
-        pickle.dumps([Ballot(tallies, 2**300 - 1, [1.0], None, False, 0.1, 0.1, 0.1, Wish())])
+        pickle.dumps(
+            [Ballot(losses, 2**300 - 1, [1.0], None, False, 0.1, 0.1, 0.1, BoundaryRequest())]
+        )
     )
     rounds = math.ceil(math.log2(workers))
     return rounds, sum(max(FRAME, min(2**r, workers - 2**r) * ballot) for r in range(rounds))
@@ -78,9 +79,9 @@ if __name__ == "__main__":
     )
     print("|---" * 8 + "|")
     for size in (8, 32, 128, 512, 1024):
-        seconds, order = min(change_of_membership(size) for _ in range(5))
+        seconds, assignment = min(change_of_membership(size) for _ in range(5))
         (messages, sent, away), (rounds, ballots) = reduction(size), vote(size)
         print(
-            f"| {size:,} | {seconds * 1000:.1f} ms | {order / 1024:.0f} KiB "
+            f"| {size:,} | {seconds * 1000:.1f} ms | {assignment / 1024:.0f} KiB "
             f"| {messages:,} | {sent:.2f} | {away:.2f} | {rounds} | {ballots / 1024:.0f} KiB |"
         )

@@ -14,8 +14,8 @@ import psutil
 import torch
 from torch import nn
 
-from actors.cluster import embedded_ray
 from elastic import ElasticTrainer, Loss, Task
+from elastic.ray_backend.connect import embedded_ray
 
 WIDTH, LAYERS, SHARDS = 1024, 48, 4
 

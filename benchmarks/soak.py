@@ -22,8 +22,8 @@ from typing import Any
 
 import psutil
 
-from actors.cluster import embedded_ray
 from elastic import ConfigError, ElasticTrainer
+from elastic.ray_backend.connect import embedded_ray
 from tests.support.faults import members, until
 from tests.support.local import LocalTrainer
 from tests.support.reference import bits

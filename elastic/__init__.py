@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from elastic.callback import Callback
-    from elastic.callbacks import EarlyStopping, KeepBest
+    from elastic.callbacks import Callback, EarlyStopping, KeepBest
     from elastic.config import Config
     from elastic.errors import (
         CheckpointError,
@@ -45,8 +44,7 @@ __all__ = [
 
 # Names load on first use, so that `elastic --help` and the coordinator never import torch.
 _HOMES = {
-    "callback": ["Callback"],
-    "callbacks": ["EarlyStopping", "KeepBest"],
+    "callbacks": ["Callback", "EarlyStopping", "KeepBest"],
     "config": ["Config"],
     "errors": [
         "CheckpointError",

@@ -1,22 +1,43 @@
-"""Ready callbacks that act on a metric of each evaluation."""
+"""`Callback`, and ready callbacks that act on a metric of each evaluation."""
+
+from __future__ import annotations
 
 import json
 import math
 import os
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from elastic.callback import Callback
-from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
-from elastic.report.history import read_history
-from elastic.state import catalog
-from elastic.storage import Folder, is_uri
+from elastic.rundir import checkpoints
+from elastic.rundir.history import read_history
+from elastic.rundir.storage import Folder, is_uri
+from elastic.util.credentials import without_credentials
+
+if TYPE_CHECKING:
+    from elastic.trainer import ElasticTrainer
 
 Mode = Literal["min", "max"]
 
 
-class _Judge(Callback):
+class Callback:
+    """Called in the thread of `fit()`, in order, once for each step and event.
+
+    Steps repeat only after a `rollback` event. Training waits for callbacks only after an
+    evaluation, so `trainer.stop()` on such a record ends the run at exactly that step.
+    """
+
+    trainer: ElasticTrainer
+    """Set by `fit()` before the first call."""
+
+    def on_step(self, record: dict[str, Any]) -> None:
+        """`record` is a row of `result.history`."""
+
+    def on_event(self, event: Event) -> None:
+        """`event` is an item of `result.events`."""
+
+
+class _MetricCallback(Callback):
     """Turns evaluations into costs: lower is better, and NaN is never better."""
 
     def __init__(self, metric: str, mode: Mode) -> None:
@@ -59,7 +80,7 @@ class _Judge(Callback):
         return Folder.at(self.trainer.config.run.storage_path) / name
 
 
-class EarlyStopping(_Judge):
+class EarlyStopping(_MetricCallback):
     """Stops after `patience` evaluations in a row that did not beat the best by `min_delta`."""
 
     def __init__(
@@ -107,7 +128,7 @@ class EarlyStopping(_Judge):
             self.trainer.stop()
 
 
-class KeepBest(_Judge):
+class KeepBest(_MetricCallback):
     """Keeps the checkpoint of the best evaluation in the run's `best` folder.
 
     That folder is laid out like a run, so `load_weights`, `run.init_from` and `elastic export`
@@ -128,7 +149,7 @@ class KeepBest(_Judge):
             # The last fit() may have ended between saving this step and copying it.
             value = self._stored(event.step).get(event.step)
             if value is not None and self._is_better(value):
-                saved = catalog.newest_whole(self._run() / "checkpoints", lambda *_: None)
+                saved = checkpoints.newest_whole(self._run() / "checkpoints", lambda *_: None)
                 if saved and saved[0].step == event.step:
                     self._keep(str(saved[0]), event.step, value)
 
@@ -146,8 +167,8 @@ class KeepBest(_Judge):
 
     def _recall(self) -> None:
         kept = self._run() / "best" / "checkpoints"
-        for name in reversed(catalog.names(kept)):
-            if (kept / str(name)).exists(catalog.MANIFEST):
+        for name in reversed(checkpoints.names(kept)):
+            if (kept / str(name)).exists(checkpoints.MANIFEST):
                 score = json.loads((kept / str(name)).read("score.json"))
                 if (score["metric"], score["mode"]) == (self.metric, self.mode):
                     self.step, self.value = score["step"], score["value"]
@@ -159,11 +180,14 @@ class KeepBest(_Judge):
         score = {"metric": self.metric, "mode": self.mode, "step": step, "value": value}
         try:
             (kept / name).write("score.json", json.dumps(score).encode())
-            for file in [*json.loads(source.read(catalog.MANIFEST))["files"], catalog.MANIFEST]:
+            for file in [
+                *json.loads(source.read(checkpoints.MANIFEST))["files"],
+                checkpoints.MANIFEST,
+            ]:
                 _copy(source, kept / name, file)
             for old in kept.names():
                 if old != name:
-                    (kept / old).delete(catalog.MANIFEST)
+                    (kept / old).delete(checkpoints.MANIFEST)
                     kept.delete(old)
         except OSError as error:
             raise CheckpointError(

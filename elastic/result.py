@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from elastic.config import Config
     from elastic.events import Event
-    from elastic.storage import Folder
+    from elastic.rundir.storage import Folder
     from elastic.task import Task
 
 
@@ -54,7 +54,7 @@ class Result:
 
     def state_dict(self) -> dict[str, Any]:
         """The final model: whole, plain CPU tensors, under the Task's own key names."""
-        from elastic.state.catalog import left_out
+        from elastic.rundir.checkpoints import left_out
         from elastic.state.exclusion import magnitude, mismatch
         from elastic.state.loading import read_weights
 
@@ -73,9 +73,9 @@ class Result:
         """The initial weights, made as a worker makes them, for those that were left out."""
         import torch
 
-        from elastic.seeds import seed_all, unchanged_generators
         from elastic.state.loading import initialize
         from elastic.task import method_of
+        from elastic.util.seeds import seed_all, unchanged_generators
         from elastic.worker.materialize import Blueprint
 
         task, run, cpu = copy.deepcopy(self._task), self._config.run, torch.device("cpu")

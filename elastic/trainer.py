@@ -8,15 +8,15 @@ from contextlib import AbstractContextManager
 from numbers import Integral
 from pathlib import Path
 
-from elastic.callback import Callback
+from elastic.callbacks import Callback
 from elastic.config import ConfigSource, load_config
+from elastic.driver.backend import Backend
+from elastic.driver.preflight import checked_task
+from elastic.driver.session import Session
 from elastic.errors import CheckpointError, ConfigError, ElasticError
-from elastic.membership.messages import Drain, Scale, Stop
+from elastic.protocol.membership import Drain, Scale, Stop
+from elastic.protocol.records import CheckpointId
 from elastic.result import Result
-from elastic.run.cluster import Cluster
-from elastic.run.preflight import checked_task
-from elastic.run.session import Session
-from elastic.state.catalog import Name
 from elastic.status import RunStatus
 from elastic.task import Task
 
@@ -48,15 +48,19 @@ class ElasticTrainer:
         for callback in self.callbacks:
             callback.trainer = self
         try:
-            return self._session.run(self._open_cluster, self)
+            return self._session.run(self._open_backend, self)
         finally:
             self._session = None
 
-    def _open_cluster(self) -> AbstractContextManager[Cluster]:
+    def _open_backend(self) -> AbstractContextManager[Backend]:
         require_our_actors()
-        from actors.pool import open_pool
+        from actors.coordinator import ElasticCoordinator
+        from actors.worker import ElasticWorker
+        from elastic.ray_backend.pool import open_backend
 
-        return open_pool(self.config, self._live().folder.name)
+        return open_backend(
+            self.config, self._live().folder.name, ElasticWorker, ElasticCoordinator
+        )
 
     @property
     def path(self) -> str:
@@ -113,7 +117,7 @@ class ElasticTrainer:
     def checkpoint(self, timeout_s: float | None = None) -> str:
         """Save at the next step boundary, and return the checkpoint's path once it is whole."""
         session, began = self._live(), time.monotonic()
-        answer: Future[Name] = Future()
+        answer: Future[CheckpointId] = Future()
         session.inbox.put(answer)
         while not answer.done() and not session.ended.wait(0.01):
             if timeout_s is not None and time.monotonic() - began > timeout_s:
@@ -144,7 +148,7 @@ def require_our_actors() -> None:
     if (
         origin is None
         or not (origin.parent / "coordinator.py").exists()
-        or not (origin.parent / "pool.py").exists()
+        or not (origin.parent / "worker.py").exists()
     ):
         found = origin or (spec and next(iter(spec.submodule_search_locations or ()), None))
         raise ElasticError(

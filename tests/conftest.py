@@ -50,7 +50,7 @@ def fit(configure):
 @pytest.fixture(scope="module")
 def ray_cluster():
     """An embedded Ray that the module's tests share. `ElasticTrainer` finds it."""
-    from actors.cluster import embedded_ray
+    from elastic.ray_backend.connect import embedded_ray
 
     with embedded_ray(6):
         yield

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from elastic import CheckpointError, ConfigError, EarlyStopping, KeepBest, callbacks, load_weights
-from elastic.storage import Folder
+from elastic.rundir.storage import Folder
 from tests.state.test_s3 import bucket  # noqa: F401
 from tests.support.faults import Fault, Script, events
 from tests.support.local import LocalTrainer

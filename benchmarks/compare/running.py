@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from actors.cluster import quiet_environment
 from benchmarks.compare.journal import Reader
 from benchmarks.compare.processes import ROOT, Processes, inherited_environment
 from benchmarks.compare.systems import SYSTEMS
 from benchmarks.compare.trial import THREADS, Trial
+from elastic.ray_backend.connect import quiet_environment
 
 DEADLINE_S = 240.0
 POLL_S = 0.05

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import torch
 
-from elastic import pickling
 from elastic.comm.group import Group
+from elastic.ray_backend import pickling
 
 T = TypeVar("T")
 

@@ -9,18 +9,18 @@ import torch
 import torch.distributed as dist
 
 from elastic.comm.group import Group, GroupBroken, Messages
-from elastic.comm.store import Meeting
+from elastic.comm.store import Rendezvous
 from elastic.comm.waiter import Waiter, brief
 
 _UNUSED_TAG = 0x7EEE
 
 
 class GlooGroup(Group):
-    def __init__(self, meeting: Meeting, name: str, rank: int, size: int) -> None:
+    def __init__(self, rendezvous: Rendezvous, name: str, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._name = name
-        self._limit = timedelta(seconds=meeting.wait_s)
+        self._limit = timedelta(seconds=rendezvous.wait_s)
         self._waiter = Waiter()
         self._backend: Any = None
 
@@ -30,8 +30,10 @@ class GlooGroup(Group):
         self.check()
 
     def _form(self) -> Any:
-        timeout = timedelta(seconds=self._meeting.connect_s)
-        return dist.ProcessGroupGloo(self._meeting.store(self._name), self.rank, self.size, timeout)
+        timeout = timedelta(seconds=self._rendezvous.connect_s)
+        return dist.ProcessGroupGloo(
+            self._rendezvous.store(self._name), self.rank, self.size, timeout
+        )
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         self.wait(self.post(sends, receives))

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 from elastic.comm import nccl
+from elastic.comm.generation import ReplicaBroken
 from elastic.comm.gloo import GlooGroup, close_connections
 from elastic.comm.group import GroupBroken, abort_together
-from elastic.comm.store import Meeting
-from elastic.comm.team import ReplicaBroken
+from elastic.comm.store import Rendezvous
 from elastic.comm.waiter import Waiter, brief
-from elastic.private_names import if_still_there
-from elastic.torch_versions import all_gather, set_timeout
+from elastic.util.private_names import if_still_there
+from elastic.util.torch_versions import all_gather, set_timeout
 
 _WARM_UP_ELEMENTS = (1, 1 << 21)
 """NCCL takes other links for a large message than for a small one."""
@@ -26,17 +26,17 @@ class Mesh:
     """`shard` x `tensor` workers. With just one, torch's default group is left alone."""
 
     def __init__(
-        self, meeting: Meeting, position: int, shard: int, tensor: int, device: torch.device
+        self, rendezvous: Rendezvous, position: int, shard: int, tensor: int, device: torch.device
     ) -> None:
         self.position, self.size = position, shard * tensor
         self.shard, self.tensor = shard, tensor
         self.shard_rank, self.tensor_rank = divmod(position, tensor)
         self.device = device
-        self.siblings = GlooGroup(meeting, "siblings", position, self.size)
+        self.siblings = GlooGroup(rendezvous, "siblings", position, self.size)
         self.device_mesh: Any = None
         self.half_formed = False
         """An abort left a thread inside NCCL's set-up, so this process can form no other mesh."""
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._backends: list[Any] = []
         self._waiter = Waiter()
         self._aborting = threading.Lock()
@@ -71,16 +71,16 @@ class Mesh:
     def _connect_default_group(self) -> None:
         from torch.distributed.device_mesh import DeviceMesh
 
-        meeting, cuda = self._meeting, self.device.type == "cuda"
-        timeout = timedelta(seconds=meeting.connect_s)
+        rendezvous, cuda = self._rendezvous, self.device.type == "cuda"
+        timeout = timedelta(seconds=rendezvous.connect_s)
 
         def options() -> Any:
             # Blocking: torch's all-to-all would poll a non-blocking one, racing its own watchdog.
-            return nccl.options(meeting.connect_s, blocking=True) if cuda else None
+            return nccl.options(rendezvous.connect_s, blocking=True) if cuda else None
 
         dist.init_process_group(
             "nccl" if cuda else "gloo",
-            store=meeting.store("default"),
+            store=rendezvous.store("default"),
             rank=self.position,
             world_size=self.size,
             timeout=timeout,
@@ -94,7 +94,7 @@ class Mesh:
         ]
         self._backends = [_backend_of(group, self.device) for group in (dist.group.WORLD, *dims)]
         for backend in self._backends:
-            set_timeout(backend, meeting.wait_s)
+            set_timeout(backend, rendezvous.wait_s)
         self.device_mesh = DeviceMesh.from_group(
             dims, self.device.type, ranks, mesh_dim_names=("shard", "tensor")
         )

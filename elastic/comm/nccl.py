@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from elastic.comm.group import Group, GroupBroken, Messages
-from elastic.comm.store import Meeting
+from elastic.comm.store import Rendezvous
 from elastic.comm.waiter import Waiter
-from elastic.torch_versions import set_timeout
+from elastic.util.torch_versions import set_timeout
 
 # Left as they are, torch's watchdog threads kill the survivors of a failure.
 SETTINGS = {
@@ -96,9 +96,9 @@ def last_error() -> str:
 
 
 class NcclGroup(Group):
-    def __init__(self, meeting: Meeting, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> None:
         super().__init__(rank, size)
-        self._meeting = meeting
+        self._rendezvous = rendezvous
         self._device = device
         self._waiter = Waiter()
         self._backend: Any = None
@@ -113,16 +113,16 @@ class NcclGroup(Group):
 
     def _form(self) -> None:
         torch.cuda.set_device(self._device)
-        meeting = self._meeting
+        rendezvous = self._rendezvous
         # Under the short limit: a group that is left behind half-formed spins until it is up.
-        chosen = options(meeting.connect_s, blocking=False)
-        backend: Any = dist.ProcessGroupNCCL(meeting.store("nccl"), self.rank, self.size, chosen)
+        chosen = options(rendezvous.connect_s, blocking=False)
+        backend: Any = dist.ProcessGroupNCCL(rendezvous.store("nccl"), self.rank, self.size, chosen)
         try:
             backend.eager_connect_single_device(self._device)
             # The call above may return before the communicator is ready. A collective does not,
             # and an empty one connects no links.
             backend.allreduce([torch.zeros(0, device=self._device)])
-            set_timeout(backend, meeting.wait_s)
+            set_timeout(backend, rendezvous.wait_s)
             with self._aborting:
                 self.check()
                 self._backend = backend

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from elastic.comm.gather import gather
 from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import GroupBroken, Messages
-from elastic.comm.store import Meeting
+from elastic.comm.store import Rendezvous
 
 AVAILABLE = hasattr(os, "memfd_create")
 _SLOTS, _SLOT = 8, 256 << 10
@@ -75,9 +75,9 @@ class SharedGroup(GlooGroup):
     """A Gloo group whose messages to `neighbours`, the ranks on this host, take the short way."""
 
     def __init__(
-        self, meeting: Meeting, name: str, rank: int, size: int, neighbours: Sequence[int]
+        self, rendezvous: Rendezvous, name: str, rank: int, size: int, neighbours: Sequence[int]
     ) -> None:
-        super().__init__(meeting, name, rank, size)
+        super().__init__(rendezvous, name, rank, size)
         self._neighbours = [peer for peer in neighbours if peer != rank]
         self._links: dict[int, _Link] = {}
         self._sockets: list[socket.socket] = []

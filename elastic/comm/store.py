@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     host: str
     port: int
     prefix: str

@@ -58,9 +58,9 @@ def seconds(text: str) -> float:
 
 def _run(action: Callable[..., int], args: argparse.Namespace) -> int:
     from elastic.control.client import Client
-    from elastic.control.standing import state_of
-    from elastic.credentials import without_credentials
-    from elastic.storage import Folder
+    from elastic.control.lookup import state_of
+    from elastic.rundir.storage import Folder
+    from elastic.util.credentials import without_credentials
 
     run = Folder.at(args.folder)
     try:
@@ -74,12 +74,12 @@ def _run(action: Callable[..., int], args: argparse.Namespace) -> int:
 
 
 def _status(client: Client, args: argparse.Namespace) -> int:
-    from elastic.control.standing import standing
+    from elastic.control.lookup import look_up
     from elastic.control.view import as_json, as_text
 
     with _screen(redraw=args.watch and not args.json and sys.stdout.isatty()) as show:
         while True:
-            status = standing(client)
+            status = look_up(client)
             show((as_json if args.json else as_text)(client.run, status))
             if not args.watch or status.state in ("finished", "stopped", "failed", "crashed"):
                 return 0
@@ -120,7 +120,7 @@ def _checkpoint(client: Client, args: argparse.Namespace) -> int:
 
 
 def _stop(client: Client, args: argparse.Namespace) -> int:
-    from elastic.control.standing import recorded, state_of
+    from elastic.control.lookup import recorded, state_of
     from elastic.control.view import as_text
 
     client.stop()

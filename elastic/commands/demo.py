@@ -18,6 +18,6 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> int:
-    from elastic.demo import demo
+    from elastic.commands.demo_runs import demo
 
     return 0 if demo(cpu=args.cpu) else 1

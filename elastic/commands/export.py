@@ -29,8 +29,8 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> int:
-    from elastic.credentials import without_credentials
-    from elastic.storage import is_uri
+    from elastic.rundir.storage import is_uri
+    from elastic.util.credentials import without_credentials
 
     out = Path(args.out).expanduser().resolve()
     try:
@@ -57,19 +57,19 @@ def run(args: Namespace) -> int:
 
 def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str | None]:
     """The weights, the keys left out of them, and the model that a CausalLM run started from."""
-    from elastic.state import catalog
+    from elastic.rundir import checkpoints
     from elastic.state.loading import load_weights
 
-    checkpoint, _ = catalog.find_weights(source)
-    if not base and checkpoint.exists(catalog.MANIFEST):
-        task = json.loads(checkpoint.read(catalog.MANIFEST))["task"]
+    checkpoint, _ = checkpoints.find_weights(source)
+    if not base and checkpoint.exists(checkpoints.MANIFEST):
+        task = json.loads(checkpoint.read(checkpoints.MANIFEST))["task"]
         if {"text_field", "activation_checkpointing"} <= task.keys():
             base = task.get("base")
             if not base:
                 raise ConfigError(
                     f"{checkpoint} does not name the model that it started from. Give --base."
                 )
-    excluded = catalog.left_out(checkpoint) if checkpoint.exists(catalog.MANIFEST) else {}
+    excluded = checkpoints.left_out(checkpoint) if checkpoint.exists(checkpoints.MANIFEST) else {}
     return load_weights(source), set(excluded), base
 
 

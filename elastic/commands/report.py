@@ -19,7 +19,7 @@ def register(subparsers: Any) -> None:
 def run(args: Namespace) -> int:
     from elastic.report.html import write_report
     from elastic.report.text import printable
-    from elastic.storage import Folder
+    from elastic.rundir.storage import Folder
 
     folder = Folder.at(args.folder)
     try:

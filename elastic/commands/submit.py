@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     job = plan_job(args.config, args.overrides, args.working_dir or ".", args.runtime_env)
 
-    from elastic.jobs.client import Jobs, exit_code, jobs_address
+    from elastic.ray_backend.job_client import Jobs, exit_code, jobs_address
 
     address = jobs_address(args.address)
     jobs = Jobs(address)

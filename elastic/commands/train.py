@@ -26,7 +26,7 @@ def run(args: Namespace) -> int:
 
     from elastic.report.progress import ProgressDisplay
     from elastic.report.text import printable
-    from elastic.storage import Folder
+    from elastic.rundir.storage import Folder
     from elastic.trainer import ElasticTrainer
 
     with ProgressDisplay() as display:

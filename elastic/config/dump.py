@@ -14,7 +14,7 @@ from elastic.config.scalars import as_untyped
 from elastic.config.schema import Config
 from elastic.config.secrets import Origins, has_secret_name, origins_of
 from elastic.config.tree import KeyPath, Leaf, dotted
-from elastic.credentials import without_credentials
+from elastic.util.credentials import without_credentials
 
 REDACTED = "<redacted>"
 

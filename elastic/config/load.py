@@ -17,7 +17,7 @@ from elastic.config.tree import Budget, KeyPath, Leaf, Places, dotted, find, key
 from elastic.config.typed import build
 from elastic.config.yaml_file import parse_yaml, read_yaml_file
 from elastic.errors import ConfigError
-from elastic.private_names import if_still_there
+from elastic.util.private_names import if_still_there
 
 ConfigSource = Config | DictConfig | Mapping[str, Any] | str | os.PathLike[str]
 

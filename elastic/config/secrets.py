@@ -8,7 +8,7 @@ from typing import Any
 
 from elastic.config.schema import Config
 from elastic.config.tree import KeyPath, Leaf
-from elastic.credentials import without_credentials
+from elastic.util.credentials import without_credentials
 
 Origins = dict[KeyPath, Leaf]
 

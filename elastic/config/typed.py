@@ -10,7 +10,7 @@ from omegaconf import MISSING
 from elastic.config.scalars import as_bool, as_float, as_int, as_str, as_untyped, is_null
 from elastic.config.schema import Config
 from elastic.config.tree import Budget, KeyPath, Leaf, Places, dotted, to_tree
-from elastic.credentials import without_credentials
+from elastic.util.credentials import without_credentials
 
 _SCALARS = {bool: as_bool, int: as_int, float: as_float, str: as_str}
 

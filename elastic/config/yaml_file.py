@@ -9,7 +9,7 @@ import yaml
 from elastic.config.scalars import is_null
 from elastic.config.tree import MAX_BYTES, MAX_DEPTH, Budget, KeyPath, Leaf, Places, dotted, to_tree
 from elastic.errors import ConfigError
-from elastic.text_encoding import declared_encoding, not_western
+from elastic.util.text_encoding import declared_encoding, not_western
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"

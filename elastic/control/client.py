@@ -7,13 +7,13 @@ from typing import Any
 
 import grpc
 
-from elastic.addresses import is_loopback
 from elastic.control import control_pb2 as pb
 from elastic.control.control_pb2_grpc import ControlStub
 from elastic.control.endpoint import Endpoint, read_endpoint, token_places
 from elastic.errors import CheckpointError, ClusterError, ConfigError, ElasticError
+from elastic.rundir.storage import Folder
 from elastic.status import RunStatus, WorkerInfo
-from elastic.storage import Folder
+from elastic.util.addresses import is_loopback
 
 CALL_TIMEOUT_S = 10.0
 SAVE_TIMEOUT_S = 600.0

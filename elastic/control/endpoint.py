@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from elastic.errors import CheckpointError
-from elastic.run.serial import within
-from elastic.storage import Folder
+from elastic.rundir.storage import Folder
+from elastic.util.serial import within
 
 ENDPOINT_FILE = "control.json"
 TOKEN_FILE = "control.token"

@@ -11,14 +11,14 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from elastic.addresses import is_loopback
 from elastic.config import ControlConfig
 from elastic.control import control_pb2, control_pb2_grpc
 from elastic.control.endpoint import Endpoint, published
 from elastic.control.service import WAITING_SAVES, Service, TokenCheck
 from elastic.errors import ConfigError
+from elastic.rundir.storage import Folder
 from elastic.status import Controls
-from elastic.storage import Folder
+from elastic.util.addresses import is_loopback
 
 SERVICE = control_pb2.DESCRIPTOR.services_by_name["Control"].full_name
 _OPTIONS = [

@@ -5,9 +5,9 @@ import math
 import time
 from dataclasses import asdict
 
-from elastic.control.standing import Recorded
+from elastic.control.lookup import Recorded
+from elastic.rundir.storage import Folder
 from elastic.status import RunStatus, WorkerInfo
-from elastic.storage import Folder
 
 NODE_DIGITS = 8
 _RESUME = "The same run.name and run.storage_path resume it from its newest checkpoint."

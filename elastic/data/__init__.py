@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from elastic.data.tables.read import read_table
-    from elastic.data.tables.table import Table
+    from elastic.tables.read import read_table
+    from elastic.tables.table import Table
 
 __all__ = ["Table", "read_table"]
 
@@ -14,5 +14,5 @@ _HOMES = {"Table": "table", "read_table": "read"}
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(f"elastic.data.tables.{_HOMES[name]}"), name)
+        return getattr(import_module(f"elastic.tables.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'elastic.data' has no attribute {name!r}")

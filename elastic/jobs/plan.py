@@ -5,7 +5,6 @@ import secrets
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,27 +14,14 @@ import yaml
 from elastic.config import load_config
 from elastic.config.secrets import has_secret_name
 from elastic.control.endpoint import TOKEN_FILE
-from elastic.credentials import without_credentials
-from elastic.environment import environment
 from elastic.errors import ConfigError
-from elastic.storage import is_uri
+from elastic.ray_backend.job_client import Submission
+from elastic.rundir.storage import is_uri
+from elastic.util.credentials import without_credentials
+from elastic.util.environment import environment
 
 # Ray kills a stopped job after 3 s, which is too soon for its last checkpoint.
 _STOP_GRACE = {"RAY_JOB_STOP_WAIT_TIME_S": "120"}
-
-
-@dataclass(frozen=True)
-class Job:
-    name: str
-    """The run's."""
-    folder: str
-    """The run's, on the cluster."""
-    overrides: tuple[str, ...]
-    """Those given, and the run's name if the config has none."""
-    entrypoint: str
-    runtime_env: dict[str, Any]
-    packages: tuple[str, ...]
-    """Our own folders. Not in `py_modules`, to which Ray would apply the user's `excludes`."""
 
 
 def plan_job(
@@ -43,7 +29,7 @@ def plan_job(
     overrides: Sequence[str] = (),
     working_dir: str = ".",
     runtime_env_file: str | None = None,
-) -> Job:
+) -> Submission:
     """Refuses here what would otherwise fail on the cluster, after the upload."""
     given = _read_runtime_env(runtime_env_file) if runtime_env_file else {}
     variables = {**_STOP_GRACE, **given.get("env_vars", {})}
@@ -83,7 +69,7 @@ def plan_job(
     folder = f"{base.rstrip('/')}/{name}{mark}{query}"
     # Always this very copy: the config was checked against it, and the cluster may have none.
     packages = (_package("elastic"), _package("actors"))
-    return Job(name, folder, overrides, shlex.join(command), runtime_env, packages)
+    return Submission(name, folder, overrides, shlex.join(command), runtime_env, packages)
 
 
 def _within(root: Path, config_file: str) -> str:

@@ -4,21 +4,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-Attempt = tuple[int, int]
+AttemptId = tuple[int, int]
 """(generation, step) of a gradient or a verdict."""
 
 
 @dataclass(frozen=True)
-class Standing:
+class CommitState:
     step: int | None
     """None without a state."""
-    applied: Attempt | None
+    applied: AttemptId | None
     """The last verdict that it saw."""
-    held: Attempt | None
+    held: AttemptId | None
     """A reduced gradient that awaits its verdict."""
 
 
-def catch_up(standings: Sequence[Standing], rank: int) -> int | None:
+def catch_up(standings: Sequence[CommitState], rank: int) -> int | None:
     """The rank whose verdict this one must apply to its gradient, if anybody saw that vote end."""
     own = standings[rank]
     if own.step is None or own.held is None:

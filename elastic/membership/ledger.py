@@ -1,27 +1,8 @@
 """How finished steps reach the history: once each, in order, and from one line only."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-
-@dataclass(frozen=True)
-class Record:
-    step: int
-    generation: int
-    row: dict[str, Any]
-    samples: int = 0
-    seconds: float = 0.0
-    """The step's own duration."""
-    pause_s: float = 0.0
-    """Time before it that went into evaluation, callbacks or a save."""
-    complete: bool = True
-    """False while it lacks its evaluation."""
-
-
-@dataclass(frozen=True, order=True)
-class Mark:
-    line: int = 0
-    step: int = 0
+from elastic.protocol.records import StepMark, StepRecord
 
 
 @dataclass
@@ -29,10 +10,10 @@ class Outbox:
     """A worker's records that the driver has not confirmed. Every member keeps all of them,
     and a joiner gets them with the state, so they live as long as the state does."""
 
-    line: int = 0
+    lineage: int = 0
     final: int = 0
     """The last step that no later plan can undo."""
-    records: list[Record] = field(default_factory=list)
+    records: list[StepRecord] = field(default_factory=list)
 
     def settle(self, step: int) -> None:
         """Call once a vote has ended that every member cast after applying `step`."""
@@ -47,11 +28,11 @@ class Outbox:
             last = self.records[-1]
             self.records[-1] = replace(last, row=last.row | columns, complete=True)
 
-    def due(self) -> list[Record]:
+    def due(self) -> list[StepRecord]:
         return [record for record in self.records if record.step <= self.final and record.complete]
 
-    def confirm(self, published: Mark) -> None:
-        if published.line == self.line:
+    def confirm(self, published: StepMark) -> None:
+        if published.lineage == self.lineage:
             self.records = [record for record in self.records if record.step > published.step]
 
 
@@ -59,19 +40,19 @@ class Ledger:
     """The driver's gate to the history."""
 
     def __init__(self) -> None:
-        self.mark = Mark()
+        self.mark = StepMark()
 
-    def restart(self, line: int, step: int) -> None:
+    def restart(self, lineage: int, step: int) -> None:
         """From now on, whatever an older line sends is void."""
-        self.mark = Mark(line, step)
+        self.mark = StepMark(lineage, step)
 
-    def accept(self, line: int, records: list[Record]) -> list[Record]:
+    def accept(self, lineage: int, records: list[StepRecord]) -> list[StepRecord]:
         """Those that are new. Several workers may send the same ones."""
-        if line != self.mark.line:
+        if lineage != self.mark.lineage:
             return []
         new = [record for record in records if record.step > self.mark.step]
         for record in new:
             if record.step != self.mark.step + 1:
                 raise AssertionError(f"step {record.step} arrived after step {self.mark.step}")
-            self.mark = Mark(line, record.step)
+            self.mark = StepMark(lineage, record.step)
         return new

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from elastic.membership.messages import Member, Order, Plan, Replica, Status
+from elastic.protocol.membership import Assignment, Member, Plan, Replica, WorkerStatus
 
 
 @dataclass
-class Worker:
+class RosterEntry:
     id: int
     born: float
-    order: Order = field(default_factory=Order)
-    status: Status | None = None
+    assignment: Assignment = field(default_factory=Assignment)
+    status: WorkerStatus | None = None
     """None while Ray has not started it."""
     heard: float = 0.0
     told: float = 0.0
@@ -21,7 +21,7 @@ class Worker:
     unreachable_since: float | None = None
     stranded_since: float | None = None
 
-    def hear(self, status: Status, now: float) -> None:
+    def hear(self, status: WorkerStatus, now: float) -> None:
         def since(earlier: float | None, holds: object) -> float | None:
             return None if not holds else now if earlier is None else earlier
 
@@ -33,7 +33,7 @@ class Worker:
     @property
     def stranded(self) -> bool:
         """Its replica has ended, and it has yet to let go of it."""
-        built, replica = self.status.built if self.status else None, self.order.replica
+        built, replica = self.status.built if self.status else None, self.assignment.replica
         return built is not None and (replica is None or replica.id != built)
 
     @property
@@ -45,23 +45,25 @@ class Worker:
         return Member(self.id, self.status.node, self.status.address, self.status.port)
 
 
-class Roster(dict[int, Worker]):
+class Roster(dict[int, RosterEntry]):
     """The living workers by id."""
 
     def replicas(self) -> dict[int, Replica]:
-        return {r.id: r for worker in self.values() if (r := worker.order.replica)}
+        return {r.id: r for worker in self.values() if (r := worker.assignment.replica)}
 
-    def crew(self, replica: Replica) -> list[Worker]:
+    def workers_of(self, replica: Replica) -> list[RosterEntry]:
         return [self[member.id] for member in replica.members if member.id in self]
 
-    def statuses(self, replica: Replica) -> list[Status]:
-        return [worker.status for worker in self.crew(replica) if worker.status]
+    def statuses(self, replica: Replica) -> list[WorkerStatus]:
+        return [worker.status for worker in self.workers_of(replica) if worker.status]
 
     def is_whole(self, replica: Replica) -> bool:
-        crew = [
-            w for w in self.crew(replica) if w.order.replica and w.order.replica.id == replica.id
+        workers = [
+            w
+            for w in self.workers_of(replica)
+            if w.assignment.replica and w.assignment.replica.id == replica.id
         ]
-        return len(crew) == len(replica.members)
+        return len(workers) == len(replica.members)
 
     def is_built(self, replica: Replica) -> bool:
         return all(status.built == replica.id for status in self.statuses(replica))
@@ -77,12 +79,17 @@ class Roster(dict[int, Worker]):
             if plan and all(plan.is_current(replica, s) for s in self.statuses(replica))
         ]
 
-    def loose(self, size: int, leaving: frozenset[int]) -> list[list[Worker]]:
+    def loose(self, size: int, leaving: frozenset[int]) -> list[list[RosterEntry]]:
         """Crews for new replicas, from booted workers that are in none: on one node if they fit."""
-        by_node: dict[str, list[Worker]] = {}
+        by_node: dict[str, list[RosterEntry]] = {}
         for worker in self.values():
             status = worker.status
-            if status and status.port and not worker.order.replica and worker.id not in leaving:
+            if (
+                status
+                and status.port
+                and not worker.assignment.replica
+                and worker.id not in leaving
+            ):
                 by_node.setdefault(worker.node, []).append(worker)
         crews, rest = [], []
         for workers in by_node.values():
@@ -94,7 +101,7 @@ class Roster(dict[int, Worker]):
         return crews + _chunks([worker for worker in rest if worker.node not in booting], size)
 
 
-def _chunks(workers: list[Worker], size: int) -> list[list[Worker]]:
+def _chunks(workers: list[RosterEntry], size: int) -> list[list[RosterEntry]]:
     return [workers[i : i + size] for i in range(0, len(workers) - size + 1, size)]
 
 

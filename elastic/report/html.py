@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from elastic.credentials import without_credentials
 from elastic.events import Event
 from elastic.report import charts
 from elastic.report.charts import text
-from elastic.report.history import COLUMNS, read_events, read_history
 from elastic.report.text import count, duration, number
 from elastic.report.timeline import Timeline
-from elastic.run.lease import LAPSE_S, read_run
-from elastic.storage import Folder
+from elastic.rundir.history import COLUMNS, read_events, read_history
+from elastic.rundir.lease import LAPSE_S, read_run
+from elastic.rundir.storage import Folder
+from elastic.util.credentials import without_credentials
 
 _MOST_EVENTS = 1000
 _MOST_METRICS = 24

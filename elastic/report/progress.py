@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from elastic.callback import Callback
+from elastic.callbacks import Callback
 from elastic.errors import ElasticError
 from elastic.events import Event
 from elastic.report.text import count, duration, number, printable

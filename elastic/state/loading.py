@@ -11,16 +11,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from elastic.comm.shards import is_sharded, local, region
-from elastic.credentials import without_credentials
 from elastic.errors import CheckpointError, ConfigError
-from elastic.state import catalog
+from elastic.rundir import checkpoints
+from elastic.rundir.storage import Folder
 from elastic.state.codec import decode
 from elastic.state.exclusion import check_rebuilt
 from elastic.state.snapshot import MODEL, install, layouts
-from elastic.storage import Folder
+from elastic.util.credentials import without_credentials
 
 if TYPE_CHECKING:
-    from elastic.step.learner import Learner
+    from elastic.step.context import StepContext
 
 
 def read_tensors(
@@ -29,7 +29,9 @@ def read_tensors(
     """By snapshot key. Where `like` has a sharded tensor, its region; else the whole."""
     tensors: dict[str, torch.Tensor] = {}
     for name in files:
-        prefix = "" if name.startswith("training") and folder.exists(catalog.MANIFEST) else MODEL
+        prefix = (
+            "" if name.startswith("training") and folder.exists(checkpoints.MANIFEST) else MODEL
+        )
         with folder.reading(name) as path, safe_open(path, "pt") as file:
             parts = json.loads((file.metadata() or {}).get("parts", "{}"))
             for stored in file.keys():  # noqa: SIM118
@@ -65,12 +67,12 @@ def _check_shape(key: str, shape: Any, like: torch.Tensor, folder: Folder) -> No
         )
 
 
-def restore(learner: Learner, checkpoint: Folder) -> None:
+def restore(context: StepContext, checkpoint: Folder) -> None:
     """The driver has verified the files."""
     tree = json.loads(checkpoint.read("state.json"))
-    check_rebuilt(learner, tree.get("left_out", {}), str(checkpoint))
-    files = catalog.tensor_files(checkpoint, ("model", "training"))
-    install(learner, tree, read_tensors(checkpoint, files, layouts(learner, tree)))
+    check_rebuilt(context, tree.get("left_out", {}), str(checkpoint))
+    files = checkpoints.tensor_files(checkpoint, ("model", "training"))
+    install(context, tree, read_tensors(checkpoint, files, layouts(context, tree)))
 
 
 def _read_weights(
@@ -78,7 +80,7 @@ def _read_weights(
 ) -> dict[str, Any]:
     try:
         tensors = read_tensors(folder, files, like)
-        if not folder.exists(catalog.MANIFEST):
+        if not folder.exists(checkpoints.MANIFEST):
             return {key[len(MODEL) :]: tensor for key, tensor in tensors.items()}
         tree = json.loads(folder.read("state.json"))["model"]
     except (OSError, SafetensorError) as error:
@@ -89,8 +91,8 @@ def _read_weights(
 
 
 def read_weights(checkpoint: Folder) -> dict[str, Any]:
-    catalog.verify(checkpoint)
-    return _read_weights(checkpoint, catalog.tensor_files(checkpoint, "model"), {})
+    checkpoints.verify(checkpoint)
+    return _read_weights(checkpoint, checkpoints.tensor_files(checkpoint, "model"), {})
 
 
 def load_weights(location: str | os.PathLike[str]) -> dict[str, Any]:
@@ -98,7 +100,7 @@ def load_weights(location: str | os.PathLike[str]) -> dict[str, Any]:
 
     Keys that `checkpoint.exclude` left out are absent.
     """
-    return _read_weights(*catalog.find_weights(location), {})
+    return _read_weights(*checkpoints.find_weights(location), {})
 
 
 @torch.no_grad()
@@ -106,7 +108,7 @@ def initialize(model: torch.nn.Module, location: str) -> set[str]:
     """`run.init_from`: load weights, and nothing else. Returns the keys that it covered."""
     live = model.state_dict(keep_vars=True)
     tensors = {key: value for key, value in live.items() if isinstance(value, torch.Tensor)}
-    folder, files = catalog.find_weights(location)
+    folder, files = checkpoints.find_weights(location)
     weights = _read_weights(folder, files, {MODEL + key: t for key, t in tensors.items()})
     if unknown := [key for key in weights if key not in live]:
         raise ConfigError(

@@ -13,12 +13,12 @@ import torch
 from safetensors.torch import save_file
 
 from elastic.comm.mesh import Mesh
-from elastic.pinned import HostBlock
-from elastic.pulse import Pulse
-from elastic.state.catalog import checksum
+from elastic.protocol.phases import PhaseTracker
+from elastic.rundir.checkpoints import checksum
+from elastic.rundir.storage import Folder
 from elastic.state.exclusion import Exclusions
+from elastic.state.pinned import HostBlock
 from elastic.state.snapshot import MODEL, Piece, Snapshot
-from elastic.storage import Folder
 
 Files = dict[str, dict[str, Any]]
 """Each file's size and checksum."""
@@ -37,7 +37,10 @@ class Saver:
     exclusions: Exclusions
     """Of the model that the worker built last."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, before_copy: Callable[[], object] = lambda: None
+    ) -> None:
+        self._before_copy = before_copy
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._copies: dict[str, torch.Tensor] = {}
         self._idle, self._copied = threading.Event(), threading.Event()
@@ -48,11 +51,11 @@ class Saver:
     def wait(self, timeout_s: float) -> bool:
         return self._idle.wait(timeout_s)
 
-    def wait_for_copy(self, pulse: Pulse) -> float:
+    def wait_for_copy(self, phases: PhaseTracker) -> float:
         """Call it before weights or optimizer state change. Returns how long it took."""
         if self._copied.is_set():
             return 0.0
-        pulse.enter("update")  # should the copy hang, this worker is to blame
+        phases.enter("update")  # should the copy hang, this worker is to blame
         began = time.perf_counter()
         self._copied.wait()
         waited_s = time.perf_counter() - began
@@ -80,6 +83,7 @@ class Saver:
         def work() -> None:
             try:
                 try:
+                    self._before_copy()
                     _copy([piece.tensor for piece in copies.values()], sources, self._stream)
                 finally:
                     sources.clear()  # the learner may be dropped while storage is slow

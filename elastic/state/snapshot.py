@@ -15,7 +15,7 @@ from elastic.state.codec import decode, encode
 from elastic.step.precision import LossScale
 
 if TYPE_CHECKING:
-    from elastic.step.learner import Learner
+    from elastic.step.context import StepContext
 
 MODEL = "model/"
 """Starts the keys of the model's state dict."""
@@ -43,7 +43,7 @@ class Snapshot:
     """Tied weights are one Piece under several keys."""
 
 
-def capture(learner: Learner) -> Snapshot:
+def capture(context: StepContext) -> Snapshot:
     """Views of the live state, not copies."""
     pieces: dict[str, Piece] = {}
     seen: dict[int, tuple[torch.Tensor, Piece]] = {}
@@ -54,7 +54,7 @@ def capture(learner: Learner) -> Snapshot:
         if tensor.is_sparse:
             sparse.append(key)
         if id(tensor) not in seen:
-            owned = learner.mesh.owns(split_dims(tensor))
+            owned = context.mesh.owns(split_dims(tensor))
             part = local(tensor)
             part = part.to_dense() if part.is_sparse else part
             steady = isinstance(tensor, torch.nn.Parameter) or key.startswith("optimizers/")
@@ -62,9 +62,9 @@ def capture(learner: Learner) -> Snapshot:
             seen[id(tensor)] = (tensor, piece)
         pieces[key] = seen[id(tensor)][1]
 
-    optimizers = learner.optimizers
+    optimizers = context.optimizers
     state = {
-        "model": learner.model.state_dict(keep_vars=True),
+        "model": context.model.state_dict(keep_vars=True),
         "optimizers": [
             optimizer_state.by_name(optimizer, optimizers.names, f"optimizers/{index}", follows)
             for index, optimizer in enumerate(optimizers.all)
@@ -73,34 +73,34 @@ def capture(learner: Learner) -> Snapshot:
     }
     tree = {name: encode(value, name, keep) for name, value in state.items()}
     tree |= {
-        "step": learner.step,
-        "skips": learner.skips,
-        "loss_scale": asdict(learner.loss_scale),
-        "frozen": [name for name, p in learner.parameters.items() if not p.requires_grad],
+        "step": context.step,
+        "skips": context.skips,
+        "loss_scale": asdict(context.loss_scale),
+        "frozen": [name for name, p in context.parameters.items() if not p.requires_grad],
         "follows": follows,
         "sparse": sparse,
     }
     return Snapshot(tree, pieces)
 
 
-def model_tensors(learner: Learner) -> dict[str, torch.Tensor]:
+def model_tensors(context: StepContext) -> dict[str, torch.Tensor]:
     """The live tensors of the model's state dict."""
-    state = learner.model.state_dict(keep_vars=True)
+    state = context.model.state_dict(keep_vars=True)
     return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
 
 
-def layouts(learner: Learner, tree: dict[str, Any]) -> dict[str, torch.Tensor]:
+def layouts(context: StepContext, tree: dict[str, Any]) -> dict[str, torch.Tensor]:
     """For each key that may be sharded, the live tensor whose layout it takes here."""
-    return {MODEL + key: value for key, value in model_tensors(learner).items()} | {
-        key: learner.parameters[name] for key, name in tree["follows"].items()
+    return {MODEL + key: value for key, value in model_tensors(context).items()} | {
+        key: context.parameters[name] for key, name in tree["follows"].items()
     }
 
 
 @torch.no_grad()
-def install(learner: Learner, tree: dict[str, Any], parts: dict[str, torch.Tensor]) -> None:
+def install(context: StepContext, tree: dict[str, Any], parts: dict[str, torch.Tensor]) -> None:
     """`parts` are this worker's, whole, and in no transfer buffer. Absent weights stay as built."""
-    like = layouts(learner, tree)
-    stepped = {name: tensor for tensor, name in learner.optimizers.names.items()}
+    like = layouts(context, tree)
+    stepped = {name: tensor for tensor, name in context.optimizers.names.items()}
     absent = torch.empty(0)
 
     def fetch(key: str) -> torch.Tensor:
@@ -108,7 +108,7 @@ def install(learner: Learner, tree: dict[str, Any], parts: dict[str, torch.Tenso
             return absent
         part = parts[key]
         if key in tree["sparse"]:
-            return part.to_sparse(1).to(learner.mesh.device)
+            return part.to_sparse(1).to(context.mesh.device)
         if key in tree["follows"]:
             # Fused optimizers need their state laid out as the parameter is.
             model = local(stepped[tree["follows"][key]])
@@ -116,26 +116,26 @@ def install(learner: Learner, tree: dict[str, Any], parts: dict[str, torch.Tenso
                 part = torch.empty_like(model, dtype=part.dtype).copy_(part)
         return shard_like(part, like[key]) if key in like else part
 
-    weights = learner.model.state_dict()
+    weights = context.model.state_dict()
     weights.clear()  # what stays is the modules' versions, which some need in order to load
     weights.update((k, v) for k, v in decode(tree["model"], fetch).items() if v is not absent)
-    _fit_buffers(learner.model, weights)
-    learner.model.load_state_dict(weights, strict=False)
-    for name, parameter in learner.parameters.items():
+    _fit_buffers(context.model, weights)
+    context.model.load_state_dict(weights, strict=False)
+    for name, parameter in context.parameters.items():
         parameter.requires_grad_(name not in tree["frozen"])
-    optimizers = learner.optimizers
+    optimizers = context.optimizers
     for optimizer, saved in zip(optimizers.all, decode(tree["optimizers"], fetch), strict=True):
         optimizer_state.load(optimizer, saved, stepped)
     for scheduler, saved in zip(
         optimizers.schedulers, decode(tree["schedulers"], fetch), strict=True
     ):
         scheduler.load_state_dict(saved)
-    if tree["loss_scale"]["enabled"] == learner.loss_scale.enabled:
-        learner.loss_scale = LossScale(**tree["loss_scale"])
-    learner.step, learner.skips = tree["step"], tree["skips"]
-    learner.verdict = learner.attempt = None
-    learner.drop_held()
-    learner.refresh()
+    if tree["loss_scale"]["enabled"] == context.loss_scale.enabled:
+        context.loss_scale = LossScale(**tree["loss_scale"])
+    context.step, context.skips = tree["step"], tree["skips"]
+    context.verdict = context.attempt = None
+    context.drop_held()
+    context.refresh()
 
 
 def _fit_buffers(model: torch.nn.Module, weights: dict[str, Any]) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from elastic.comm.gather import gather
+from elastic.comm.generation import GenerationGroups
 from elastic.comm.group import Group
 from elastic.comm.shards import as_bytes
-from elastic.comm.team import Team
 from elastic.state.snapshot import Snapshot
 
 _CHUNK = 8 << 20
@@ -21,7 +21,7 @@ _Spec = tuple[torch.dtype, tuple[int, ...], bool]
 
 
 def transfer(
-    team: Team,
+    groups: GenerationGroups,
     device: torch.device,
     donors: Sequence[int],
     takers: Sequence[int],
@@ -35,12 +35,12 @@ def transfer(
     that fit, so that it never holds a model twice.
     """
     header: Any = None
-    if team.rank == donors[0]:
+    if groups.rank == donors[0]:
         assert snapshot is not None
         header = (snapshot.tree, _specs(snapshot), note)
-    tree, specs, note = gather(team.control, header)[donors[0]]
-    taking = team.rank in takers
-    if not taking and team.rank not in donors:
+    tree, specs, note = gather(groups.control, header)[donors[0]]
+    taking = groups.rank in takers
+    if not taking and groups.rank not in donors:
         return None
     parts: dict[str, torch.Tensor] = {}
     tensors: dict[bool, list[torch.Tensor]] = {True: [], False: []}
@@ -59,7 +59,7 @@ def transfer(
             tensor = snapshot.pieces[keys[0]].tensor
         if tensor.numel():
             tensors[on_cpu].append(tensor)
-    for group, on_cpu in ((team.control, True), (team.data, False)):
+    for group, on_cpu in ((groups.control, True), (groups.data, False)):
         _move(group, tensors[on_cpu], donors, takers)
     return (tree, parts, note) if taking else None
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from elastic.errors import TaskError
-from elastic.step.optimizers import Optimizers, members
+from elastic.state.optimizers import Optimizers, members
 
 
 class Anatomy:

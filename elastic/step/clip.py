@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.linalg import vector_norm
 
 from elastic.comm.shards import is_sharded, local, splits
-from elastic.step.buckets import ROW
+from elastic.step.reduce.buckets import ROW
 
 _EPSILON = 1e-6  # as in torch's clip_grad_norm_
 

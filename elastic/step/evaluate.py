@@ -6,52 +6,52 @@ from typing import Any
 import numpy as np
 import torch
 
+from elastic.comm.generation import GenerationGroups
 from elastic.comm.shards import is_sharded
-from elastic.comm.team import Team
 from elastic.errors import TaskError
-from elastic.seeds import seed_all
-from elastic.step.compute import forward_passes, places
-from elastic.step.dealing import deal
-from elastic.step.learner import Learner
-from elastic.step.tally import mean, scalars
+from elastic.step.compute import forward_passes, micro_batch_ids
+from elastic.step.context import StepContext
+from elastic.step.load_balance import balanced_shares
+from elastic.step.loss_stats import mean, scalars
 from elastic.task import overrides
+from elastic.util.seeds import seed_all
 
 
 @torch.no_grad()
-def evaluate(learner: Learner, team: Team) -> dict[str, float]:
+def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]:
     """The `eval_*` columns of the last finished step."""
-    assert learner.feed.eval_order is not None
-    count = learner.feed.eval_order.micro_batches(1)
-    share = deal(learner.leaves(count), (1.0,) * team.size)[team.rank]
-    wants_outputs = overrides(learner.task, "eval_metrics")
-    learner.feed.announce(learner.step, training=False)
-    modes = [(module, module.training) for module in learner.model.modules()]
-    learner.model.eval()
+    assert context.source.eval_sampler is not None
+    count = context.source.eval_sampler.micro_batches(1)
+    share = balanced_shares(context.leaves(count), (1.0,) * groups.size)[groups.rank]
+    wants_outputs = overrides(context.task, "eval_metrics")
+    context.source.announce(context.step, training=False)
+    modes = [(module, module.training) for module in context.model.modules()]
+    context.model.eval()
     own = {}
     try:
-        wanted = places(learner, learner.step, share, count, training=False)
-        for _, index, outcome in forward_passes(learner, share, wanted):
+        wanted = micro_batch_ids(context, context.step, share, count, training=False)
+        for _, index, outcome in forward_passes(context, share, wanted):
             outputs = _on_cpu(outcome.outputs or {}) if wants_outputs else {}
-            if index is not None and learner.mesh.tensor_rank == 0:
+            if index is not None and context.mesh.tensor_rank == 0:
                 own[index] = (outcome.read(), outputs)
-            if learner.mesh.size == 1:
-                team.control.check()
+            if context.mesh.size == 1:
+                groups.control.check()
     finally:
-        learner.model.train()
+        context.model.train()
         for module, training in modes:
             module.training = training
-    if learner.sharding:
-        learner.sharding.reshard()
-    learner.pulse.enter("vote")
+    if context.sharding:
+        context.sharding.reshard()
+    context.phases.enter("vote")
     scored = {
-        i: score for replica in team.vote(own) for part in replica for i, score in part.items()
+        i: score for replica in groups.vote(own) for part in replica for i, score in part.items()
     }
-    learner.pulse.enter("evaluate")
+    context.phases.enter("evaluate")
     total = mean(scored[index][0] for index in range(count))
     results = {"loss": total.loss, **total.metrics}
     if wants_outputs:
-        seed_all(learner.config.run.seed, "eval_metrics")
-        extra = learner.task.eval_metrics(_joined([scored[index][1] for index in range(count)]))
+        seed_all(context.config.run.seed, "eval_metrics")
+        extra = context.task.eval_metrics(_joined([scored[index][1] for index in range(count)]))
         if not isinstance(extra, Mapping):
             raise TaskError(f"eval_metrics() returned {type(extra).__name__}, not a dict.")
         results |= scalars(extra, "eval_metrics()")

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from elastic.comm.shards import local
-from elastic.private_names import if_still_there
+from elastic.util.private_names import if_still_there
 
 _PRODUCTS = {
     *(F.linear, F.multi_head_attention_forward, torch.einsum, Tensor.__rmatmul__),

@@ -13,11 +13,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from elastic.comm.mesh import Mesh
 from elastic.comm.shards import is_sharded, local, split_dims
-from elastic.step.buckets import Slot, sum_dtype
 from elastic.step.gather_precision import WeightCasts
+from elastic.step.loss_weight import Number, weighted
 from elastic.step.precision import DTYPES
-from elastic.step.weights import Number, weighted
-from elastic.torch_versions import all_gather, policy_of, reduce_unused_parameters
+from elastic.step.reduce.buckets import Slot, sum_dtype
+from elastic.util.torch_versions import all_gather, policy_of, reduce_unused_parameters
 
 
 def apply_fsdp(model: nn.Module, mesh: Mesh) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from elastic.step.buffers import Changes
+from elastic.state.buffers import Changes
 from elastic.step.clip import total_norm
-from elastic.step.tally import Tally, mean
+from elastic.step.loss_stats import LossStats, mean
 
 
-class Wish(NamedTuple):
+class BoundaryRequest(NamedTuple):
     """What a worker would like to happen at the next step boundary. One wish binds all."""
 
     pause: bool = False
@@ -21,12 +21,12 @@ class Wish(NamedTuple):
     """The number of the driver's open request for a checkpoint."""
 
     @staticmethod
-    def of_all(wishes: Iterable["Wish"]) -> "Wish":
-        return Wish(*map(max, zip(*wishes, strict=True)))
+    def of_all(requests: Iterable["BoundaryRequest"]) -> "BoundaryRequest":
+        return BoundaryRequest(*map(max, zip(*requests, strict=True)))
 
 
 class Ballot(NamedTuple):
-    tallies: dict[int, Tally]
+    losses: dict[int, LossStats]
     """By micro-batch."""
     used: int
     """The bits of the parameters that got a gradient."""
@@ -38,7 +38,7 @@ class Ballot(NamedTuple):
     compute_s: float
     step_s: float
     time: float
-    wish: Wish
+    request: BoundaryRequest
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Verdict:
     generation: int
     step: int
     workers: int
-    tally: Tally
+    stats: LossStats
     norm: float
     """Of the mean gradient, unscaled. Not finite after an overflow anywhere."""
     used: int
@@ -59,7 +59,7 @@ class Verdict:
     """By replica."""
     step_s: float
     time: float
-    wish: Wish
+    request: BoundaryRequest
 
     @property
     def overflow(self) -> bool:
@@ -67,31 +67,31 @@ class Verdict:
 
     @property
     def skipped(self) -> bool:
-        return self.overflow or self.tally.weight == 0
+        return self.overflow or self.stats.weight == 0
 
 
 def count(
     generation: int, step: int, replicas: list[list[Ballot]], scale: float, norm_type: float
 ) -> Verdict:
     ballots = [ballot for replica in replicas for ballot in replica]
-    tallies: dict[int, Tally] = {}
+    losses: dict[int, LossStats] = {}
     used = 0
     for ballot in ballots:
-        tallies |= ballot.tallies
+        losses |= ballot.losses
         used |= ballot.used
-    tally = mean(tallies[index] for index in sorted(tallies))
+    stats = mean(losses[index] for index in sorted(losses))
     norm = total_norm([norm for ballot in ballots for norm in ballot.norms], norm_type)
     return Verdict(
         generation=generation,
         step=step,
         workers=len(ballots),
-        tally=tally,
-        norm=norm / scale / tally.weight if tally.weight else 0.0,
+        stats=stats,
+        norm=norm / scale / stats.weight if stats.weight else 0.0,
         used=used,
         buffers=[ballot.buffers for ballot in ballots if ballot.buffers is not None],
         redo=any(ballot.redo for ballot in ballots),
         compute_s=[max(ballot.compute_s for ballot in replica) for replica in replicas],
         step_s=min(ballot.step_s for ballot in ballots),
         time=ballots[0].time,
-        wish=Wish.of_all(ballot.wish for ballot in ballots),
+        request=BoundaryRequest.of_all(ballot.request for ballot in ballots),
     )

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from elastic.private_names import if_still_there
+from elastic.util.private_names import if_still_there
 
 STRICT_OPERATORS = (
     "_scaled_dot_product_flash_attention_backward",

@@ -14,8 +14,8 @@ from torch import nn
 
 from elastic.comm.shards import local, region
 from elastic.errors import TaskError
-from elastic.private_names import warn_of_move
-from elastic.seeds import seed_all
+from elastic.util.private_names import warn_of_move
+from elastic.util.seeds import seed_all
 
 
 def ties(model: nn.Module) -> list[list[str]]:

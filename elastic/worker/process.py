@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from elastic.config import Config
 from elastic.errors import ClusterError
-from elastic.worker.messages import Job
+from elastic.protocol.worker import WorkerSpec
 
 if TYPE_CHECKING:
     import torch
@@ -19,19 +19,19 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _BLOCK, _WARM_FACTOR, _WARM_MOST = 1 << 20, 8, 128 << 20
 
 
-def enter_users_world(job: Job) -> None:
+def enter_users_world(spec: WorkerSpec) -> None:
     """The Task sees the variables, modules and relative paths that it would in the driver."""
-    for name, value in job.environment.items():
+    for name, value in spec.environment.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    sys.path += [path for path in job.import_path if path not in sys.path and os.path.exists(path)]
-    if os.path.isdir(job.directory):
-        os.chdir(job.directory)
+    sys.path += [path for path in spec.import_path if path not in sys.path and os.path.exists(path)]
+    if os.path.isdir(spec.directory):
+        os.chdir(spec.directory)
     # Before torch loads: it logs a stack trace for every connection that a dead peer drops.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
-    if wants_deterministic_kernels(job.config):
+    if wants_deterministic_kernels(spec.config):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("FLASH_ATTENTION_DETERMINISTIC", "1")  # transformers reads it
 

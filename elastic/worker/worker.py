@@ -4,33 +4,39 @@ import os
 import threading
 from collections.abc import Callable
 
-from elastic.membership.messages import Order, Status
-from elastic.worker.desk import Desk
-from elastic.worker.messages import Job, Receipt, Report, Requests
+from elastic.protocol.membership import Assignment, WorkerStatus
+from elastic.protocol.worker import Heartbeat, Receipt, Requests, WorkerSpec
+from elastic.worker import hooks
+from elastic.worker.error_classification import report_failure
+from elastic.worker.mailbox import Mailbox
 from elastic.worker.process import enter_users_world, import_torch
-from elastic.worker.triage import report_failure
 from elastic.worker.watchdog import Watchdog
 
 
 class Worker:
-    def __init__(self, number: int, job: Job, node: str, address: str, gpu: int | None) -> None:
-        enter_users_world(job)
-        self._job = job
-        self._desk = Desk(Status(number, node, address, pid=os.getpid()), job.rules.beat_s)
+    def __init__(
+        self, number: int, spec: WorkerSpec, node: str, address: str, gpu: int | None
+    ) -> None:
+        enter_users_world(spec)
+        self._spec = spec
+        self._mailbox = Mailbox(
+            WorkerStatus(number, node, address, pid=os.getpid()), spec.rules.beat_s
+        )
+        hooks.install(self._mailbox)
         self._collectives: Callable[[], int] = int
         thread = threading.Thread(target=self._live, args=(gpu,), name="elastic-train", daemon=True)
-        self._watchdog = Watchdog(self._desk, job.rules, thread)
-        self._desk.observe = self._observe
+        self._watchdog = Watchdog(self._mailbox, spec.rules, thread)
+        self._mailbox.observe = self._observe
         thread.start()
 
-    def tell(self, message: Order | Requests) -> None:
-        self._desk.tell(message)
+    def tell(self, message: Assignment | Requests) -> None:
+        self._mailbox.tell(message)
 
-    def poll(self, receipt: Receipt) -> Report:
-        return self._desk.poll(receipt)
+    def poll(self, receipt: Receipt) -> Heartbeat:
+        return self._mailbox.poll(receipt)
 
     def _observe(self) -> dict[str, object]:
-        rules, (phase, seconds) = self._job.rules, self._desk.pulse.read()
+        rules, (phase, seconds) = self._spec.rules, self._mailbox.phases.read()
         late = phase != "idle" and seconds > min(rules.hang_timeout_s, rules.startup_timeout_s) / 2
         return {
             "collectives": self._collectives(),
@@ -40,10 +46,10 @@ class Worker:
     def _live(self, gpu: int | None) -> None:
         try:
             import_torch()
-            from elastic.worker.life import Life
+            from elastic.worker.lifecycle import Lifecycle
 
-            life = Life(self._job, self._desk, gpu)
+            life = Lifecycle(self._spec, self._mailbox, gpu)
             self._collectives = life.collectives
             life.run()
         except BaseException as error:
-            report_failure(self._desk, self._job, error)
+            report_failure(self._mailbox, self._spec, error)

@@ -24,13 +24,16 @@ backends = pytest.mark.parametrize(
 )
 
 
-def make(backend, meeting, rank, size=2, connect=True):
+def make(backend, rendezvous, rank, size=2, connect=True):
     if backend == "gloo":
-        group, device = GlooGroup(meeting, "group", rank, size), torch.device("cpu")
+        group, device = GlooGroup(rendezvous, "group", rank, size), torch.device("cpu")
     elif backend == "shared":
-        group, device = SharedGroup(meeting, "group", rank, size, range(size)), torch.device("cpu")
+        group, device = (
+            SharedGroup(rendezvous, "group", rank, size, range(size)),
+            torch.device("cpu"),
+        )
     else:
-        group, device = nccl_group(meeting, rank, size, stub=backend == "stub")
+        group, device = nccl_group(rendezvous, rank, size, stub=backend == "stub")
     if connect:
         group.connect()
     return group, device
@@ -38,8 +41,8 @@ def make(backend, meeting, rank, size=2, connect=True):
 
 @backends
 def test_messages_arrive_in_order_in_any_dtype_and_allreduce_sums(backend):
-    def work(rank, meeting):
-        group, device = make(backend, meeting, rank)
+    def work(rank, rendezvous):
+        group, device = make(backend, rendezvous, rank)
         dtypes = (torch.float32, torch.int16, torch.bfloat16, torch.bool)
         out = [torch.full((3,), rank + i, device=device).to(d) for i, d in enumerate(dtypes)]
         into = [torch.empty_like(tensor) for tensor in out]
@@ -56,8 +59,8 @@ def test_messages_arrive_in_order_in_any_dtype_and_allreduce_sums(backend):
 @backends
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_an_abort_frees_a_transfer_that_is_half_way_and_a_new_group_works(backend, fate):
-    def work(rank, meeting):
-        group, device = make(backend, meeting, rank)
+    def work(rank, rendezvous):
+        group, device = make(backend, rendezvous, rank)
         out, into = torch.ones(8 << 20, device=device), torch.ones(8 << 20, device=device)
         group.exchange([(1 - rank, out)], [(1 - rank, into)])
         group.confirm()
@@ -70,7 +73,7 @@ def test_an_abort_frees_a_transfer_that_is_half_way_and_a_new_group_works(backen
         group.close()
         with pytest.raises(GroupBroken):
             group.confirm()
-        alone, _ = make(backend, replace(meeting, prefix="next"), 0, size=1)
+        alone, _ = make(backend, replace(rendezvous, prefix="next"), 0, size=1)
         alone.allreduce(out)
         alone.confirm()
         return out[0].item()
@@ -80,8 +83,8 @@ def test_an_abort_frees_a_transfer_that_is_half_way_and_a_new_group_works(backen
 
 @backends
 def test_an_abort_ends_the_wait_for_a_peer_that_never_comes(backend):
-    def work(rank, meeting):
-        group, _ = make(backend, meeting, rank, connect=False)
+    def work(rank, rendezvous):
+        group, _ = make(backend, rendezvous, rank, connect=False)
         threading.Timer(0.1, group.abort).start()
         with pytest.raises(GroupBroken, match="aborted"):
             group.connect()
@@ -92,10 +95,10 @@ def test_an_abort_ends_the_wait_for_a_peer_that_never_comes(backend):
 
 @backends
 def test_groups_are_rebuilt_in_living_processes(backend):
-    def work(rank, meeting):
+    def work(rank, rendezvous):
         sums, earlier = [], None
         for generation in range(5):
-            group, device = make(backend, replace(meeting, prefix=str(generation)), rank)
+            group, device = make(backend, replace(rendezvous, prefix=str(generation)), rank)
             if earlier:
                 earlier.close()
             group.allreduce(total := torch.tensor([float(generation)], device=device))
@@ -108,8 +111,8 @@ def test_groups_are_rebuilt_in_living_processes(backend):
 
 
 def test_gather_takes_values_of_any_size_in_logarithmic_depth():
-    def work(rank, meeting):
-        group, _ = make("gloo", meeting, rank, size=5)
+    def work(rank, rendezvous):
+        group, _ = make("gloo", rendezvous, rank, size=5)
         exchange, rounds = group.exchange, []
         group.exchange = lambda out, into: (rounds.extend(out), exchange(out, into))
         small, depth = gather(group, rank), len(rounds)

@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from elastic import ClusterError
 from elastic.comm import mesh, nccl
+from elastic.comm.generation import GenerationGroups, ReplicaBroken
 from elastic.comm.group import GroupBroken
-from elastic.comm.store import Meeting
-from elastic.comm.team import ReplicaBroken, Team
+from elastic.comm.store import Rendezvous
 from elastic.state import transfer
-from elastic.worker import life
+from elastic.worker import lifecycle
 from tests.support import stub_nccl
 from tests.support.faults import Fault, events, me, settled, until
 from tests.support.ranks import on_ranks
@@ -71,7 +71,7 @@ class Stuck(stub_nccl.Backend, stub_nccl.IdleStream):
 
 @pytest.fixture
 def install(monkeypatch):
-    monkeypatch.setattr(Meeting, "store", lambda *_: None)
+    monkeypatch.setattr(Rendezvous, "store", lambda *_: None)
     return partial(stub_nccl.install, patch=partial(monkeypatch.setattr, raising=False))
 
 
@@ -82,7 +82,7 @@ def connected(install):
         room, backend.room = backend.room, 99
         backend.query = lambda: True
         backend.synchronize = lambda: None
-        group = nccl.NcclGroup(Meeting("", 0, "", 1, 1), 0, 2, CPU)
+        group = nccl.NcclGroup(Rendezvous("", 0, "", 1, 1), 0, 2, CPU)
         group.connect()
         del backend.query, backend.synchronize
         backend.room, backend.queued = room, 0
@@ -131,7 +131,7 @@ def test_an_error_in_the_background_ends_the_wait_with_nccls_words(connected, mo
 
 
 def test_ranks_that_share_a_gpu_pose_as_different_hosts():
-    def work(rank, meeting):
+    def work(rank, rendezvous):
         nccl.configure(5)
         alone = os.environ.get("NCCL_HOSTID")
         nccl.configure(5, shares_gpu=True)
@@ -177,11 +177,11 @@ class OnStub(Noisy):
         spec, transfer._CHUNK = transfer._spec, 512
         transfer._spec = lambda tensor: (*spec(tensor)[:2], False)  # as if on the device
 
-        def team(generation, control, _, siblings, nodes):
-            data = nccl.NcclGroup(control._meeting, control.rank, control.size, CPU)
-            return Team(generation, control, data, siblings, nodes)
+        def groups(generation, control, _, siblings, nodes):
+            data = nccl.NcclGroup(control._rendezvous, control.rank, control.size, CPU)
+            return GenerationGroups(generation, control, data, siblings, nodes)
 
-        life.Team = team
+        lifecycle.GenerationGroups = groups
 
 
 def test_a_run_links_only_its_routes_and_moves_state_in_bounded_batches(fit, tmp_path):
@@ -231,7 +231,7 @@ def test_a_mesh_asks_for_blocking_communicators_and_an_abort_ends_the_wait(insta
         raise RuntimeError("timed out")
 
     monkeypatch.setattr(dist, "init_process_group", init_process_group)
-    own = mesh.Mesh(Meeting("", 0, "", 1, 1), 0, 2, 1, torch.device("cuda", 0))
+    own = mesh.Mesh(Rendezvous("", 0, "", 1, 1), 0, 2, 1, torch.device("cuda", 0))
     own.siblings.connect = lambda: None
     started(lambda: (until(lambda: asked), own.abort()))
     with pytest.raises(ReplicaBroken, match="aborted"):
@@ -242,7 +242,7 @@ def test_a_mesh_asks_for_blocking_communicators_and_an_abort_ends_the_wait(insta
 
 def test_a_mesh_aborts_each_communicator_once(install):
     install(stub_nccl.Backend)
-    own, aborts = mesh.Mesh(Meeting("", 0, "", 1, 1), 0, 2, 1, torch.device("cuda", 0)), []
+    own, aborts = mesh.Mesh(Rendezvous("", 0, "", 1, 1), 0, 2, 1, torch.device("cuda", 0)), []
     own._backends = [stub_nccl.Backend(None, 0, 2, None) for _ in range(3)]
     for number, backend in enumerate(own._backends):
         backend.abort = partial(aborts.append, number)
@@ -252,8 +252,8 @@ def test_a_mesh_aborts_each_communicator_once(install):
 
 
 def test_the_warm_up_enters_each_kind_of_collective_in_two_sizes():
-    def work(rank, meeting):
-        own = mesh.Mesh(meeting, rank, 2, 1, CPU)
+    def work(rank, rendezvous):
+        own = mesh.Mesh(rendezvous, rank, 2, 1, CPU)
         own.connect()
         before = own.collectives()
         for name in ("shard", "tensor"):

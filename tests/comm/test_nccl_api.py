@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 import elastic
-from elastic import torch_versions
 from elastic.comm import nccl
+from elastic.util import torch_versions
 
 PACKAGE = Path(elastic.__file__).parent
 ONLY_WITH_CUDA = ("ProcessGroupNCCL",)

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from elastic.report.history import read_history
-from elastic.storage import Folder
+from elastic.rundir.history import read_history
+from elastic.rundir.storage import Folder
 
 CONFIG = Path(__file__).parents[2] / "conf/text_gpt.yaml"
 # Not `python -m`, which would put the current folder on the path by itself.

@@ -7,9 +7,9 @@ import pytest
 from elastic.config import ControlConfig
 from elastic.control.server import serve
 from elastic.errors import ConfigError
-from elastic.run.lease import Lease
+from elastic.rundir.lease import Lease
+from elastic.rundir.storage import Folder
 from elastic.status import RunStatus, WorkerInfo
-from elastic.storage import Folder
 
 
 class Recorder:

@@ -9,9 +9,9 @@ from elastic.cli import main
 from elastic.config import ControlConfig
 from elastic.control.endpoint import read_endpoint
 from elastic.control.server import serve
-from elastic.report.history import History
-from elastic.run.lease import LAPSE_S, Lease
-from elastic.storage import Folder
+from elastic.rundir.history import History
+from elastic.rundir.lease import LAPSE_S, Lease
+from elastic.rundir.storage import Folder
 
 
 @pytest.fixture
@@ -116,8 +116,8 @@ def test_a_killed_driver_is_a_crash_at_once(run, elastic, controls, tmp_path):
 import os, sys
 from elastic.config import ControlConfig
 from elastic.control.server import serve
-from elastic.run.lease import Lease
-from elastic.storage import Folder
+from elastic.rundir.lease import Lease
+from elastic.rundir.storage import Folder
 run = Folder.at(sys.argv[1])
 lease = Lease(run)
 with serve(None, run, ControlConfig()):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from elastic import Callback
 from elastic.cli import main
-from elastic.state import catalog
-from elastic.storage import Folder
+from elastic.rundir import checkpoints
+from elastic.rundir.storage import Folder
 from tests.support.faults import events, members, settled, until
 from tests.support.local import LocalTrainer
 from tests.support.tasks import Regression
@@ -47,7 +47,7 @@ def test_a_run_is_steered_from_its_folder(configure, capsys):
             elastic("scale", 1)
             until(lambda: len(members(trainer)) == 1, "one worker")
 
-            assert catalog.verify(Folder.at(elastic("checkpoint").strip()))
+            assert checkpoints.verify(Folder.at(elastic("checkpoint").strip()))
             assert elastic("stop").startswith(f"{path}: stopped")
         except BaseException:
             if not fitting.done():

@@ -27,7 +27,7 @@ from elastic.control.endpoint import read_endpoint
 from elastic.control.server import SERVICE, serve
 from elastic.control.service import WAITING_SAVES
 from elastic.errors import CheckpointError, ClusterError, ConfigError
-from elastic.storage import Folder
+from elastic.rundir.storage import Folder
 
 ROOT = Path(__file__).parents[2]
 PROTO = "elastic/control/control.proto"

@@ -12,7 +12,7 @@ import torch
 
 from elastic import ElasticError, ElasticTrainer, Loss, Task, TaskError
 from elastic.data import read_table
-from elastic.data.sources import as_indexable, opening_data
+from elastic.data.datasets import as_indexable, opening_data
 from tests.support.faults import kill, resize
 
 TRAIN = {"epochs": 2, "global_batch_size": 4, "micro_batch_size": 1, "eval_every_steps": 2}
@@ -124,7 +124,7 @@ class TestRayData:
 
 
 def test_a_ray_data_pipeline_that_cannot_run_is_not_waited_for(folder, monkeypatch):
-    from elastic.data import ray_data
+    from elastic.ray_backend import ray_data
 
     stuck, over = Mock(), threading.Event()
     stuck.iter_batches = lambda **_: over.wait(60) and []

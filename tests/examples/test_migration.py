@@ -12,8 +12,8 @@ import pytest
 import ray
 import torch
 
-from actors.cluster import embedded_ray
-from elastic.environment import environment
+from elastic.ray_backend.connect import embedded_ray
+from elastic.util.environment import environment
 from examples.digits import make_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import ray
 
-from actors.cluster import quiet_environment
 from elastic import ElasticTrainer
+from elastic.ray_backend.connect import quiet_environment
 from tests.support.faults import Script, events, members, settled, until
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits

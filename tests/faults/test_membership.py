@@ -7,14 +7,14 @@ import psutil
 import pytest
 
 from elastic import CheckpointError, ClusterError, ConfigError, TaskError
-from elastic.comm import gloo, team
+from elastic.comm import generation, gloo
 from tests.support.faults import (
     Fault,
     Script,
-    desk,
     die,
     events,
     kill,
+    mailbox,
     me,
     members,
     resize,
@@ -43,7 +43,7 @@ def test_a_checkpoint_at_step_0_and_a_join_before_step_1(configure, undisturbed)
                 self.trainer.stop()
 
     def await_stop():
-        until(lambda: desk().requests.stop)
+        until(lambda: mailbox().requests.stop)
 
     config = configure(2, train=TRAIN)
     stopped = LocalTrainer(
@@ -93,18 +93,18 @@ def test_a_death_during_a_join(survives, fault):
 
 def miss_the_end(then):
     """This vote ends for the others, but not for this worker."""
-    gather = team.gather
+    gather = generation.gather
 
     def missed(group, value):
         result = gather(group, value)
         if group.size > 1:
-            team.gather = gather
+            generation.gather = gather
             then()
             until(lambda: group.aborted)
             group.check()
         return result
 
-    team.gather = missed
+    generation.gather = missed
 
 
 class Counting(Noisy):

@@ -9,8 +9,8 @@ import torch
 
 from elastic import ClusterError
 from elastic.comm import gloo
-from elastic.worker import alignment, life, watchdog
-from tests.support.faults import Fault, desk, events, freeze, me, settled, until
+from elastic.worker import lifecycle, state_sync, watchdog
+from tests.support.faults import Fault, events, freeze, mailbox, me, settled, until
 from tests.support.tasks import GATED, Noisy
 
 SILENCE = {"silence_timeout_s": 3}
@@ -69,7 +69,7 @@ def test_a_last_copy_that_never_wakes_is_given_up_after_the_hang_timeout(fit):
 def test_a_worker_that_hangs_in_getitem_is_evicted_with_its_stack(survives):
     class Stuck(torch.utils.data.Subset):
         def __getitems__(self, indices):
-            if me() == 0 and desk().step == 3:
+            if me() == 0 and mailbox().step == 3:
                 time.sleep(999)
             return super().__getitems__(indices)
 
@@ -142,7 +142,7 @@ def test_other_hardware_gets_one_warning_and_follows_the_first(survives):
     class Mixed(Drifting):
         def setup(self, device):
             if me():
-                life.hardware = alignment.hardware = lambda device: "another chip"
+                lifecycle.hardware = state_sync.hardware = lambda device: "another chip"
 
     result = survives(Mixed(culprit=1), 2, faults={"audit_every_steps": 3})
     (warning,) = events(result, "warning")

@@ -43,7 +43,7 @@ def fit(fit, scaling):
 
 @pytest.fixture
 def text(tmp_path):
-    from elastic.demo import write_text
+    from elastic.commands.demo_runs import write_text
 
     return write_text(tmp_path)
 

@@ -12,7 +12,7 @@ from elastic import TaskError
 from elastic.comm.gather import gather
 from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import GroupBroken
-from elastic.step.courier import Courier
+from elastic.step.reduce.overlap import OverlapThread
 from tests.support.devices import nccl_group
 from tests.support.faults import Fault, events, freeze, settled, until
 from tests.support.ranks import on_ranks
@@ -23,17 +23,17 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(90)]
 
 
 def test_a_frozen_peer_with_200_buckets_posted_frees_the_survivor(record_property):
-    def work(rank, meeting):
-        control = GlooGroup(meeting, "control", rank, 2)
+    def work(rank, rendezvous):
+        control = GlooGroup(rendezvous, "control", rank, 2)
         control.connect()
-        group, device = nccl_group(meeting, rank, 2)
+        group, device = nccl_group(rendezvous, rank, 2)
         group.connect()
         group.link([1 - rank], [1 - rank])
         peer = psutil.Process(gather(control, psutil.Process().pid)[1])
         if rank == 1:
             freeze()
         until(lambda: peer.status() == psutil.STATUS_STOPPED)
-        courier, (out, into) = Courier(device), torch.ones(2, 4 << 20, device=device)
+        overlap, (out, into) = OverlapThread(device), torch.ones(2, 4 << 20, device=device)
 
         out.add_(into).sum().item()  # loading a kernel would wait for the stuck one
 
@@ -47,11 +47,11 @@ def test_a_frozen_peer_with_200_buckets_posted_frees_the_survivor(record_propert
         threading.Timer(3, group.abort).start()
         with pytest.raises(GroupBroken, match="aborted"):
             for _ in range(200):
-                courier.submit(bucket)
-            courier.finish()
+                overlap.submit(bucket)
+            overlap.finish()
             group.confirm()
         group.close()
-        courier.discard()
+        overlap.discard()
         return out.fill_(2)[:5].sum().item(), time.monotonic() - aborted_at
 
     ((total, seconds),) = on_ranks(2, work, absent=[1], timeout_s=80)
@@ -62,11 +62,11 @@ def test_a_frozen_peer_with_200_buckets_posted_frees_the_survivor(record_propert
 
 @pytest.mark.timeout(180)
 def test_30_rebuilds_leave_memory_and_threads_flat(record_property):
-    def work(rank, meeting):
-        control, marks = GlooGroup(meeting, "control", rank, 2), []
+    def work(rank, rendezvous):
+        control, marks = GlooGroup(rendezvous, "control", rank, 2), []
         control.connect()
         for generation in range(30):
-            group, device = nccl_group(replace(meeting, prefix=str(generation)), rank, 2)
+            group, device = nccl_group(replace(rendezvous, prefix=str(generation)), rank, 2)
             group.connect()
             group.link([1 - rank], [1 - rank])
             out, into = torch.full((2, 1 << 20), float(generation + rank), device=device)

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks import gpu as benchmark
 from elastic import Loss
-from elastic.pinned import HostBlock
 from elastic.recipes import TextGPT
+from elastic.state.pinned import HostBlock
 from elastic.step import precision
 from tests.support.devices import CUDA
 from tests.support.faults import events

@@ -16,7 +16,7 @@ import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from actors.cluster import quiet_environment
+from elastic.ray_backend.connect import quiet_environment
 from tests.support import faults
 
 NODES = 3

@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from elastic.control.client import Client, Unreachable
-from elastic.report.history import read_events, read_history
+from elastic.rundir.history import read_events, read_history
+from elastic.rundir.storage import Folder
 from elastic.state.loading import load_weights
-from elastic.storage import Folder
 from tests.jobs.autoscaler import until
 
 STEPS = 400

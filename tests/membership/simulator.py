@@ -15,10 +15,11 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from elastic.membership import messages as m
-from elastic.membership.agreement import Audit, Standing, catch_up, trusted
-from elastic.membership.ledger import Ledger, Outbox, Record
-from elastic.membership.machine import Machine
+from elastic.membership.agreement import Audit, CommitState, catch_up, trusted
+from elastic.membership.coordinator import Coordinator
+from elastic.membership.ledger import Ledger, Outbox
+from elastic.protocol import membership as m
+from elastic.protocol.records import StepRecord
 
 STEPS, STEP_S, SAVE_EVERY = 12, 0.6, 4
 FAULTS_END_S, DEADLINE_S = 12.0, 400.0
@@ -37,8 +38,8 @@ def require(condition, message):
 class Process:
     """A worker. It may outlive its eviction, as one beyond a partition does."""
 
-    status: m.Status
-    order: m.Order = field(default_factory=m.Order)
+    status: m.WorkerStatus
+    assignment: m.Assignment = field(default_factory=m.Assignment)
     alive: bool = True
     frozen_until: float = 0.0
     running: m.Plan | None = None
@@ -62,8 +63,8 @@ class World:
         self.rules = m.Rules(self.size, least, rng.choice([0, 0, 1]), 5, 12, 300, 1000)
         self.now, self.queue, self.numbers = 0.0, [], itertools.count()
         self.processes, self.inputs = {}, []
-        self.recall = m.Recall(m.Memory(self.most))
-        self.machine = Machine(self.rules, copy.deepcopy(self.recall), 0)
+        self.snapshot = m.CoordinatorSnapshot(m.CoordinatorState(self.most))
+        self.coordinator = Coordinator(self.rules, copy.deepcopy(self.snapshot), 0)
         self.ledger, self.history, self.checkpoint, self.restored = Ledger(), [], (), {}
         self.plans, self.done, self.deciding, self.seen = {}, False, False, Counter()
 
@@ -90,7 +91,9 @@ class World:
 
     def fault(self):
         rng = self.random
-        living = [p for n, p in self.processes.items() if p.alive and n in self.recall.orders]
+        living = [
+            p for n, p in self.processes.items() if p.alive and n in self.snapshot.assignments
+        ]
         kind = rng.choice(["kill", "kill", "freeze", "freeze", "scale", "drain", "break"])
         victims = rng.sample(living, min(len(living), rng.choice([1, 1, 1, 2, self.most // 2 + 1])))
         if kind == "scale":
@@ -120,14 +123,14 @@ class World:
 
     def decide(self):
         self.deciding = False
-        commands = self.machine.decide(self.now, self.inputs)
+        commands = self.coordinator.decide(self.now, self.inputs)
         if self.unlucky(0.03):  # the coordinator dies with its answer
             self.seen["coordinator"] += 1
-            recall = replace(self.recall, memory=replace(self.recall.memory))
-            self.machine, self.deciding = Machine(self.rules, recall, self.now), True
+            snapshot = replace(self.snapshot, state=replace(self.snapshot.state))
+            self.coordinator, self.deciding = Coordinator(self.rules, snapshot, self.now), True
             self.after(self.random.uniform(0, 2), self.decide)
             return
-        self.recall.note(self.inputs, commands, replace(self.machine.memory))
+        self.snapshot.note(self.inputs, commands, replace(self.coordinator.state))
         self.inputs = []
         for command in commands:
             self.carry_out(command)
@@ -140,10 +143,12 @@ class World:
             case m.Kill() if command.worker in self.processes:
                 self.processes[command.worker].alive &= self.random.random() < 0.5
             case m.Tell():
-                if (plan := command.order.plan) and plan is not self.plans.get(plan.generation):
+                if (plan := command.assignment.plan) and plan is not self.plans.get(
+                    plan.generation
+                ):
                     self.new_plan(plan)
                 if not self.unlucky(0.05):
-                    self.after(self.delay(), self.deliver, command.worker, command.order)
+                    self.after(self.delay(), self.deliver, command.worker, command.assignment)
             case m.Notice():
                 self.seen[command.kind] += 1
             case m.End():
@@ -160,31 +165,37 @@ class World:
                     for p in replica
                 )
                 require(not lost, "published steps were lost while a whole replica had them")
-            self.seen["rollback"] += self.ledger.mark.line > 0
-            self.restored[plan.line] = self.checkpoint
-            self.ledger.restart(plan.line, len(self.checkpoint))
+            self.seen["rollback"] += self.ledger.mark.lineage > 0
+            self.restored[plan.lineage] = self.checkpoint
+            self.ledger.restart(plan.lineage, len(self.checkpoint))
             del self.history[len(self.checkpoint) :]
         self.after(self.random.uniform(0, 0.1), self.form, plan)
 
     def whole_replicas(self):
         """Those of the last plan before this one, as far as the coordinator has let them live."""
-        orders = self.recall.orders
+        assignments = self.snapshot.assignments
         earlier = self.plans.get(max(self.plans) - 1)
         for replica in earlier.replicas if earlier else ():
-            if all(w.id in orders and orders[w.id].replica == replica for w in replica.members):
+            if all(
+                w.id in assignments and assignments[w.id].replica == replica
+                for w in replica.members
+            ):
                 yield [self.processes[w.id] for w in replica.members]
 
-    def receive(self, status, line, records):
-        if status.worker not in self.recall.orders and self.random.random() < 0.5:
+    def receive(self, status, lineage, records):
+        if status.worker not in self.snapshot.assignments and self.random.random() < 0.5:
             return  # the real driver drops them all; the ledger must hold without that
-        for record in self.ledger.accept(line, records):
+        for record in self.ledger.accept(lineage, records):
             self.history.append(record.row["chain"][-1])
             require(tuple(self.history) == record.row["chain"], "two lines of steps were published")
         self.submit(status)
 
     def commit(self, process, plan, chain, ends, status):
         self.receive(*status)
-        if plan.line == self.ledger.mark.line and process.status.worker in self.recall.orders:
+        if (
+            plan.lineage == self.ledger.mark.lineage
+            and process.status.worker in self.snapshot.assignments
+        ):
             require(tuple(self.history[: len(chain)]) == chain, "a checkpoint is off the history")
             if ends and len(chain) < STEPS and self.unlucky(0.2):  # storage fails
                 self.submit(m.Resave(plan.generation))
@@ -197,40 +208,46 @@ class World:
     # The workers
 
     def start(self, number):
-        if number in self.recall.orders:
-            drained = self.recall.memory.drained_nodes
+        if number in self.snapshot.assignments:
+            drained = self.snapshot.state.drained_nodes
             node = next(n for i in itertools.count(number // 2) if (n := f"n{i}") not in drained)
-            self.processes[number] = Process(m.Status(number, node, port=1, phase="idle"))
+            self.processes[number] = Process(m.WorkerStatus(number, node, port=1, phase="idle"))
             self.beat(self.processes[number])
 
     def awake(self, process):
         return process.alive and process.frozen_until <= self.now
 
     def beat(self, process):
-        if process.alive and (process.status.worker in self.recall.orders or self.now < 40):
+        if process.alive and (process.status.worker in self.snapshot.assignments or self.now < 40):
             self.report(process)
             self.after(self.rules.beat_s, self.beat, process)
 
     def envelope(self, process):
         process.outbox.confirm(self.ledger.mark)
         process.arrives = max(process.arrives, self.now + self.delay())
-        status = replace(process.status, order=process.order.number, step=len(process.chain))
-        return process.arrives - self.now, (status, process.outbox.line, process.outbox.due())
+        status = replace(
+            process.status, assignment=process.assignment.number, step=len(process.chain)
+        )
+        return process.arrives - self.now, (status, process.outbox.lineage, process.outbox.due())
 
     def report(self, process):
         if self.awake(process) and not self.unlucky(0.05):
             seconds, contents = self.envelope(process)
             self.after(seconds, self.receive, *contents)
 
-    def deliver(self, number, order):
+    def deliver(self, number, assignment):
         process = self.processes[number]
         if process.alive and not self.awake(process):
-            self.after(process.frozen_until - self.now + 0.01, self.deliver, number, order)
-        elif process.alive and order.number > process.order.number:
-            self.obey(process, order)
+            self.after(process.frozen_until - self.now + 0.01, self.deliver, number, assignment)
+        elif process.alive and assignment.number > process.assignment.number:
+            self.obey(process, assignment)
 
-    def obey(self, process, order):
-        process.order, replica, plan = order, order.replica and order.replica.id, order.plan
+    def obey(self, process, assignment):
+        process.assignment, replica, plan = (
+            assignment,
+            assignment.replica and assignment.replica.id,
+            assignment.plan,
+        )
         if replica != process.status.built:
             process.running = None
             process.set(holds=None, built=replica)
@@ -238,7 +255,7 @@ class World:
             process.running = plan
             if replica not in plan.holders:
                 process.set(holds=None)
-        if process.running and order.stage == m.Stage.ABORT:
+        if process.running and assignment.directive == m.Directive.ABORT:
             self.leave(process, "aborted")
         self.report(process)
 
@@ -253,12 +270,12 @@ class World:
         return [[self.processes[w.id] for w in replica.members] for replica in plan.replicas]
 
     def when_all_there(self, plan, retry):
-        everyone = [process for crew in self.crews(plan) for process in crew]
+        everyone = [process for workers in self.crews(plan) for process in workers]
         if any(not p.alive or p.status.left >= plan.generation for p in everyone):
             return None
         if all(self.awake(p) and p.running is plan for p in everyone):
             return everyone
-        if self.now < 40 or self.recall.memory.plan is plan:
+        if self.now < 40 or self.snapshot.state.plan is plan:
             self.after(0.3, retry, plan)
         return None
 
@@ -270,26 +287,26 @@ class World:
             missed = self.random.sample(crews, self.random.randint(1, len(crews)))
             for process in itertools.chain(*missed):
                 self.leave(process, "connection reset")
-        return [crew for crew in crews if crew[0].running]
+        return [workers for workers in crews if workers[0].running]
 
     def form(self, plan):
         if not self.when_all_there(plan, self.form):
             return
         crews = self.crews(plan)
         for process in crews[0] if not plan.holders else ():
-            chain = self.restored[plan.line]
-            self.adopt(process, plan, chain, Outbox(plan.line, len(chain)))
-        firsts = [crew[0] for crew in crews]
+            chain = self.restored[plan.lineage]
+            self.adopt(process, plan, chain, Outbox(plan.lineage, len(chain)))
+        firsts = [workers[0] for workers in crews]
         standings = [
-            Standing(len(p.chain), p.applied, p.held)
+            CommitState(len(p.chain), p.applied, p.held)
             if p.status.holds is not None
-            else Standing(None, None, None)
+            else CommitState(None, None, None)
             for p in firsts
         ]
-        for crew in (present := self.reached(plan)):
-            if (witness := catch_up(standings, firsts.index(crew[0]))) is not None:
+        for workers in (present := self.reached(plan)):
+            if (witness := catch_up(standings, firsts.index(workers[0]))) is not None:
                 self.seen["verdict passed on"] += 1
-                for process in crew:
+                for process in workers:
                     self.apply(process, standings[witness].applied)
         if len(present) < len(crews):
             return
@@ -320,7 +337,7 @@ class World:
             return
         step = len(everyone[0].chain)
         parks = step == STEPS or not plan.train
-        ends = parks or any(process.order.stage > m.Stage.RUN for process in everyone)
+        ends = parks or any(process.assignment.directive > m.Directive.RUN for process in everyone)
         saves = parks or step % SAVE_EVERY == 0
         if ends or saves:
             present = list(itertools.chain(*self.reached(plan)))
@@ -350,7 +367,7 @@ class World:
         process.chain += (attempt,)
         process.applied, process.held = attempt, None
         process.outbox.settle(attempt[1] - 1)
-        process.outbox.records.append(Record(attempt[1], attempt[0], {"chain": process.chain}))
+        process.outbox.records.append(StepRecord(attempt[1], attempt[0], {"chain": process.chain}))
 
 
 def simulate(seeds, workers=None):

@@ -1,7 +1,7 @@
 import time
 
 from elastic import Callback
-from elastic.membership import policy
+from elastic.membership import scaling_policy
 from tests.support.faults import events
 from tests.support.local import LocalTrainer
 from tests.support.tasks import Regression
@@ -30,7 +30,7 @@ class StopWhenSettled(Callback):
 
 def test_a_worker_without_work_is_given_back(configure, monkeypatch):
     """A step is one micro-batch, so a second worker adds nothing."""
-    monkeypatch.setattr(policy, "BLOCK_S", 0.01)
+    monkeypatch.setattr(scaling_policy, "BLOCK_S", 0.01)
     config = configure(
         (1, 2),
         train={"steps": 2000, "global_batch_size": 5, "micro_batch_size": 5},

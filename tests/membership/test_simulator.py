@@ -22,8 +22,8 @@ def test_at_scale(histories, workers):
     assert simulate(range(histories), workers)["regroup"] >= histories
 
 
-def accept_any_line(ledger, line, records, accept=Ledger.accept):
-    return accept(ledger, ledger.mark.line, records)
+def accept_any_line(ledger, lineage, records, accept=Ledger.accept):
+    return accept(ledger, ledger.mark.lineage, records)
 
 
 def publish_at_once(outbox):

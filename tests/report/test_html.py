@@ -13,11 +13,11 @@ import pytest
 
 from elastic import Event
 from elastic.cli import main
-from elastic.report.history import History
 from elastic.report.html import write_report
 from elastic.report.timeline import Timeline
-from elastic.run.lease import Lease
-from elastic.storage import Folder
+from elastic.rundir.history import History
+from elastic.rundir.lease import Lease
+from elastic.rundir.storage import Folder
 
 HOSTILE = "\"'></title></svg><script>document.write('ran')</script><img src=x>"
 LATER = 1e6

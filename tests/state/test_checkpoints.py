@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from elastic import CheckpointError, ConfigError, load_weights
-from elastic.report import history
-from elastic.state import catalog, saving
-from elastic.storage import Folder
-from tests.support.faults import desk, die, events, kill, me, members, settled, until
+from elastic.rundir import checkpoints, history
+from elastic.rundir.storage import Folder
+from elastic.state import saving
+from tests.support.faults import die, events, kill, mailbox, me, members, settled, until
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, Tokens
@@ -149,7 +149,7 @@ def test_a_slow_writer_saves_one_steps_state(fit):
     class Slow(Noisy):
         def setup(self, device):
             def late(*arguments):
-                until(lambda: desk().step >= 10)
+                until(lambda: mailbox().step >= 10)
                 save_file(*arguments)
 
             saving.save_file = late
@@ -188,7 +188,7 @@ class CopiedLate(Noisy):
         copy = saving._copy
 
         def late(*arguments):
-            until(lambda: desk().step > 7 or desk().pulse.read()[0] == "update")
+            until(lambda: mailbox().step > 7 or mailbox().phases.read()[0] == "update")
             time.sleep(0.05)  # in which an update that did not wait would do its harm
             copy(*arguments)
 
@@ -310,7 +310,7 @@ def test_an_init_from_that_cannot_be_read_is_named(fit, monkeypatch):
     def denied(location):
         raise PermissionError("access denied")
 
-    monkeypatch.setattr(catalog, "find_weights", denied)
+    monkeypatch.setattr(checkpoints, "find_weights", denied)
     with pytest.raises(CheckpointError, match=r"Cannot use .*base: access denied"):
         fit(Noisy(), run={"init_from": "base"})
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from elastic.pinned import HostBlock
-from elastic.pulse import Pulse
+from elastic.protocol.phases import PhaseTracker
+from elastic.rundir.storage import Folder
+from elastic.state.pinned import HostBlock
 from elastic.state.saving import Saver
 from elastic.state.snapshot import Piece, Snapshot
-from elastic.storage import Folder
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_checkpoint_pins_once_in_the_background_and_no_step_waits(runtime, mon
     for step in (1, 2):
         weight.fill_(step)
         saver.start(snapshot, {}, Folder.at(tmp_path / str(step)), mesh, lambda *_: None)
-        saver.wait_for_copy(Pulse())
+        saver.wait_for_copy(PhaseTracker())
         runtime.go.set()
         assert saver.wait(20)
         assert torch.equal(load_file(tmp_path / str(step) / "model.safetensors")["w"], weight)

@@ -9,8 +9,8 @@ from moto.server import ThreadedMotoServer
 from pyarrow.fs import S3FileSystem
 
 from elastic import ConfigError
-from elastic.run import lease
-from elastic.storage import Folder
+from elastic.rundir import lease
+from elastic.rundir.storage import Folder
 from tests.support.faults import events, kill
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from elastic import CheckpointError, ConfigError, TaskError, load_weights
-from elastic.worker import alignment
+from elastic.worker import state_sync
 from tests.support.faults import events, resize
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, Tokens
@@ -80,14 +80,14 @@ def test_a_module_is_told_the_version_of_its_state(fit):
 def test_a_joiner_takes_the_weights_into_its_own_memory(fit):
     class Watched(Regression):
         def setup(self, device):
-            install = alignment.install
+            install = state_sync.install
 
             def checked(learner, tree, parts):
                 for name, parameter in learner.parameters.items():
                     assert parts[f"model/{name}"].data_ptr() == parameter.data_ptr()
                 install(learner, tree, parts)
 
-            alignment.install = checked
+            state_sync.install = checked
 
     assert_same_bits(fit(Watched(), 2), fit(Regression()))
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from elastic.step import buckets
+from elastic.step.reduce import buckets
 from tests.support.faults import Fault, events, kill, me, members, resize, settled, until
 from tests.support.reference import assert_same_bits, bits
 from tests.support.tasks import Noisy, Tokens

@@ -54,8 +54,8 @@ def mixed_parameters(mesh, rank):
 
 
 def test_each_element_counts_once_on_any_mix_of_meshes():
-    def work(rank, meeting):
-        mesh = Mesh(meeting, rank, 2, 2, torch.device("cpu"))
+    def work(rank, rendezvous):
+        mesh = Mesh(rendezvous, rank, 2, 2, torch.device("cpu"))
         mesh.connect()
         norms = []
         for order in ORDERS:

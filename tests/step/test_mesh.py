@@ -11,7 +11,7 @@ from torch import nn
 
 from elastic import ConfigError, Loss, TaskError
 from elastic.comm.shards import local
-from tests.support.faults import Fault, desk, events, kill, me, members, settled
+from tests.support.faults import Fault, events, kill, mailbox, me, members, settled
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.tasks import Noisy, Regression, Speller, Tokens
 
@@ -188,7 +188,7 @@ def test_the_rank_that_waits_for_its_siblings_model_is_not_blamed(fit):
         def model(self):
             if me() == 3:
                 time.sleep(1.5)
-                desk().pulse.enter("build")  # so that the waiter is the first to be overdue
+                mailbox().phases.enter("build")  # so that the waiter is the first to be overdue
                 time.sleep(999)
             return super().model()
 

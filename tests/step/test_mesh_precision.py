@@ -7,10 +7,11 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional as F
 
-from elastic import Loss, Task, torch_versions
+from elastic import Loss, Task
 from elastic.comm.shards import local
 from elastic.step import precision, sharding
 from elastic.step.gather_precision import WeightCasts
+from elastic.util import torch_versions
 from tests.support.reference import assert_matches, plain_loop
 from tests.support.tasks import Regression, Tokens
 

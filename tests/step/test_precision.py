@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from elastic import Loss, TaskError
-from elastic.step import precision, weights
+from elastic.step import loss_weight, precision
 from tests.support.faults import Fault, settled
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.tasks import Regression, table
@@ -147,15 +147,17 @@ def test_half_precision_parameters_keep_their_dtype(fit):
 
 @pytest.mark.parametrize("weight", [0.0, 0.3, 1.0, 2.0, 37.0, 3e6])
 def test_a_weight_that_stays_on_the_device_splits_as_a_number_does(weight):
-    factor, power = weights.split(weight)
+    factor, power = loss_weight.split(weight)
     assert factor < 2
     assert factor * power == weight
     assert power == 0 or math.frexp(power)[0] == 0.5
-    on_device = weights.split(torch.tensor(weight))
+    on_device = loss_weight.split(torch.tensor(weight))
     assert [each.item() for each in on_device] == pytest.approx([factor, power])
     gradient = torch.tensor([1.5, math.nan])
     torch.testing.assert_close(
-        weights.weighted(gradient, on_device[1]), weights.weighted(gradient, power), equal_nan=True
+        loss_weight.weighted(gradient, on_device[1]),
+        loss_weight.weighted(gradient, power),
+        equal_nan=True,
     )
 
 

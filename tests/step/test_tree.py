@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from elastic.step.dealing import Dealer, deal
-from elastic.step.reduce import TreeReduction
-from elastic.step.routes import stages
-from elastic.step.tree import subtrees
+from elastic.step.load_balance import LoadBalancer, balanced_shares
+from elastic.step.reduce.routes import hops
+from elastic.step.reduce.tree import subtrees
+from elastic.step.reduce.tree_reduction import TreeReduction
 
 
 def tree_sum(leaves):
@@ -26,7 +26,7 @@ def test_any_deal_on_any_nodes_gives_the_bits_of_the_one_tree(seed):
     rng = random.Random(seed)
     size, count, length = rng.randint(2, 9), rng.randint(1, 21), 256 * rng.choice([1, 40, 333])
     nodes = tuple(sorted(rng.choice("abc") for _ in range(size)))
-    shares = deal(count, tuple(rng.choice([1.0, 1.0, 3.0]) for _ in range(size)))
+    shares = balanced_shares(count, tuple(rng.choice([1.0, 1.0, 3.0]) for _ in range(size)))
     leaves = list(torch.randn(count, length, generator=torch.Generator().manual_seed(seed)))
     wires = {(a, b): SimpleQueue() for a in range(size) for b in range(size)}
 
@@ -39,10 +39,10 @@ def test_any_deal_on_any_nodes_gives_the_bits_of_the_one_tree(seed):
                 assert message.shape == tensor.shape
                 tensor.copy_(message)
 
-        team = SimpleNamespace(rank=rank, nodes=nodes, data=SimpleNamespace(exchange=exchange))
+        groups = SimpleNamespace(rank=rank, nodes=nodes, data=SimpleNamespace(exchange=exchange))
         sums = [tree_sum(leaves[a:b]) for a, b in subtrees(shares[rank], count)]
         sums += [torch.full((length,), torch.nan)]
-        TreeReduction()(team, shares, sums)
+        TreeReduction()(groups, shares, sums)
         return sums[0]
 
     with ThreadPoolExecutor(size) as threads:
@@ -54,7 +54,7 @@ def test_a_nodes_subtrees_are_merged_before_they_cross_the_network():
     crossing = sum(
         (link.stop - link.start) * len(link.subtrees)
         for rank in range(8)
-        for stage in stages(rank, nodes, deal(16, (1.0,) * 16), length)
+        for stage in hops(rank, nodes, balanced_shares(16, (1.0,) * 16), length)
         for link in stage.to_owners
         if nodes[link.peer] == "b"
     )
@@ -68,9 +68,9 @@ def test_a_share_is_few_subtrees():
 
 
 def test_the_deal_follows_a_lasting_difference_and_not_noise():
-    dealer, rng = Dealer(2), random.Random(0)
+    balancer, rng = LoadBalancer(2), random.Random(0)
     assert not any(
-        dealer.observe(16, [rng.uniform(0.8, 1.2), rng.choice([1, 1, 1, 3])]) for _ in range(200)
+        balancer.observe(16, [rng.uniform(0.8, 1.2), rng.choice([1, 1, 1, 3])]) for _ in range(200)
     )
-    assert any(dealer.observe(16, [0.8, 2.4]) for _ in range(6))
-    assert dealer.shares(16) == (range(12), range(12, 16))
+    assert any(balancer.observe(16, [0.8, 2.4]) for _ in range(6))
+    assert balancer.shares(16) == (range(12), range(12, 16))

@@ -5,12 +5,12 @@ import time
 import pytest
 import torch
 
+from elastic.comm.generation import GenerationGroups
 from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import GroupBroken
-from elastic.comm.team import Team
 from elastic.state import transfer
-from elastic.worker import life
-from tests.support.faults import Fault, desk, events, me, settled, until
+from elastic.worker import lifecycle
+from tests.support.faults import Fault, events, mailbox, me, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy
 
@@ -63,7 +63,7 @@ class GarblingGroup(LateGroup):
     garbling = False
 
     def exchange(self, sends, receives):
-        self.garbling |= (me(), desk().step, desk().pulse.read()[0]) == (0, *self.when)
+        self.garbling |= (me(), mailbox().step, mailbox().phases.read()[0]) == (0, *self.when)
         if self.garbling:
             sends = [(peer, tensor.clone()) for peer, tensor in sends]
             for _, tensor in sends:
@@ -88,11 +88,11 @@ class OnWorstGroup(Noisy):
         # As on a GPU: the state travels on the data group, the vote on another.
         transfer._spec = lambda tensor: (*spec(tensor)[:2], False)
 
-        def team(generation, control, _, siblings, nodes):
-            data = GarblingGroup(control._meeting, "data", control.rank, control.size)
-            return Team(generation, control, data, siblings, nodes)
+        def groups(generation, control, _, siblings, nodes):
+            data = GarblingGroup(control._rendezvous, "data", control.rank, control.size)
+            return GenerationGroups(generation, control, data, siblings, nodes)
 
-        life.Team = team
+        lifecycle.GenerationGroups = groups
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def shares_gpu(workers):
     return torch.cuda.device_count() < workers
 
 
-def nccl_group(meeting, rank, size, stub=False):
+def nccl_group(rendezvous, rank, size, stub=False):
     """An unconnected `NcclGroup` and its device. Call it in a rank's own process."""
     if stub or not CUDA:
         stub_nccl.install(stub_nccl.OverGloo)
@@ -22,4 +22,4 @@ def nccl_group(meeting, rank, size, stub=False):
     else:
         nccl.configure(30, shares_gpu(size))
         torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
-    return nccl.NcclGroup(meeting, rank, size, device), device
+    return nccl.NcclGroup(rendezvous, rank, size, device), device

@@ -2,24 +2,22 @@
 
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from elastic import Callback
-from elastic.pulse import Pulse
+from elastic.worker import hooks
 
 
-def desk():
-    """Inside a worker: its desk, which knows its id and its step."""
-    (watchdog,) = (t for t in threading.enumerate() if t.name == "elastic-watchdog")
-    return watchdog._target.__self__._desk
+def mailbox():
+    """Inside a worker: its mailbox, which knows its id and its step."""
+    return hooks.current().mailbox
 
 
 def me():
-    return desk().status.worker
+    return mailbox().status.worker
 
 
 def die():
@@ -43,19 +41,17 @@ class Fault:
 
 def arm(faults):
     """Call it in `Task.setup`."""
-    own, enter = desk(), Pulse.enter
     counts = [0] * len(faults)
 
-    def entering(pulse, phase):
-        enter(pulse, phase)
+    def strike(phase):
         for index, fault in enumerate(faults):
-            here = fault.worker in (None, own.status.worker) and fault.after in (None, own.step)
+            here = fault.worker in (None, me()) and fault.after in (None, mailbox().step)
             if here and fault.phase == phase:
                 counts[index] += 1
                 if counts[index] == fault.nth:
                     fault.action()
 
-    Pulse.enter = entering
+    hooks.current().on_phase(strike)
 
 
 def until(condition, what="a condition", timeout_s=120, every_s=0.01):

@@ -12,8 +12,7 @@ from queue import SimpleQueue
 
 from actors.coordinator import ElasticCoordinator
 from elastic import ElasticTrainer
-from elastic.membership.messages import Died, Drain, Unanswered
-from elastic.run.cluster import CoordinatorLost
+from elastic.protocol.membership import CoordinatorLost, Died, Drain, Unanswered
 from elastic.worker.worker import Worker
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
@@ -30,10 +29,10 @@ def _dawdle(share):
         time.sleep(_DICE.random() ** 3 * share * JITTER_S)
 
 
-def _host(number, job, node, gpu, environment, polls, orders):
+def _host(number, spec, node, gpu, environment, polls, orders):
     os.environ.update(environment)
     _dawdle(1)
-    worker = Worker(number, job, node, "127.0.0.1", gpu)
+    worker = Worker(number, spec, node, "127.0.0.1", gpu)
 
     def listen():
         with contextlib.suppress(EOFError, OSError):
@@ -52,7 +51,7 @@ class _Process:
     def __init__(self, cluster, number, node):
         (self.polls, polls), (self.orders, orders) = FORKS.Pipe(), FORKS.Pipe()
         gpu = cluster.free_gpus.pop() if cluster.use_gpu else None
-        arguments = (number, cluster.job, node, gpu, dict(os.environ), polls, orders)
+        arguments = (number, cluster.spec, node, gpu, dict(os.environ), polls, orders)
         self.process, self.gpu = FORKS.Process(target=_host, args=arguments), gpu
         self.process.start()
         polls.close()
@@ -95,9 +94,9 @@ class LocalCluster:
         self.coordinator_dies = False
         self._all, self._lock = [], threading.RLock()
 
-    def start(self, job, post):
-        self.job, self.post = job, post
-        self.free_gpus = list(range(self.gpus)) * int(1 / job.config.scaling.gpus_per_worker)
+    def start(self, spec, post):
+        self.spec, self.post = spec, post
+        self.free_gpus = list(range(self.gpus)) * int(1 / spec.config.scaling.gpus_per_worker)
 
     def spawn(self, workers, avoid_nodes):
         self.pending.update(dict.fromkeys(workers))
@@ -140,9 +139,9 @@ class LocalCluster:
     def drain_node(self, node):
         self.post(Drain(nodes=frozenset([node])))
 
-    def new_coordinator(self, incarnation, recall, now):
+    def new_coordinator(self, incarnation, snapshot, now):
         self._incarnation = incarnation
-        self._coordinator = ElasticCoordinator(incarnation, self.job.rules, _copied(recall), now)
+        self._coordinator = ElasticCoordinator(incarnation, self.spec.rules, _copied(snapshot), now)
 
     def decide(self, now, inputs):
         decision = _copied(self._coordinator.decide(now, inputs))
@@ -176,6 +175,6 @@ class LocalTrainer(ElasticTrainer):
         super().__init__(task, config, callbacks)
         self._options = cluster
 
-    def _open_cluster(self):
+    def _open_backend(self):
         self.cluster = LocalCluster(**self._options)
         return self.cluster

@@ -4,14 +4,14 @@ import traceback
 
 from ray import cloudpickle
 
-from elastic.comm.store import Meeting, bind_backends, host_store
+from elastic.comm.store import Rendezvous, bind_backends, host_store
 from tests.support.local import FORKS
 
 
-def _main(payload, rank, meeting, pipe):
+def _main(payload, rank, rendezvous, pipe):
     bind_backends("127.0.0.1")
     try:
-        pipe.send((cloudpickle.loads(payload)(rank, meeting), None))
+        pipe.send((cloudpickle.loads(payload)(rank, rendezvous), None))
     except BaseException:
         pipe.send((None, traceback.format_exc()))
     pipe.recv()  # stay until all are done: leaving would cut the others off
@@ -20,10 +20,10 @@ def _main(payload, rank, meeting, pipe):
 def on_ranks(size, function, absent=(), timeout_s=120):
     """Each rank's `function(rank, meeting)`. Ranks in `absent` are not expected to return."""
     store = host_store("127.0.0.1")
-    meeting = Meeting("127.0.0.1", store.port, "test", connect_s=900, wait_s=900)
+    rendezvous = Rendezvous("127.0.0.1", store.port, "test", connect_s=900, wait_s=900)
     pipes = [FORKS.Pipe() for _ in range(size)]
     processes = [
-        FORKS.Process(target=_main, args=(cloudpickle.dumps(function), rank, meeting, theirs))
+        FORKS.Process(target=_main, args=(cloudpickle.dumps(function), rank, rendezvous, theirs))
         for rank, (_, theirs) in enumerate(pipes)
     ]
     try:

@@ -8,9 +8,9 @@ import torch
 from elastic import Loss, Progress
 from elastic.comm.shards import as_bytes
 from elastic.config import load_config
-from elastic.data.order import Order
-from elastic.seeds import seed_all
+from elastic.data.sampler import Sampler
 from elastic.task import set_progress
+from elastic.util.seeds import seed_all
 
 
 @dataclass
@@ -34,7 +34,7 @@ def plain_loop(task, config, accumulate=False):
     task.faults = ()
     seeded("setup", torch.device("cpu"))
     dataset = seeded("dataset")
-    order = Order(
+    order = Sampler(
         len(dataset),
         train.global_batch_size,
         train.micro_batch_size if accumulate else train.global_batch_size,

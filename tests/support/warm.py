@@ -8,7 +8,7 @@ import torch._dynamo
 import torch.distributed.tensor.parallel  # noqa: F401
 
 import elastic.step.sharding
-import elastic.worker.life  # noqa: F401
+import elastic.worker.lifecycle  # noqa: F401
 import tests.support.local  # noqa: F401
 
 gc.freeze()

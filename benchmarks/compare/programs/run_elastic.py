@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from actors.cluster import embedded_ray
 from benchmarks.compare import workloads
 from benchmarks.compare.journal import Writer
 from benchmarks.compare.programs import join
 from benchmarks.compare.trial import CLIP_NORM, THREADS, Trial
 from elastic import Callback, ElasticTrainer, Event, Task
+from elastic.ray_backend.connect import embedded_ray
 
 
 class Workload(Task):

@@ -11,11 +11,11 @@ import ray.train
 from ray.cluster_utils import Cluster
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from actors.cluster import embedded_ray
 from benchmarks.compare.journal import Writer
 from benchmarks.compare.programs import join
 from benchmarks.compare.programs.replica import Replica
 from benchmarks.compare.trial import THREADS, Trial
+from elastic.ray_backend.connect import embedded_ray
 
 
 def train(config: dict[str, str]) -> None:

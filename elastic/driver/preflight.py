@@ -1,0 +1,89 @@
+"""What can be checked before a cluster starts."""
+
+import os
+import sys
+import time
+import uuid
+from typing import Any
+
+from elastic.config import Config
+from elastic.errors import ConfigError, TaskError
+from elastic.protocol.membership import Rules
+from elastic.rundir.storage import is_uri
+from elastic.task import Task, is_function, overrides
+
+MAX_TASK_BYTES = 64 << 20
+
+
+def checked_task(task: Any) -> Task:
+    if isinstance(task, type) and issubclass(task, Task):
+        raise TaskError(f"ElasticTrainer needs an instance: pass {task.__name__}(), not the class.")
+    if not isinstance(task, Task):
+        raise TaskError(f"{type(task).__name__} is no Task. Subclass elastic.Task.")
+    for name in ("model", "optimizer", "dataset", "loss"):
+        if not overrides(task, name):
+            raise TaskError(f"{type(task).__name__} has no {name}() method. Every Task needs one.")
+    for name in vars(task):
+        if callable(getattr(Task, name, None)) and not is_function(getattr(task, name)):
+            raise TaskError(
+                f"The attribute self.{name} hides the Task's {name}() method. Give it another name."
+            )
+    return task
+
+
+def pickled(task: Task) -> bytes:
+    from ray import cloudpickle
+
+    try:
+        data = cloudpickle.dumps(task)
+    except Exception as error:
+        culprit = "something that its methods use"
+        for name, value in vars(task).items():
+            try:
+                cloudpickle.dumps(value)
+            except Exception:
+                culprit = f"self.{name}"
+                break
+        raise TaskError(
+            f"The Task cannot be pickled to the workers, because of {culprit}: {error}. "
+            "Open files, locks and connections in setup() or dataset(), which run on each worker."
+        ) from None
+    if len(data) > MAX_TASK_BYTES:
+        raise TaskError(
+            f"The Task pickles to {len(data) >> 20} MiB, over the limit of {MAX_TASK_BYTES >> 20}. "
+            "Keep a path on it, and open the data in dataset() and the weights in model()."
+        )
+    return data
+
+
+def run_location(config: Config) -> str:
+    """The run's folder, absolute and with any credentials."""
+    name = config.run.name or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    root = config.run.storage_path
+    if is_uri(root):
+        base, mark, query = root.partition("?")
+        return f"{base.rstrip('/')}/{name}{mark}{query}"
+    path = os.path.abspath(os.path.expanduser(root))
+    if f"{os.sep}runtime_resources{os.sep}" in os.path.realpath(path):
+        raise ConfigError(
+            f"run.storage_path ({root}) lies in this Ray job's working folder, which is a "
+            "temporary copy that Ray deletes. Give an absolute path that all nodes share, or a URI."
+        )
+    return os.path.join(path, name)
+
+
+def rules(config: Config) -> Rules:
+    faults = config.faults
+    return Rules(
+        replica_size=config.mesh.size,
+        min_workers=config.min_workers,
+        spares=config.scaling.spares,
+        silence_timeout_s=faults.silence_timeout_s,
+        hang_timeout_s=faults.hang_timeout_s,
+        startup_timeout_s=faults.startup_timeout_s,
+        max_failures=faults.max_failures,
+    )
+
+
+def import_path() -> tuple[str, ...]:
+    return tuple(os.path.abspath(path) for path in sys.path)

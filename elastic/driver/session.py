@@ -1,0 +1,179 @@
+"""One `fit()`: opening the folder and the cluster, serving callbacks, and closing everything."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import TypeVar
+
+from elastic.callbacks import Callback
+from elastic.config import Config
+from elastic.control.server import serve
+from elastic.driver import preflight
+from elastic.driver.backend import Backend
+from elastic.driver.compatibility import Compatibility
+from elastic.driver.publisher import Published
+from elastic.driver.signals import saving_on_signals
+from elastic.driver.supervisor import Supervisor
+from elastic.events import Event
+from elastic.protocol.membership import Stop
+from elastic.protocol.worker import WorkerSpec
+from elastic.report.html import write_report
+from elastic.result import Result
+from elastic.rundir import checkpoints
+from elastic.rundir.storage import Folder
+from elastic.rundir.writer import RunWriter, storage_errors
+from elastic.status import Controls
+from elastic.task import Task
+from elastic.util.credentials import without_credentials
+from elastic.util.serial import within
+
+T = TypeVar("T")
+_HURRY_S = 2.0
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Session:
+    def __init__(self, task: Task, config: Config, callbacks: Sequence[Callback]) -> None:
+        self._task, self._config, self._callbacks = task, config, callbacks
+        self._pickled = preflight.pickled(task)
+        self._location = preflight.run_location(config)
+        self.folder = Folder.at(self._location)
+        self.inbox: SimpleQueue[object] = SimpleQueue()
+        self.supervisor: Supervisor | None = None
+        self.ended = threading.Event()
+        self._shown: SimpleQueue[Published | Event | BaseException | None] = SimpleQueue()
+
+    def run(
+        self, open_backend: Callable[[], AbstractContextManager[Backend]], controls: Controls
+    ) -> Result:
+        writer = RunWriter(self.folder, self._config, self.inbox.put, on_close=write_report)
+        with saving_on_signals(lambda: self.inbox.put(Stop())) as take_signals_back:
+            try:
+                with contextlib.ExitStack() as stack:
+                    stack.callback(self.ended.set)
+                    supervisor = self._start(stack, writer, open_backend)
+                    take_signals_back()  # from Ray
+                    if self._config.control.enabled:
+                        stack.enter_context(serve(controls, self.folder, self._config.control))
+                    finished = self._supervise(supervisor)
+            except BaseException as error:
+                self._close_after(error, writer)
+                raise
+            writer.close("finished" if finished else "stopped")
+        newest = supervisor.saves.newest
+        checkpoint = writer.checkpoints / str(newest) if newest else None
+        history = writer.history
+        return Result(
+            self.folder, checkpoint, history.table(), history.events, self._task, self._config
+        )
+
+    def _start(
+        self,
+        stack: contextlib.ExitStack,
+        writer: RunWriter,
+        open_backend: Callable[[], AbstractContextManager[Backend]],
+    ) -> Supervisor:
+        config, compatibility = self._config, Compatibility(self._task, self._config)
+        resumed = writer.newest()
+        if resumed:
+            compatibility.resume_from(resumed[1], str(self.folder))
+            newest = writer.checkpoints / str(resumed[0])
+            lacks_some = self._read(self.folder, lambda: checkpoints.left_out(newest))
+            if not (lacks_some or config.checkpoint.exclude):
+                config = replace(config, run=replace(config.run, init_from=None))  # it may be gone
+        if source := config.run.init_from:
+            self._read(Folder.at(source), lambda: checkpoints.find_weights(source))
+        generation = writer.open()
+        backend = stack.enter_context(open_backend())
+        spec = WorkerSpec(
+            task=self._pickled,
+            config=config,
+            rules=preflight.rules(config),
+            folder=self._location,
+            probe=writer.probe,
+            use_gpu=backend.use_gpu,
+            wait_for_callbacks=bool(self._callbacks),
+            directory=os.getcwd(),
+            import_path=preflight.import_path(),
+            environment=backend.environment,
+            resumes=resumed is not None,
+        )
+        supervisor = Supervisor(spec, backend, writer, compatibility, self.inbox, self._shown.put)
+        supervisor.start(resumed[0] if resumed else None, generation)
+        if resumed:
+            supervisor.emit("resume", f"Resuming {self.folder} from step {supervisor.step}")
+        else:
+            supervisor.emit("start", f"Starting {self.folder}")
+        self.supervisor = supervisor
+        return supervisor
+
+    def _read(self, folder: Folder, work: Callable[[], T]) -> T:
+        with storage_errors(folder):
+            return within(self._config.faults.startup_timeout_s, work, "faults.startup_timeout_s")
+
+    def _supervise(self, supervisor: Supervisor) -> bool:
+        """True if the run reached its last step."""
+
+        def work() -> None:
+            try:
+                supervisor.run()
+                finished = supervisor.step == supervisor.status.total_steps > 0
+                verb = "Finished" if finished else "Stopped"
+                supervisor.emit(
+                    "finish" if finished else "stop", f"{verb} at step {supervisor.step}"
+                )
+                self._shown.put(None)
+            except BaseException as error:
+                self._shown.put(error)
+            finally:
+                self.ended.set()
+
+        thread = threading.Thread(target=work, name="elastic-supervisor", daemon=True)
+        thread.start()
+        try:
+            self._serve_callbacks()
+        finally:
+            self.inbox.put(_Abandoned())
+            thread.join(_HURRY_S)  # it has ended, unless a second signal found it in storage
+        return supervisor.step == supervisor.status.total_steps > 0
+
+    def _serve_callbacks(self) -> None:
+        raised: Exception | None = None
+        while (item := self._shown.get()) is not None:
+            if isinstance(item, BaseException):
+                raise raised or item
+            try:
+                for callback in () if raised else self._callbacks:
+                    if isinstance(item, Event):
+                        callback.on_event(item)
+                    else:
+                        callback.on_step(dict(item.row))
+            except Exception as error:
+                raised = error  # the steps so far are sound, so they are saved first
+                self.inbox.put(Stop())
+            if isinstance(item, Published) and "eval_loss" in item.row:
+                self.inbox.put(item.mark)
+        if raised:
+            raise raised
+
+    def _close_after(self, error: BaseException, writer: RunWriter) -> None:
+        failed = isinstance(error, Exception)
+        text = without_credentials(str(error) or type(error).__name__)
+        step = self.supervisor.step if self.supervisor else 0
+        event = Event("failure" if failed else "stop", step, time.time(), text)
+        writer.add_event(event)
+        # Neither trouble with storage nor a callback may hide the first error.
+        with contextlib.suppress(Exception):
+            limit_s = self._config.faults.hang_timeout_s if failed else _HURRY_S
+            within(limit_s, lambda: writer.close("failed" if failed else "stopped", text))
+        for callback in self._callbacks if failed and self.supervisor else ():
+            with contextlib.suppress(Exception):
+                callback.on_event(event)

@@ -1,0 +1,156 @@
+"""From one plan to the next.
+
+A plan ends in two moves: its members are told to pause or abort, and only when every survivor has
+left it does the next plan go out. Their state stands still in between, so no two generations
+ever train at once.
+"""
+
+from elastic.events import Kind
+from elastic.membership.context import DecisionContext
+from elastic.membership.failure_detector import is_deadlocked
+from elastic.membership.roster import RosterEntry, choose, in_rank_order
+from elastic.protocol.membership import Directive, End, Notice, Plan, Replica
+
+GATHER_S = 2.0
+"""The first plan waits this long for workers that are already starting."""
+PATIENCE_S = 5.0
+"""A wait for workers is explained after this long."""
+
+
+class Planner:
+    def __init__(self, context: DecisionContext) -> None:
+        self._context, self.rules = context, context.rules
+        self.state, self.roster = context.state, context.roster
+        self._waiting_since: float | None = None
+        self._explained = False
+        self._enough_since: float | None = None
+
+    def steer(self) -> None:
+        state, plan = self.state, self.state.plan
+        survivors = self.roster.survivors(plan)
+        workers = [worker for replica in survivors for worker in self.roster.workers_of(replica)]
+        wanted, train = self._wanted(survivors)
+        if plan is None:
+            self._begin(wanted, train)
+            return
+        left = [w.status for w in workers if w.status and w.status.left >= plan.generation]
+        broken = next((status.broken for status in left if status.broken), "")
+        lost = len(survivors) < len(plan.replicas)
+        if state.directive < Directive.ABORT and (
+            lost or broken or is_deadlocked(self.rules, workers)
+        ):
+            if not lost:
+                self._context.cause = f"The group broke: {broken or 'all waited for each other'}"
+            self._context.count_failure()
+            self._set_directive(Directive.ABORT, workers)
+        changed = ({r.id for r in wanted}, train) != ({r.id for r in plan.replicas}, plan.train)
+        # Members that do not train save once a plan, so another try takes another plan.
+        if state.directive == Directive.RUN and (changed or state.resave == plan.generation):
+            self._set_directive(Directive.PAUSE, workers)
+        if state.directive > Directive.RUN and len(left) == len(workers):
+            self._begin(wanted, train)
+        elif not plan.train:
+            self._wait(len(wanted), at_once=True)
+
+    def _wanted(self, survivors: list[Replica]) -> tuple[list[Replica], bool]:
+        """Who should be in the next plan, and whether they are enough to train."""
+        state, size = self.state, self.rules.replica_size
+        holders = self.roster.holders(state.plan)
+        members = {replica.id for replica in survivors}
+        if state.stopping:
+            return holders or survivors, True
+        staying = [
+            replica
+            for replica in self.roster.replicas().values()
+            if not any(member.id in state.leaving for member in replica.members)
+            and (replica.id in members or self._may_join(replica))
+        ]
+        holding = {replica.id for replica in holders}
+        wanted = choose(staying, state.target // size, holding, members)
+        train = len(wanted) * size >= self.rules.min_workers
+        if not holders:
+            return wanted if train else [], train
+        if not any(replica.id in holding for replica in wanted):
+            # The last copy is leaving. It stays until it has handed over, or saved.
+            assert state.plan is not None
+            if wanted or state.saved != state.plan.generation:
+                wanted.append(holders[0])
+        return wanted, train
+
+    def _may_join(self, replica: Replica) -> bool:
+        recently = self._context.now - 3 * self.rules.beat_s
+        return self.roster.is_built(replica) and all(
+            w.heard >= recently
+            and self._context.quarantine.get(w.node, (0, 0))[0] <= self._context.now
+            for w in self.roster.workers_of(replica)
+        )
+
+    def _begin(self, wanted: list[Replica], train: bool) -> None:
+        state, last = self.state, self.state.plan
+        holders = {r.id for r in self.roster.holders(last)} & {r.id for r in wanted}
+        before = {m.id for m in last.members} if last else set()
+        if wanted and not state.began and self._more_are_coming(wanted):
+            return
+        state.plan, state.directive = None, Directive.RUN
+        if wanted:
+            state.generation, state.began = state.generation + 1, True
+            lineage = last.lineage if last and holders else state.generation
+            replicas = in_rank_order(wanted)
+            state.plan = Plan(state.generation, replicas, frozenset(holders), lineage, train)
+            for replica in replicas:
+                for worker in self.roster.workers_of(replica):
+                    self._context.assignment(worker, replica, state.plan)
+        self._announce(before)
+        if state.plan and train:
+            self._waiting_since, self._explained = None, False
+        elif state.stopping:
+            self._context.out.append(End())
+        elif not state.plan:
+            self._wait(sum(map(self._may_join, self.roster.replicas().values())), at_once=False)
+
+    def _more_are_coming(self, wanted: list[Replica]) -> bool:
+        if self._enough_since is None:
+            self._enough_since = self._context.now
+        running = sum(worker.status is not None for worker in self.roster.values())
+        expected = min(running, self.state.target) // self.rules.replica_size
+        return len(wanted) < expected and self._context.now - self._enough_since < GATHER_S
+
+    def _announce(self, before: set[int]) -> None:
+        plan = self.state.plan
+        after = {member.id for member in plan.members} if plan else set()
+        for number in sorted(before ^ after):
+            if worker := self.roster.get(number):
+                kind: Kind = "join" if number in after else "leave"
+                verb = "joined" if number in after else "left"
+                self._context.out.append(
+                    Notice(kind, f"Worker {number} {verb}", number, worker.node)
+                )
+        if plan:
+            count = len(after)
+            message = f"Generation {plan.generation} has {count} worker{'s' * (count != 1)}"
+            self._context.out.append(Notice("regroup", message, workers=count))
+
+    def _wait(self, replicas: int, at_once: bool) -> None:
+        if self._waiting_since is None:
+            self._waiting_since = self._context.now
+        waited, rules = self._context.now - self._waiting_since, self.rules
+        pending = sum(worker.status is None for worker in self.roster.values())
+        ready = min(replicas * rules.replica_size, len(self.roster) - len(self.state.leaving))
+        state = (
+            f"{ready} of the {rules.min_workers} workers of scaling.min_workers are ready, "
+            f"and {pending} are yet to be started by Ray"
+        )
+        if drained := sorted(node[:12] for node in self.state.drained_nodes):
+            names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
+            state += f". Drained nodes take no workers: {names}"
+        if waited > rules.startup_timeout_s:
+            message = f"After {waited:.0f} s (faults.startup_timeout_s), {state}."
+            self._context.out.append(End("ClusterError", message, starved=True))
+        elif not self._explained and (at_once or (pending and waited > PATIENCE_S)):
+            self._explained = True
+            self._context.out.append(Notice("waiting", f"Waiting: {state}."))
+
+    def _set_directive(self, directive: Directive, workers: list[RosterEntry]) -> None:
+        self.state.directive = directive
+        for worker in workers:
+            self._context.assignment(worker, worker.assignment.replica, self.state.plan, directive)

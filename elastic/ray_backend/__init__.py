@@ -1,0 +1,1 @@
+"""All that imports Ray, apart from the two actor classes in `actors`."""

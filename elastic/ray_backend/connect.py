@@ -1,0 +1,130 @@
+"""Connecting to Ray, or starting one that stays on this machine."""
+
+import contextlib
+import logging
+import math
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from elastic.errors import ClusterError
+from elastic.ray_backend.internals import (
+    CLUSTER_CONFIG,
+    check_metadata_switch,
+    forget_token,
+    loopback_only,
+    own_sessions,
+    token_required,
+)
+from elastic.util.environment import environment
+
+_embedded: dict[str, str | None] | None = None
+"""While an embedded Ray runs: the user's own values of the variables that its processes lack."""
+
+_TOKEN = secrets.token_hex(32)
+"""One for all embedded Rays of this process, so that they start even if `forget_token` cannot."""
+
+_TUNING = {
+    # Ray would run the workers at low priority, but here they are the foreground job.
+    "RAY_worker_niceness": "0",
+    # One node has nobody to report to, and its cores are the workers'.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    # The default of Ray 2.61. Without it, Ray 2.52 announces that change at every start.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+"""As variables, since Ray ignores one that it does not know. In `_system_config` that is fatal."""
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """Variables under which a Ray head listens on loopback and contacts nobody.
+
+    No setting stops its calls to cloud metadata addresses. It skips them only if it finds a
+    cluster config in HOME, so it gets a private one.
+    """
+    check_metadata_switch()
+    (home / CLUSTER_CONFIG).write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",  # no URL, so not even the opt-out is sent
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any OS: the node's address is loopback
+    }
+
+
+def _token_environment() -> dict[str, str]:
+    """A token of our own, unless the user has one, which a private HOME would hide."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return {}
+    path = Path.home() / ".ray" / "auth_token"
+    # Ours is in no file: each process of Ray 2.52 would announce on the terminal that it read it.
+    return {"RAY_AUTH_TOKEN_PATH": str(path)} if path.exists() else {"RAY_AUTH_TOKEN": _TOKEN}
+
+
+@contextlib.contextmanager
+def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
+    global _embedded
+    with tempfile.TemporaryDirectory(prefix="elastic-") as home, token_required():
+        variables = quiet_environment(Path(home)) | _token_environment()
+        variables |= {name: os.environ.get(name, value) for name, value in _TUNING.items()}
+        forget_token()
+        try:
+            with environment(variables) as before, loopback_only(), own_sessions():
+                ray.init(
+                    **{
+                        "address": "local",
+                        "num_cpus": max(1, math.ceil(cpus)),
+                        "resources": {"TPU": 0},  # detecting one asks a metadata server
+                        "include_dashboard": False,
+                        "logging_level": logging.ERROR,
+                        **options,
+                    }
+                )
+            _embedded = before
+            yield
+        finally:
+            _embedded = None
+            ray.shutdown()
+            forget_token()
+
+
+def users_environment() -> dict[str, str | None]:
+    return dict(_embedded or {})
+
+
+def is_embedded() -> bool:
+    return _embedded is not None
+
+
+@contextlib.contextmanager
+def connection(cpus: float) -> Iterator[None]:
+    """The Ray that is connected, the one at RAY_ADDRESS, or else an embedded one."""
+    address = os.environ.get("RAY_ADDRESS")
+    if (address or "").startswith(("ray://", "http://", "https://")) and not ray.is_initialized():
+        raise ClusterError(
+            "RAY_ADDRESS is a Ray Client or Jobs address, but fit() must run on a node of the "
+            "cluster. Use `elastic submit`, or unset RAY_ADDRESS to train on this machine."
+        )
+    if ray.is_initialized():
+        yield
+    elif not address or address == "local":
+        with embedded_ray(max(cpus, os.cpu_count() or 1)):
+            yield
+    else:
+        try:
+            ray.init(logging_level=logging.ERROR)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise ClusterError(
+                f"Cannot connect to RAY_ADDRESS ({address}): {error} Unset it to train on this "
+                "machine alone."
+            ) from None
+        try:
+            yield
+        finally:
+            ray.shutdown()

@@ -1,0 +1,164 @@
+"""The private parts of Ray that this package uses, each behind one small function.
+
+Each is imported where it is used. If it has moved, its function warns of the feature that is
+lost, and does without it.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from elastic.util.addresses import is_loopback
+from elastic.util.environment import environment
+from elastic.util.private_names import if_still_there, warn_of_move
+
+CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
+"""A Ray head that finds this file in HOME does not ask cloud metadata addresses where it runs."""
+
+
+def draining_nodes() -> set[str]:
+    loss = "Workers will not leave a node that Ray drains: its end will count as a failure."
+    with if_still_there("ray", loss):
+        from ray._private.state import state
+
+        return set(state.get_draining_nodes())
+    return set()
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node."""
+    with if_still_there("ray", "The workers of a replica will not be kept on one node."):
+        from ray._private.state import state
+
+        return dict(state.available_resources_per_node())
+    return {}
+
+
+def preferring(node: str) -> NodeAffinitySchedulingStrategy:
+    """That node if it has room, and else any."""
+    with if_still_there("ray", "A worker whose chosen node fills up will start late on another."):
+        return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+    return NodeAffinitySchedulingStrategy(node, soft=True)
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Ray reads this switch from the environment at import, which has already happened."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, AttributeError):
+            from ray._private import ray_constants
+
+            _replace(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
+        # The address decides on the warning: a switch that is still there may have lost its effect.
+        address = ray.util.get_node_ip_address()
+        if not is_loopback(address):
+            warn_of_move(
+                "ray",
+                f"The embedded Ray will listen beyond loopback, at {address}, where other machines "
+                "can reach it. Set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before Python starts.",
+                cause="ENABLE_RAY_CLUSTER is gone or has no effect",
+            )
+        yield
+
+
+def check_metadata_switch() -> None:
+    """Warns unless Ray's head still looks for CLUSTER_CONFIG, which only its source can tell."""
+    source = Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
+    if not source.is_file() or CLUSTER_CONFIG.encode() not in source.read_bytes():
+        warn_of_move(
+            "ray",
+            "The embedded Ray may contact cloud metadata addresses as it starts.",
+            cause=f"{source.name} is gone or no longer reads {CLUSTER_CONFIG}",
+        )
+
+
+@contextlib.contextmanager
+def own_sessions() -> Iterator[None]:
+    """Start Ray's processes out of reach of a signal to the driver's group, so that it can save.
+
+    Only where the kernel ends them with the driver. Elsewhere Ray does that through the group.
+    """
+    loss = "A signal to the driver's process group may end the embedded Ray before the run saves."
+    with contextlib.ExitStack() as stack:
+        with if_still_there("ray", loss):
+            from ray._private import services, utils
+
+            apart = bool(utils.detect_fate_sharing_support())
+            start = partial(services.ConsolePopen, start_new_session=apart)
+            _replace(stack, services, "ConsolePopen", start)
+        yield
+
+
+def _replace(stack: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
+    """Until `stack` closes. Raises AttributeError if there is nothing to replace."""
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def token_required() -> Iterator[None]:
+    """Ray 2.52 asks for no token by default, and has read its mode at import. The user's stands."""
+    loss = "The embedded Ray may ask for no token. Set RAY_AUTH_MODE=token before Python starts."
+    with contextlib.ExitStack() as stack:
+        with if_still_there("ray", loss):
+            from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+            if "RAY_AUTH_MODE" not in os.environ and not is_token_auth_enabled():
+                read_settings = partial(ray._raylet.Config.initialize, "")  # type: ignore[attr-defined]
+                stack.callback(read_settings)
+                stack.enter_context(environment({"RAY_AUTH_MODE": "token"}))
+                read_settings()
+        yield
+
+
+def forget_token() -> None:
+    """Ray keeps the first token that a process reads, which the next cluster would refuse."""
+    with if_still_there("ray", "This process cannot go on to a Ray cluster with another token."):
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+class DeathNotices:
+    """Drops Ray's own lines about the deaths of our workers and nodes: events report those."""
+
+    def __init__(self) -> None:
+        self._pids: set[str] = set()
+        self._nodes: set[str] = set()
+        self._print: Any = None
+
+    def expect(self, pid: int, node: str = "") -> None:
+        self._pids.add(str(pid))
+        self._nodes.add(node)
+        # It stays in place, as a notice may come after the run has ended.
+        if self._print is None:
+            with if_still_there("ray", _NOTICES_SHOWN):
+                from ray._private import worker
+
+                self._print = worker.print_to_stdstream
+                worker.print_to_stdstream = self._filter
+
+    def _filter(self, *args: Any, **options: Any) -> None:
+        text = ""
+        with if_still_there("ray", _NOTICES_SHOWN):
+            text = _raylet_text(*args, **options)
+        died = "A worker died" in text and self._pids.intersection(re.findall(r"PID: (\d+)", text))
+        lost = "marked dead" in text and self._nodes.intersection(re.findall(r"[0-9a-f]{56}", text))
+        if not (died or lost):
+            self._print(*args, **options)
+
+
+def _raylet_text(data: dict[str, Any], *_: Any, **__: Any) -> str:
+    return " ".join(data.get("lines", ())) if data.get("pid") == "raylet" else ""
+
+
+_NOTICES_SHOWN = "Ray's own notices of lost workers will be printed beside the run's events."
+
+death_notices = DeathNotices()

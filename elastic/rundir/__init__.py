@@ -1,0 +1,1 @@
+"""The run's folder: its storage, lease, checkpoints, history and one writer. No torch."""

@@ -1,0 +1,106 @@
+"""A run's history as Parquet, and its events as JSON Lines."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from elastic.events import Event
+from elastic.rundir.storage import Folder
+
+COLUMNS = {
+    "step": pa.int64(),
+    "epoch": pa.int64(),
+    "loss": pa.float64(),
+    "grad_norm": pa.float64(),
+    "lr": pa.float64(),
+    "skipped": pa.bool_(),
+    "workers": pa.int64(),
+    "time": pa.float64(),
+}
+# Object stores cannot append, so the newest part is written again as it grows.
+PART_STEPS = 20_000
+
+
+def read_history(run: Folder) -> pa.Table:
+    parts = [
+        pq.read_table(pa.BufferReader((run / "history").read(name)))
+        for name in _part_names(run / "history")
+    ]
+    return _joined([_table([]), *parts])
+
+
+def read_events(run: Folder) -> list[Event]:
+    if not run.exists("events.jsonl"):
+        return []
+    known = {field.name for field in fields(Event)}
+    return [
+        Event(**{key: value for key, value in json.loads(line).items() if key in known})
+        for line in run.read("events.jsonl").splitlines()
+    ]
+
+
+class History:
+    """Collects rows and events. `flush` makes them durable; a failed one can be tried again."""
+
+    def __init__(self, run: Folder) -> None:
+        self._run = run
+        self._table = read_history(run)
+        self._rows: list[dict[str, Any]] = []
+        self._stored = len(self._table)
+        self._cut = False
+        self.events = read_events(run)
+        self._events_stored = len(self.events)
+
+    def add(self, rows: Iterable[dict[str, Any]]) -> None:
+        self._rows.extend(rows)
+
+    def table(self) -> pa.Table:
+        if self._rows:
+            self._table = _joined([self._table, _table(self._rows)])
+            self._rows = []
+            if self._table["step"].num_chunks > 256:
+                self._table = self._table.combine_chunks()
+        return self._table
+
+    def truncate(self, step: int) -> None:
+        """Forget the rows after `step`."""
+        table = self.table()
+        self._table = table.slice(0, int((table["step"].to_numpy() <= step).sum()))
+        if len(self._table) < self._stored:
+            self._stored, self._cut = len(self._table), True
+
+    def flush(self) -> None:
+        table, folder = self.table(), self._run / "history"
+        if self._cut:
+            for name in reversed(_part_names(folder)[-(-self._stored // PART_STEPS) :]):
+                folder.delete(name)
+        if self._cut or self._stored < len(table):
+            for start in range(self._stored - self._stored % PART_STEPS, len(table), PART_STEPS):
+                with folder.writing(f"part-{start // PART_STEPS:06d}.parquet") as path:
+                    pq.write_table(table.slice(start, PART_STEPS), path)
+            self._stored, self._cut = len(table), False
+        if self._events_stored < len(self.events):
+            self._run.write("events.jsonl", "".join(map(_line, self.events)).encode())
+            self._events_stored = len(self.events)
+
+
+def _line(event: Event) -> str:
+    return json.dumps({k: v for k, v in vars(event).items() if v is not None}) + "\n"
+
+
+def _part_names(folder: Folder) -> list[str]:
+    return [name for name in folder.names() if name.startswith("part-")]
+
+
+def _table(rows: list[dict[str, Any]]) -> pa.Table:
+    names = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
+    schema = pa.schema([(name, COLUMNS.get(name, pa.float64())) for name in names])
+    return pa.Table.from_pylist(rows, schema)
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="default")

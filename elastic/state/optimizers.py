@@ -1,0 +1,105 @@
+"""The Task's optimizers and schedulers, on the device or offloaded to the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from elastic.comm.shards import is_sharded, local, shard_like
+from elastic.state.pinned import HostBlock
+
+
+class Optimizers:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], offload: bool) -> None:
+        self.all = list(optimizers)
+        self.schedulers: list[Any] = []
+        owned = {id(p) for optimizer in self.all for p in members(optimizer)}
+        self.parameters = {name: p for name, p in model.named_parameters() if id(p) in owned}
+        """In the model's order, not the optimizers', which may come from a set."""
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._landing: dict[torch.Tensor, torch.Tensor] = {}
+        if offload:
+            self._offload()
+        self.names = {self._copies.get(p, p): name for name, p in self.parameters.items()}
+        """Of the tensors that the optimizers step."""
+        for optimizer in self.all:
+            for group in optimizer.param_groups:
+                if (
+                    group.get("foreach", False) is None
+                    and len(set(map(is_sharded, group["params"]))) > 1
+                ):
+                    group["foreach"] = False  # CUDA's default, which cannot mix the two kinds
+
+    def _offload(self) -> None:
+        """All pinning happens here, before the worker joins and anybody waits for it."""
+        parameters = list(self.parameters.values())
+        for parameter, copy in zip(parameters, _host_room(parameters), strict=True):
+            local(copy).copy_(local(parameter))
+            self._copies[parameter] = copy.requires_grad_(parameter.requires_grad)
+        trained = [p for p in parameters if p.requires_grad and local(p).is_cuda]
+        self._landing = dict(zip(trained, _host_room(trained), strict=True))
+        for optimizer in self.all:
+            for group in optimizer.param_groups:
+                group["params"] = [self._copies[p] for p in group["params"]]
+            for stepped in self._copies.keys() & optimizer.state.keys():
+                optimizer.state[self._copies[stepped]] = {
+                    key: _on_host(value) if isinstance(value, torch.Tensor) else value
+                    for key, value in optimizer.state.pop(stepped).items()
+                }
+
+    @property
+    def lr(self) -> float:
+        return float(self.all[0].param_groups[0].get("lr") or 0.0)
+
+    def step(self) -> None:
+        """Use the parameters' gradients, then advance the schedules."""
+        self._gradients_to_host()
+        for optimizer in self.all:
+            optimizer.step()
+        for parameter, copy in self._copies.items():
+            if copy.grad is not None:
+                local(parameter).copy_(local(copy), non_blocking=True)
+                copy.grad = None
+        for scheduler in self.schedulers:
+            scheduler.step()
+
+    def _gradients_to_host(self) -> None:
+        device = None
+        for parameter, copy in self._copies.items():
+            gradient = parameter.grad
+            if gradient is None or gradient.is_sparse or local(gradient).is_cpu:
+                copy.grad = (
+                    gradient.cpu() if gradient is not None and gradient.is_sparse else gradient
+                )
+                continue
+            if parameter not in self._landing:  # it was thawed
+                self._landing[parameter] = _on_host(gradient)
+            copy.grad = self._landing[parameter]
+            local(copy.grad).copy_(local(gradient), non_blocking=True)
+            device = local(gradient).device
+        if device:
+            torch.cuda.current_stream(device).synchronize()
+
+    def refresh_copies(self) -> None:
+        """After anything but `step` changed the weights."""
+        for parameter, copy in self._copies.items():
+            local(copy).copy_(local(parameter))
+
+
+def members(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return shard_like(local(tensor).to("cpu", copy=True), tensor)
+
+
+def _host_room(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Blank CPU tensors like these, pinned if these are on a GPU."""
+    parts = [local(tensor) for tensor in tensors]
+    block = HostBlock([torch.empty_like(part, device="meta") for part in parts])
+    if any(part.is_cuda for part in parts):
+        block.pin()
+    return list(map(shard_like, block.tensors, tensors))

@@ -1,0 +1,204 @@
+"""Which files a path, folder, glob or URI means, and an unpacked local copy of each."""
+
+import bz2
+import contextlib
+import fnmatch
+import gzip
+import lzma
+import os
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from elastic.errors import DataError
+from elastic.rundir.storage import is_uri
+from elastic.util.credentials import without_credentials
+
+_FORMATS = {
+    **dict.fromkeys(["csv", "tsv", "tab"], "csv"),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
+    **dict.fromkeys(["parquet", "pq"], "parquet"),
+    **dict.fromkeys(["arrow", "feather", "ipc", "arrows"], "arrow"),
+}
+_PACKED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4|zip)$", re.IGNORECASE)
+_UNPACKERS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
+    rb"\x04\x22\x4d\x18": lambda path: pa.input_stream(path, compression="lz4"),
+}
+_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class File:
+    filesystem: fs.FileSystem
+    path: str
+    name: str
+    """For messages: no credentials."""
+    version: tuple[Any, ...]
+    """Changes when the content does."""
+    partitions: dict[str, str]
+    """From folders called `key=value` below the one that was asked for."""
+
+    @property
+    def format(self) -> str | None:
+        return format_of(self.path)
+
+
+def format_of(path: str) -> str | None:
+    return _FORMATS.get(_suffix(path))
+
+
+def tables_among(paths: Iterable[str]) -> set[str]:
+    tables = set(filter(format_of, paths))
+    # Beside other tables, a .json file describes them.
+    return {path for path in tables if _suffix(path) != "json"} or tables
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(_PACKED.sub("", path))[1][1:].lower()
+
+
+def find_files(location: str) -> list[File]:
+    shown = without_credentials(location)
+    try:
+        filesystem, path = _open(location)
+        base, found = _expand(filesystem, path)
+    except (OSError, ValueError, ImportError, NotImplementedError) as error:
+        raise DataError(f"Cannot open {shown}: {without_credentials(str(error))}") from None
+    local = isinstance(filesystem, fs.LocalFileSystem)
+    files = []
+    for info in sorted(found, key=lambda info: info.path):
+        name, version = info.path, (info.path, info.size, info.mtime_ns)
+        if local:
+            # A copy can keep a file's size and time of change, but not its inode's.
+            version += (os.stat(info.path).st_ctime_ns,)  # type: ignore[assignment]
+        else:
+            name = f"{shown.partition('://')[0]}://{info.path}"
+        folders = info.path[len(base) :].split("/")[:-1]
+        partitions = dict(part.split("=", 1) for part in folders if re.match(r"\w+=", part))
+        files.append(File(filesystem, info.path, name, version, partitions))
+    if filesystem.get_file_info(path).type == fs.FileType.Directory:
+        files = _of_one_format(files, shown)
+    if not files:
+        where = f" (looked for {path})" if local and path != location else ""
+        raise DataError(f"No file matches {shown}{where}. Every node must be able to read it.")
+    return files
+
+
+def _open(location: str) -> tuple[fs.FileSystem, str]:
+    if not is_uri(location):
+        return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
+    if location.lower().startswith(("http://", "https://")):
+        raise ValueError("web addresses are not read. Download the file first.")
+    # Brackets are not allowed in a URI, but are in a glob.
+    scheme, _, rest = location.partition("://")
+    host, slash, path = rest.partition("/")
+    path = path.replace("[", "%5B").replace("]", "%5D").replace(" ", "%20")
+    filesystem, path = fs.FileSystem.from_uri(f"{scheme}://{host}{slash}{path}")
+    return filesystem, path.rstrip("/") or "/"
+
+
+def _expand(filesystem: fs.FileSystem, path: str) -> tuple[str, list[fs.FileInfo]]:
+    """The folder that the search starts in, and what it finds."""
+    info = filesystem.get_file_info(path)
+    if info.type == fs.FileType.File:
+        return path, [info]
+    if info.type == fs.FileType.Directory:
+        base, pattern = path, ["**"]
+    elif wildcard := re.search(r"[*?\[]", path):
+        base = path[: wildcard.start()].rpartition("/")[0]
+        pattern = path[len(base) + 1 :].split("/")
+    else:
+        return path, []
+    deep = len(pattern) > 1 or pattern == ["**"]
+    listed = filesystem.get_file_info(fs.FileSelector(base or "/", True, deep))
+    return base, [
+        info
+        for info in listed
+        if info.type == fs.FileType.File and _fits(info.path[len(base) + 1 :].split("/"), pattern)
+    ]
+
+
+def _fits(parts: list[str], pattern: list[str]) -> bool:
+    if not parts or not pattern:
+        return not parts and pattern in ([], ["**"])
+    if pattern[0] == "**" and _fits(parts, pattern[1:]):
+        return True
+    # Markers such as _SUCCESS, and the lock files of editors, are not data.
+    if parts[0].startswith((".", "_", "~$")) and parts[0][0] != pattern[0][:1]:
+        return False
+    rest = pattern if pattern[0] == "**" else pattern[1:]
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], rest)
+
+
+def _of_one_format(files: list[File], folder: str) -> list[File]:
+    paths = tables_among(file.path for file in files)
+    tables = [file for file in files if file.path in paths]
+    formats = sorted({str(file.format) for file in tables})
+    if len(formats) != 1:
+        holds = f"both {' and '.join(formats)} files" if formats else "no table by its name"
+        raise DataError(f"The folder {folder} holds {holds}. Choose files with a glob: *.csv.")
+    return tables
+
+
+@contextlib.contextmanager
+def local_copy(file: File, scratch: str) -> Iterator[str]:
+    """The path of the file's plain content: its own, if it is local and not compressed."""
+    fetched, unpacked = os.path.join(scratch, "fetched"), os.path.join(scratch, "unpacked")
+    path = file.path
+    try:
+        try:
+            if not isinstance(file.filesystem, fs.LocalFileSystem):
+                path = _copy(file.filesystem.open_input_stream(path, compression=None), fetched)
+            with open(path, "rb") as opened:
+                head = opened.read(16)
+            if head.startswith(b"PK\x03\x04"):
+                with zipfile.ZipFile(path) as archive:
+                    path = _copy(archive.open(_only_member(archive, file)), unpacked)
+            for magic, unpack in _UNPACKERS.items():
+                if re.match(magic, head):
+                    path = _copy(unpack(path), unpacked)
+            with open(path, "rb") as opened:
+                if opened.read(265)[257:] in (b"ustar\x0000", b"ustar  \x00"):
+                    raise DataError(
+                        f"{file.name} is a tar archive. Unpack it, and read the file or folder."
+                    )
+        except (
+            OSError,
+            EOFError,
+            RuntimeError,
+            lzma.LZMAError,
+            zlib.error,
+            zipfile.BadZipFile,
+        ) as e:
+            raise DataError(f"Cannot read {file.name}: {without_credentials(str(e))}") from None
+        yield path
+    finally:
+        for copy in (fetched, unpacked):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(copy)
+
+
+def _copy(source: Any, path: str) -> str:
+    with source, open(path, "wb") as sink:
+        shutil.copyfileobj(source, sink, _BLOCK)
+    return path
+
+
+def _only_member(archive: zipfile.ZipFile, file: File) -> str:
+    names = [name for name in archive.namelist() if not re.search(r"/$|^__MACOSX|(^|/)\.", name)]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise DataError(f"{file.name} is a spreadsheet. Save its sheet as CSV.")
+    if len(names) != 1:
+        raise DataError(f"{file.name} holds {len(names)} files. Unpack it, and read the folder.")
+    return names[0]

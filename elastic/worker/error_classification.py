@@ -1,0 +1,69 @@
+"""Whose fault an exception is: the user's ends the run, the machine's costs this process."""
+
+import re
+import sys
+import traceback
+from concurrent.futures.process import BrokenProcessPool
+
+from elastic.errors import ElasticError
+from elastic.protocol.worker import WorkerSpec
+from elastic.util.credentials import without_credentials
+from elastic.worker.mailbox import Mailbox
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+_STICKY = ("CUDA error", "CUDNN_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_EXECUTION_FAILED")
+_DEVICE_ASSERT = "device-side assert triggered"
+"""In full: torch's advice under any CUDA error speaks of "device-side assertions"."""
+_TRANSPORT = re.compile(
+    r"gloo/transport|NCCL ([Ee]rror|timeout|communicator was aborted|Async Error|"
+    r"operation timed out|\w+ failed)"
+)
+
+
+def lost_sibling(error: BaseException) -> bool:
+    """A sibling's death surfaces in torch's own collectives, inside the user's code."""
+    return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(str(error)))
+
+
+def asserted_on_device(error: BaseException) -> bool:
+    """A kernel's assert surfaces in some later call, and cuBLAS or NCCL put it in other words."""
+    torch = sys.modules.get("torch")
+    if _DEVICE_ASSERT not in str(error) and torch and torch.cuda.is_initialized():
+        try:
+            torch.cuda.current_stream().query()
+        except RuntimeError as sticky:
+            error = sticky
+    return _DEVICE_ASSERT in str(error)
+
+
+def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> None:
+    phase, _ = mailbox.phases.read()
+    text = without_credentials("".join(traceback.format_exception(error)).rstrip())
+    runtime = str(error) if isinstance(error, RuntimeError) else ""
+    out_of_memory = isinstance(error, MemoryError) or any(s in runtime for s in _OUT_OF_MEMORY)
+    where = f"worker {mailbox.status.worker}, in '{phase}' after step {mailbox.step}"
+    mailbox.phases.enter("idle")
+    if asserted_on_device(error):
+        advice = (
+            f"A CUDA kernel failed an assert on {where}. That is nearly always an index out of "
+            "range: a label beyond the number of classes, or a token or position beyond an "
+            "embedding. The traceback may show a later line. To see the right one, run with "
+            "scaling.use_gpu set to false, or with CUDA_LAUNCH_BLOCKING=1."
+        )
+        mailbox.update(error=("TaskError", f"{text}\n\n{advice}"))
+    elif isinstance(error, ElasticError):
+        mailbox.update(error=(type(error).__name__, str(error)))
+    elif out_of_memory:
+        advice = (
+            f"Worker {mailbox.status.worker} ran out of memory in '{phase}'. Lower "
+            f"train.micro_batch_size (now {spec.config.train.micro_batch_size}): the global batch "
+            "stays the same. If the model itself is too big, see train.offload_optimizer, "
+            "mesh.shard and train.deterministic."
+        )
+        mailbox.update(error=("TaskError", f"{text}\n\n{advice}"))
+    elif isinstance(error, BrokenProcessPool):
+        mailbox.update(fatal="one of its loader processes died")
+    elif any(sign in runtime for sign in _STICKY):
+        mailbox.update(fatal=f"its CUDA context is broken:\n{text}")
+    else:
+        mailbox.update(error=("TaskError", f"The Task raised on {where}:\n\n{text}"))

@@ -1,0 +1,142 @@
+"""Bringing all members to one state: at the start of a generation, and at each audit."""
+
+import copy
+from collections.abc import Callable
+
+from elastic.comm.generation import GenerationGroups
+from elastic.comm.shards import local
+from elastic.errors import ClusterError
+from elastic.membership.agreement import Audit, CommitState, NoMajority, catch_up, trusted
+from elastic.protocol.membership import Plan
+from elastic.protocol.worker import WorkerEvent
+from elastic.state.snapshot import MODEL, capture, digest, install
+from elastic.state.transfer import transfer
+from elastic.step.context import StepContext
+from elastic.step.vote import Verdict
+from elastic.worker.mailbox import Mailbox
+from elastic.worker.process import hardware
+
+
+def finish_last_step(
+    mailbox: Mailbox,
+    context: StepContext,
+    groups: GenerationGroups,
+    commit: Callable[[Verdict], None],
+) -> None:
+    """If any member saw the last vote end, those that missed it apply the gradient they hold."""
+    holds, verdict = mailbox.status.holds is not None, context.verdict
+    standing = CommitState(None, None, None)
+    if holds:
+        applied = (verdict.generation, verdict.step) if verdict else None
+        standing = CommitState(context.step, applied, context.held)
+    mailbox.phases.enter("vote")
+    standings = [replica[0] for replica in groups.vote(standing)]
+    witnesses = [catch_up(standings, rank) for rank in range(groups.size)]
+    if any(witness is not None for witness in witnesses):
+        verdicts = groups.vote(verdict if groups.rank in witnesses else None)
+        if (witness := witnesses[groups.rank]) is not None:
+            passed_on = verdicts[witness][0]
+            assert passed_on is not None
+            commit(passed_on)
+
+
+def audit(
+    mailbox: Mailbox,
+    context: StepContext,
+    groups: GenerationGroups,
+    plan: Plan,
+    lone_holder: bool = False,
+) -> None:
+    """Compare digests. Joiners, and replicas that differ from the majority, get its state."""
+    for digests in (groups.size > 1 and not lone_holder, True):
+        audits = _compare(mailbox, context, groups, digests)
+        try:
+            donors = trusted(audits)
+        except NoMajority:
+            raise ClusterError(_no_majority(plan, audits)) from None
+        takers = [rank for rank in range(groups.size) if rank not in donors]
+        if not takers:
+            return
+        if groups.rank == donors[0] and context.mesh.position == 0:
+            _name_the_drifted(mailbox, plan, audits, donors[0], takers)
+        _hand_over(mailbox, context, groups, donors, takers)
+    raise ClusterError(
+        "A worker's state differs from the one that it was just given. Some state_dict() of the "
+        "Task's model, optimizer or scheduler holds what its load_state_dict() does not restore."
+    )
+
+
+def _compare(
+    mailbox: Mailbox, context: StepContext, groups: GenerationGroups, digests: bool
+) -> list[Audit | None]:
+    own = None
+    if mailbox.status.holds is not None:
+        mailbox.phases.enter("audit")
+        summary = digest(capture(context)) if digests else ""
+        own = Audit(context.step, summary, hardware(context.mesh.device))
+    mailbox.phases.enter("vote")
+    return [_of_replica(parts) for parts in groups.vote(own)]
+
+
+def _of_replica(parts: list[Audit | None]) -> Audit | None:
+    whole = [part for part in parts if part]
+    if len(whole) < len(parts):
+        return None
+    return Audit(
+        whole[0].step, "".join(p.digest for p in whole), "; ".join(p.hardware for p in whole)
+    )
+
+
+def _hand_over(
+    mailbox: Mailbox,
+    context: StepContext,
+    groups: GenerationGroups,
+    donors: list[int],
+    takers: list[int],
+) -> None:
+    mailbox.phases.enter("transfer")
+    snapshot, room = None, {}
+    if groups.rank in takers:
+        mailbox.update(holds=None)
+        for optimizer in context.optimizers.all:
+            optimizer.state.clear()  # makes room for what comes
+        room = {MODEL + name: local(parameter) for name, parameter in context.parameters.items()}
+    else:
+        snapshot = capture(context)
+    with mailbox.editing_outbox() as outbox:
+        records = copy.copy(outbox)
+        records.records = list(outbox.records)
+    received = transfer(groups, context.mesh.device, donors, takers, snapshot, records, room)
+    # A donor that was aborted leaves garbage behind, and only its absence from this vote tells.
+    mailbox.phases.enter("vote")
+    groups.vote(None)
+    if received:
+        tree, parts, records = received
+        mailbox.phases.enter("update")
+        install(context, tree, parts)
+        mailbox.adopt(records, context.step, groups.generation)
+
+
+def _name_the_drifted(
+    mailbox: Mailbox, plan: Plan, audits: list[Audit | None], donor: int, takers: list[int]
+) -> None:
+    right = audits[donor]
+    for rank in takers:
+        wrong = audits[rank]
+        if wrong and right and (wrong.step, wrong.hardware) == (right.step, right.hardware):
+            worker = plan.replicas[rank].members[0].id
+            message = (
+                f"The replica of worker {worker} differed from the majority at step {right.step}, "
+                "and gets the majority's state"
+            )
+            mailbox.note(WorkerEvent("drift", message, worker))
+
+
+def _no_majority(plan: Plan, audits: list[Audit | None]) -> str:
+    held = [(r.members[0].id, each) for r, each in zip(plan.replicas, audits, strict=True) if each]
+    digests = ", ".join(f"worker {worker}: {each.digest[:8]}" for worker, each in held)
+    return (
+        f"The replicas' states have drifted apart by step {held[0][1].step}, with no majority to "
+        f"heal them from ({digests}). Either a machine is faulty, or the Task changes its model "
+        "or optimizer in a way that differs by worker. Run again to resume from a checkpoint."
+    )

@@ -1,0 +1,178 @@
+"""The driver's answers to storage that hangs, fails for a while, or is not shared."""
+
+import errno
+import threading
+from pathlib import Path
+
+import pytest
+
+from elastic import CheckpointError, ClusterError
+from elastic.config import load_config
+from elastic.control import endpoint
+from elastic.report.html import write_report
+from elastic.rundir import checkpoints, lease, writer
+from elastic.rundir.storage import Folder
+from tests.support.faults import Script, events, kill, me, resize, settled, until
+from tests.support.tasks import GATED, Noisy
+
+NAME = {"name": "run"}
+
+
+@pytest.fixture
+def hang(monkeypatch):
+    """`hang(owner, name)`: from now on, that call does not return in the driver."""
+    over = threading.Event()
+
+    def stuck(*_):
+        over.wait()
+        raise OSError("too late")
+
+    yield lambda owner, name: monkeypatch.setattr(owner, name, stuck)
+    over.set()
+
+
+def test_storage_that_hangs_fails_a_request_and_then_the_run(fit, hang):
+    def ask(trainer):
+        hang(Folder, "write")
+        trainer._live().supervisor._writer._limit_s = 0.1
+        with pytest.raises(CheckpointError, match="hang_timeout_s"):
+            trainer.checkpoint()
+
+    with pytest.raises(CheckpointError, match=r"step 12.*hang_timeout_s"):
+        fit(Noisy(), 1, {4: ask}, train=GATED)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda opened: opened.open(),
+        lambda opened: opened.newest(),
+        lambda opened: opened.rewind(0),
+        lambda opened: opened.close("finished"),
+    ],
+    ids=["open", "newest", "rewind", "close"],
+)
+def test_no_call_waits_for_storage_for_ever(configure, tmp_path, hang, call):
+    opened = writer.RunWriter(
+        Folder.at(tmp_path / "run"), load_config(configure()), lambda _: None, write_report
+    )
+    opened._limit_s = 0.1
+    hang(Folder, "write")
+    opened.accept_config()
+    with pytest.raises(CheckpointError, match="hang_timeout_s"):
+        call(opened)
+    opened._closed.set()
+
+
+def test_a_start_that_is_interrupted_lets_go_of_the_folder(configure, tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    folder = Folder.at(tmp_path / "run")
+    monkeypatch.setattr(writer, "result_within", interrupted)
+    with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps its traceback
+        writer.RunWriter(folder, load_config(configure()), lambda _: None, write_report)
+    until(lambda: (lease.read_run(folder) or {}).get("state") == "stopped", timeout_s=30)
+    assert kept.value
+
+
+def test_the_control_service_ends_although_storage_hangs(tmp_path, hang, monkeypatch):
+    address = endpoint.Endpoint("1", "127.0.0.1:1", "here", None)
+    with endpoint.published(Folder.at(tmp_path), address, "token"):
+        monkeypatch.setattr(endpoint, "_STORAGE_S", 0.1)
+        hang(Folder, "read")
+
+
+@pytest.fixture
+def starve(monkeypatch):
+    """An action: leave one of two workers, on a disk that is full for the next `saves`."""
+    write = checkpoints.write_manifest
+
+    def starve(saves):
+        failures = [OSError(errno.ENOSPC, "No space left on device")] * saves
+
+        def write_manifest(*arguments):
+            if failures:
+                raise failures.pop()
+            write(*arguments)
+
+        def action(trainer):
+            monkeypatch.setattr(checkpoints, "write_manifest", write_manifest)
+            trainer.cluster.resize(0)
+            kill(0)(trainer)
+            until(lambda: len(failures) < saves, "the parting save")
+
+        return action
+
+    return starve
+
+
+def test_a_failed_parting_save_is_tried_again_on_request(fit, starve):
+    def ask(trainer):
+        until(lambda: trainer._live().supervisor.saves.parting, "the failure")
+        with pytest.raises(CheckpointError, match="No space left"):
+            trainer.checkpoint()
+        assert "step-00000004" in trainer.checkpoint()
+        trainer.cluster.resize(2)
+
+    result = fit(Noisy(), 2, {4: [starve(2), ask]}, train=GATED)
+    assert result.history["workers"].to_pylist() == [2] * 12
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_failed_parting_save_is_tried_again_before_giving_up(
+    fit, starve, tmp_path, monkeypatch, failures
+):
+    def run_out_of_time(trainer):
+        until(lambda: trainer.status().state == "waiting")
+        decide = trainer.cluster.decide
+        planner = trainer.cluster._coordinator._coordinator._planner
+
+        def late(*arguments):
+            planner._waiting_since = -1e6
+            decide(*arguments)
+
+        monkeypatch.setattr(trainer.cluster, "decide", late)
+
+    kind, words = (ClusterError, "") if failures == 1 else (CheckpointError, ".*No space left")
+    with pytest.raises(kind, match=f"startup_timeout_s.*1 of the 2 workers{words}"):
+        fit(Noisy(), 2, {4: [starve(failures), run_out_of_time]}, train=GATED, run=NAME)
+    manifests = Path(tmp_path).glob("run/checkpoints/step-00000004-*/manifest.json")
+    assert len(list(manifests)) == (failures == 1)
+
+
+class Unshared(Noisy):
+    """Only the workers in `insiders` see the run's folder."""
+
+    def setup(self, device):
+        if me() not in self.insiders:
+            at = Folder.at
+            Folder.at = staticmethod(lambda location: at(f"{location}-elsewhere"))
+
+
+def grow(trainer):
+    trainer.cluster.resize(64)
+
+
+def test_new_nodes_that_are_all_refused_end_the_run_after_a_save(fit, tmp_path):
+    def await_the_end(trainer):
+        until(lambda: trainer.status().state == "stopping")
+
+    script, cluster = Script({4: [grow, await_the_end]}), {"node_of": str, "capacity": 1}
+    sections = {"train": GATED, "run": NAME, "faults": {"max_failures": 1}}
+    with pytest.raises(CheckpointError, match="Worker 2 was refused"):
+        fit(Unshared(insiders=[0]), (1, 2), script, cluster, **sections)
+    assert list(tmp_path.glob("run/checkpoints/step-00000004-*/manifest.json"))
+
+
+def test_a_refused_node_counts_once_and_only_until_a_worker_joins(fit):
+    def shrink(trainer):
+        resize(2)(trainer)
+        until(lambda: len(trainer.status().workers) == 2)
+
+    script = {2: [grow, settled(3)], 4: shrink, 6: resize(3)}
+    cluster = {"node_of": "abbaaca".__getitem__, "capacity": 1}
+    task = Unshared(insiders=[0, 3, 4, 6])
+    result = fit(task, (1, 3), script, cluster, train=GATED, faults={"max_failures": 1})
+    assert len(result.history) == 12
+    assert events(result, "eviction")[-1].worker == 5

@@ -1,0 +1,129 @@
+import math
+import subprocess
+import sys
+
+import pytest
+from pyarrow import fs
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from elastic.rundir import tensorboard
+from elastic.rundir.storage import Folder
+from elastic.rundir.tensorboard import TensorBoardLog
+
+
+@pytest.fixture(params=["local", "uri"])
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorboard, "PART_BYTES", 1000)
+    if request.param == "local":
+        return Folder.at(tmp_path)
+    (tmp_path / "run/tensorboard").mkdir(parents=True)
+    return Folder(fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem()), "run", "mock://run")
+
+
+@pytest.fixture
+def folder(run, tmp_path):
+    return tmp_path / ("tensorboard" if run.local else "run/tensorboard")
+
+
+def rows(first, last, loss):
+    return [{"step": s, "time": 1e9 + s, "loss": loss} for s in range(first, last + 1)]
+
+
+def curve(first, last, loss):
+    return [(step, loss) for step in range(first, last + 1)]
+
+
+def watched(reader, tag="loss"):
+    """What a TensorBoard that stays open shows."""
+    return [(e.step, e.tensor_proto.float_val[0]) for e in reader.Reload().Tensors(tag)]
+
+
+def reader_of(folder):
+    return EventAccumulator(str(folder), size_guidance={"tensors": 0})
+
+
+def stored(folder):
+    """What a reader that knows nothing of restarts finds."""
+    return [
+        (event.step, value.simple_value)
+        for path in sorted(folder.iterdir())
+        for event in LegacyEventFileLoader(str(path)).Load()
+        for value in event.summary.value
+    ]
+
+
+def test_every_column_is_a_scalar(run, folder):
+    log = TensorBoardLog(run)
+    values = {"loss": math.nan, "skipped": True, "workers": 3, "é" * 99: -1e300, "eval_loss": None}
+    log.add([{"step": 2**40, "time": 5.0, **values}])
+    log.close()
+    reader = reader_of(folder).Reload()
+    assert set(reader.Tags()["tensors"]) == set(values) - {"eval_loss"}
+    assert math.isnan(watched(reader)[0][1])
+    assert watched(reader, "workers") == [(2**40, 3)]
+    assert watched(reader, "é" * 99) == [(2**40, -math.inf)]
+    assert reader.Tensors("skipped")[0].wall_time == 5.0
+
+
+def test_rolled_back_steps_vanish_for_old_and_new_readers(run, folder):
+    log, reader = TensorBoardLog(run), reader_of(folder)
+    for first in range(1, 300, 10):
+        log.add(rows(first, first + 9, 1.0))
+        log.flush()
+        assert watched(reader) == curve(1, first + 9, 1.0)
+    log.add(rows(301, 310, 1.0))
+    log.truncate(200)
+    log.flush()
+    assert watched(reader) == stored(folder) == curve(1, 200, 1.0)
+    log.add(rows(201, 250, 2.0))
+    log.flush()
+    log.truncate(130)
+    log.add(rows(131, 140, 3.0))
+    log.close()
+    expected = curve(1, 130, 1.0) + curve(131, 140, 3.0)
+    assert watched(reader) == watched(reader_of(folder)) == stored(folder) == expected
+
+
+def test_a_rollback_keeps_earlier_rows_that_were_not_flushed(run, folder):
+    log = TensorBoardLog(run)
+    log.add(rows(1, 9, 1.0))
+    log.truncate(5)
+    log.add(rows(6, 7, 2.0))
+    log.close()
+    assert watched(reader_of(folder)) == curve(1, 5, 1.0) + curve(6, 7, 2.0)
+
+
+def test_a_resume_mends_a_torn_record(run, folder):
+    log = TensorBoardLog(run)
+    log.add(rows(1, 10, 1.0))
+    log.flush()
+    (part,) = folder.iterdir()
+    part.write_bytes(part.read_bytes()[:-7])
+    log = TensorBoardLog(run)
+    log.truncate(9)
+    log.add(rows(10, 12, 2.0))
+    log.close()
+    assert stored(folder) == curve(1, 9, 1.0) + curve(10, 12, 2.0)
+
+
+def test_a_failed_flush_can_be_repeated(run, folder, monkeypatch):
+    log = TensorBoardLog(run)
+    log.add(rows(1, 5, 1.0))
+    log.flush()
+    log.add(rows(6, 100, 1.0))
+
+    def full(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(Folder, "write", full)
+        log.flush()
+    log.close()
+    assert stored(folder) == curve(1, 100, 1.0)
+
+
+def test_reporting_imports_no_torch():
+    modules = "elastic.report.html, elastic.report.progress, elastic.rundir.tensorboard"
+    code = f"import sys, {modules}; print({{'torch', 'ray'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
