@@ -1,8 +1,12 @@
 """The driver's answers to storage that hangs, fails for a while, or is not shared."""
 
+import contextlib
 import errno
 import threading
+import time
+from concurrent.futures import wait
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,29 +16,44 @@ from elastic.control import endpoint
 from elastic.report.html import write_report
 from elastic.rundir import checkpoints, lease, writer
 from elastic.rundir.storage import Folder
+from elastic.util import serial
 from tests.support.faults import Script, events, kill, me, resize, settled, until
 from tests.support.tasks import GATED, Noisy
 
 NAME = {"name": "run"}
+SPEED = 2000
+"""At which the default `faults.hang_timeout_s` passes in 0.3 s."""
 
 
 @pytest.fixture
 def hang(monkeypatch):
-    """`hang(owner, name)`: from now on, that call does not return in the driver."""
-    over = threading.Event()
+    """`hang(owner, name)`: from now on, that call does not return in the driver, and the time
+    limits on storage pass `SPEED` times as fast. Returns an Event that a stuck call sets."""
+    entered, over = threading.Event(), threading.Event()
 
     def stuck(*_):
+        entered.set()
         over.wait()
         raise OSError("too late")
 
-    yield lambda owner, name: monkeypatch.setattr(owner, name, stuck)
+    def hang(owner, name):
+        began = time.monotonic()
+
+        def fast_clock():
+            return began + SPEED * (time.monotonic() - began)
+
+        monkeypatch.setattr(owner, name, stuck)
+        monkeypatch.setattr(writer, "time", SimpleNamespace(monotonic=fast_clock, time=time.time))
+        monkeypatch.setattr(serial, "wait", lambda futures, seconds: wait(futures, seconds / SPEED))
+        return entered
+
+    yield hang
     over.set()
 
 
 def test_storage_that_hangs_fails_a_request_and_then_the_run(fit, hang):
     def ask(trainer):
         hang(Folder, "write")
-        trainer._live().supervisor._writer._limit_s = 0.1
         with pytest.raises(CheckpointError, match="hang_timeout_s"):
             trainer.checkpoint()
 
@@ -56,12 +75,12 @@ def test_no_call_waits_for_storage_for_ever(configure, tmp_path, hang, call):
     opened = writer.RunWriter(
         Folder.at(tmp_path / "run"), load_config(configure()), lambda _: None, write_report
     )
-    opened._limit_s = 0.1
     hang(Folder, "write")
     opened.accept_config()
     with pytest.raises(CheckpointError, match="hang_timeout_s"):
         call(opened)
-    opened._closed.set()
+    with contextlib.suppress(CheckpointError):
+        opened.close("failed")  # ends the lease's thread
 
 
 def test_a_start_that_is_interrupted_lets_go_of_the_folder(configure, tmp_path, monkeypatch):
@@ -76,11 +95,17 @@ def test_a_start_that_is_interrupted_lets_go_of_the_folder(configure, tmp_path, 
     assert kept.value
 
 
-def test_the_control_service_ends_although_storage_hangs(tmp_path, hang, monkeypatch):
+@pytest.mark.timeout(30)
+def test_the_control_service_ends_although_storage_hangs(tmp_path, hang):
     address = endpoint.Endpoint("1", "127.0.0.1:1", "here", None)
-    with endpoint.published(Folder.at(tmp_path), address, "token"):
-        monkeypatch.setattr(endpoint, "_STORAGE_S", 0.1)
-        hang(Folder, "read")
+    with (
+        pytest.raises(KeyError, match="the run's own error"),
+        endpoint.published(Folder.at(tmp_path), address, "token"),
+    ):
+        entered = hang(Folder, "read")
+        raise KeyError("the run's own error")
+    assert entered.wait(20), "it never tried to withdraw its address"
+    assert (tmp_path / endpoint.ENDPOINT_FILE).exists()
 
 
 @pytest.fixture
@@ -109,34 +134,27 @@ def starve(monkeypatch):
 
 def test_a_failed_parting_save_is_tried_again_on_request(fit, starve):
     def ask(trainer):
-        until(lambda: trainer._live().supervisor.saves.parting, "the failure")
         with pytest.raises(CheckpointError, match="No space left"):
             trainer.checkpoint()
         assert "step-00000004" in trainer.checkpoint()
         trainer.cluster.resize(2)
 
-    result = fit(Noisy(), 2, {4: [starve(2), ask]}, train=GATED)
+    result = fit(Noisy(), 2, {4: starve(2), "warning": ask}, train=GATED)
+    assert "step 4 could not be written" in events(result, "warning")[0].message
     assert result.history["workers"].to_pylist() == [2] * 12
 
 
 @pytest.mark.parametrize("failures", [1, 2])
-def test_a_failed_parting_save_is_tried_again_before_giving_up(
-    fit, starve, tmp_path, monkeypatch, failures
-):
+def test_a_failed_parting_save_is_tried_again_before_giving_up(fit, starve, tmp_path, failures):
     def run_out_of_time(trainer):
-        until(lambda: trainer.status().state == "waiting")
-        decide = trainer.cluster.decide
-        planner = trainer.cluster._coordinator._coordinator._planner
+        until(lambda: "min_workers" in trainer.status().waiting_for)
+        trainer.cluster.skipped_s += trainer.config.faults.startup_timeout_s
 
-        def late(*arguments):
-            planner._waiting_since = -1e6
-            decide(*arguments)
-
-        monkeypatch.setattr(trainer.cluster, "decide", late)
-
+    script = {4: [starve(failures), run_out_of_time]}
+    faults = {"silence_timeout_s": 900}  # so that the skipped time evicts nobody
     kind, words = (ClusterError, "") if failures == 1 else (CheckpointError, ".*No space left")
     with pytest.raises(kind, match=f"startup_timeout_s.*1 of the 2 workers{words}"):
-        fit(Noisy(), 2, {4: [starve(failures), run_out_of_time]}, train=GATED, run=NAME)
+        fit(Noisy(), 2, script, train=GATED, run=NAME, faults=faults)
     manifests = Path(tmp_path).glob("run/checkpoints/step-00000004-*/manifest.json")
     assert len(list(manifests)) == (failures == 1)
 

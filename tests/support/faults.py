@@ -100,7 +100,10 @@ def kill(*ranks):
 
 
 class Script(Callback):
-    """Runs `actions[step]`, once. Training waits for it if that step has an evaluation."""
+    """Runs `actions[step]`, once. Training waits for it if that step has an evaluation.
+
+    A key may also be a kind of event. Its actions run at the first such event.
+    """
 
     def __init__(self, actions=None):
         self.actions = dict(actions or {})
@@ -108,12 +111,16 @@ class Script(Callback):
 
     def on_step(self, record):
         self.steps.append(record["step"])
-        actions = self.actions.pop(record["step"], [])
-        for action in actions if isinstance(actions, list) else [actions]:
-            action(self.trainer)
+        self._act(record["step"])
 
     def on_event(self, event):
         self.events.append(event)
+        self._act(event.kind)
+
+    def _act(self, key):
+        actions = self.actions.pop(key, [])
+        for action in actions if isinstance(actions, list) else [actions]:
+            action(self.trainer)
 
 
 def events(result, kind):

@@ -92,6 +92,8 @@ class LocalCluster:
         self.use_gpu, self.gpus = bool(gpus), gpus
         self.processes, self.pending, self.spared, self.unnoticed = {}, {}, set(), set()
         self.coordinator_dies = False
+        self.skipped_s = 0.0
+        """How far the coordinator's clock is ahead of the driver's."""
         self._all, self._lock = [], threading.RLock()
 
     def start(self, spec, post):
@@ -141,10 +143,11 @@ class LocalCluster:
 
     def new_coordinator(self, incarnation, snapshot, now):
         self._incarnation = incarnation
+        now += self.skipped_s
         self._coordinator = ElasticCoordinator(incarnation, self.spec.rules, _copied(snapshot), now)
 
     def decide(self, now, inputs):
-        decision = _copied(self._coordinator.decide(now, inputs))
+        decision = _copied(self._coordinator.decide(now + self.skipped_s, inputs))
         dies, self.coordinator_dies = self.coordinator_dies, False
         self.post(CoordinatorLost(self._incarnation, "killed") if dies else decision)
 
