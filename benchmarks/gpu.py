@@ -27,7 +27,9 @@ from elastic.recipes import TextGPT
 from elastic.step.precision import autocast
 from elastic.task import Progress, set_progress
 
-GLOBAL_BATCH, MICRO_BATCH, WARM_UP_STEPS = 32, 8, 3
+GLOBAL_BATCH = 32
+MICRO_BATCH = 8
+WARM_UP_STEPS = 3
 
 
 class Figures(NamedTuple):
@@ -42,7 +44,7 @@ class Figures(NamedTuple):
 
 
 def peak_mib(device: torch.device) -> float:
-    """Of torch's tensors on a GPU, or of the whole process on the CPU."""
+    """Peak memory: of torch's tensors on a GPU, or of the whole process on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
@@ -84,7 +86,7 @@ def trainer(folder: Path, cuda: bool, strict: bool, shard: int = 1) -> Figures:
 
 
 def plain_loop(folder: Path, cuda: bool, strict: bool) -> Figures:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:  # torch's modes are a process's
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # strict mode is process-wide
         return pool.apply(_plain_loop, (folder, cuda, strict))
 
 
@@ -94,9 +96,12 @@ def _plain_loop(folder: Path, cuda: bool, strict: bool) -> Figures:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False
     torch.set_num_threads(1)
-    device, (task, train) = torch.device("cuda" if cuda else "cpu"), workload(folder, cuda)
+    device = torch.device("cuda" if cuda else "cpu")
+    task, train = workload(folder, cuda)
     set_progress(task, Progress(0, 0, train["steps"], True))
-    model, data, ends = task.model().to(device), task.dataset(), []
+    model = task.model().to(device)
+    data = task.dataset()
+    ends = []
     optimizer = task.optimizer(model)
     scheduler = task.scheduler(optimizer)
     for _ in range(train["steps"]):
@@ -124,7 +129,8 @@ def main() -> None:
     with embedded_ray(4), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for strict in (False, True):
-            ours, plain = trainer(folder, cuda, strict), plain_loop(folder, cuda, strict)
+            ours = trainer(folder, cuda, strict)
+            plain = plain_loop(folder, cuda, strict)
             kernels = "Strict" if strict else "Default"
             print(f"{kernels} kernels, to a plain loop: {ours.against(plain)}")
         print(f"shard: 2, to one worker: {trainer(folder, cuda, True, shard=2).against(ours)}")

@@ -19,12 +19,22 @@ from elastic.step.loss_stats import LossStats
 from elastic.step.reduce.routes import hops
 from elastic.step.vote import Ballot, BoundaryRequest
 
-PER_NODE, BUCKETS, BUCKET = 8, 40, (25 << 20) // 4
+PER_NODE = 8
+BUCKETS = 40
+BUCKET = (25 << 20) // 4
 
 
 def change_of_membership(workers: int) -> tuple[float, int]:
-    """Seconds of deciding from a death to the next plan, and the bytes of one worker's order."""
-    rules = m.Rules(1, 1, 0, 15, 600, 900, 5)
+    """Seconds of deciding from a death to the next plan, and one assignment's bytes."""
+    rules = m.Rules(
+        replica_size=1,
+        min_workers=1,
+        spares=0,
+        silence_timeout_s=15,
+        hang_timeout_s=600,
+        startup_timeout_s=900,
+        max_failures=5,
+    )
     coordinator = Coordinator(rules, m.CoordinatorSnapshot(m.CoordinatorState(workers)), 0)
     coordinator.decide(0, [])
     statuses = [
@@ -61,26 +71,34 @@ def reduction(workers: int) -> tuple[int, float, float]:
 
 
 def vote(workers: int) -> tuple[int, int]:
-    """Rounds, and the bytes that one worker sends."""
+    """The rounds of a vote, and the bytes that one worker sends in it."""
     losses = {index: LossStats(8.0, 1.5, {}) for index in range(2)}
-    ballot = len(
-        pickle.dumps(
-            [Ballot(losses, 2**300 - 1, [1.0], None, False, 0.1, 0.1, 0.1, BoundaryRequest())]
-        )
+    ballot = Ballot(
+        losses=losses,
+        used=2**300 - 1,
+        norms=[1.0],
+        buffers=None,
+        redo=False,
+        compute_s=0.1,
+        step_s=0.1,
+        time=0.1,
+        request=BoundaryRequest(),
     )
+    size = len(pickle.dumps([ballot]))
     rounds = math.ceil(math.log2(workers))
-    return rounds, sum(max(FRAME, min(2**r, workers - 2**r) * ballot) for r in range(rounds))
+    return rounds, sum(max(FRAME, min(2**r, workers - 2**r) * size) for r in range(rounds))
 
 
 if __name__ == "__main__":
     print(
-        "| Workers | Deciding | One order | Reduction: messages | gradients sent | off the node "
-        "| Vote: rounds | sent |"
+        "| Workers | Deciding | One assignment | Reduction: messages | gradients sent "
+        "| off the node | Vote: rounds | sent |"
     )
     print("|---" * 8 + "|")
     for size in (8, 32, 128, 512, 1024):
         seconds, assignment = min(change_of_membership(size) for _ in range(5))
-        (messages, sent, away), (rounds, ballots) = reduction(size), vote(size)
+        messages, sent, away = reduction(size)
+        rounds, ballots = vote(size)
         print(
             f"| {size:,} | {seconds * 1000:.1f} ms | {assignment / 1024:.0f} KiB "
             f"| {messages:,} | {sent:.2f} | {away:.2f} | {rounds} | {ballots / 1024:.0f} KiB |"

@@ -3,7 +3,7 @@
     python -m benchmarks.shard_memory
 
 The state is every tensor alive in the worker after an update: weights, gradient buffers and
-optimizer state. Both runs compute one leaf a step, so both have one gradient buffer.
+optimizer state. Each worker computes one micro-batch a step, so it has one gradient buffer.
 """
 
 import gc
@@ -17,7 +17,9 @@ from torch import nn
 from elastic import ElasticTrainer, Loss, Task
 from elastic.ray_backend.connect import embedded_ray
 
-WIDTH, LAYERS, SHARDS = 1024, 48, 4
+WIDTH = 1024
+LAYERS = 48
+SHARDS = 4
 
 
 def live_tensor_bytes() -> int:
@@ -60,7 +62,8 @@ def measure(shard: int, folder: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     with embedded_ray(SHARDS), tempfile.TemporaryDirectory() as runs:
-        whole, sharded = measure(1, runs), measure(SHARDS, runs)
+        whole = measure(1, runs)
+        sharded = measure(SHARDS, runs)
     for key, name in (("state", "Training state"), ("resident", "Whole process")):
         ratio = sharded[key] / whole[key]
         print(

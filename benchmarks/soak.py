@@ -1,4 +1,4 @@
-"""Seeded random faults on real processes must leave the bits, descriptors, threads and memory.
+"""Inject seeded random faults into a real run; check that its bits hold and that nothing leaks.
 
     python -m benchmarks.soak --seeds 0 1 2 3 4
 
@@ -29,7 +29,8 @@ from tests.support.local import LocalTrainer
 from tests.support.reference import bits
 from tests.support.tasks import Noisy
 
-MOST, SILENCE_S = 3, 3.0
+MOST = 3
+SILENCE_S = 3.0
 KINDS = {"kill": 5, "pause": 3, "freeze": 1, "resize": 6, "coordinator": 3, "drain": 1}
 ALLOWED_GROWTH = {"descriptors": 12, "threads": 12, "MiB": 40}
 
@@ -37,7 +38,8 @@ ALLOWED_GROWTH = {"descriptors": 12, "threads": 12, "MiB": 40}
 class Paced(Noisy):
     """Big enough for a kill to land half-way through a message, and slow enough to be hit."""
 
-    width, pace_s = 700, 0.004
+    width = 700
+    pace_s = 0.004
 
     def loss(self, model: Any, batch: Any) -> Any:
         time.sleep(self.pace_s)
@@ -45,10 +47,15 @@ class Paced(Noisy):
 
 
 class Chaos:
-    """Until the last tenth it spares the oldest worker, whose resources it watches."""
+    """Injects the faults, and samples the resources of the driver and the oldest worker.
+
+    That worker is spared until the last tenth of the faults, so that a leak has time to show.
+    """
 
     def __init__(self, trainer: ElasticTrainer, seed: int, faults: int) -> None:
-        self.trainer, self.random, self.faults = trainer, random.Random(seed), faults
+        self.trainer = trainer
+        self.random = random.Random(seed)
+        self.faults = faults
         self.usage: dict[str, list[dict[str, float]]] = {"driver": [], "oldest worker": []}
         self.done: Counter[str] = Counter()
 
@@ -136,9 +143,10 @@ def wake(process: psutil.Process) -> None:
 
 
 def growth(samples: list[dict[str, float]]) -> dict[str, float]:
-    """From the second quarter of the samples to the last: the first is warm-up."""
+    """Each resource's growth from the second quarter of the samples to the last, after warm-up."""
     quarter = max(1, len(samples) // 4)
-    early, late = samples[quarter : 2 * quarter], samples[-quarter:]
+    early = samples[quarter : 2 * quarter]
+    late = samples[-quarter:]
     return {
         name: round(
             statistics.median(s[name] for s in late) - statistics.median(s[name] for s in early), 1
@@ -161,7 +169,8 @@ def soak(seed: int, faults: int, host: type[ElasticTrainer], folder: str) -> boo
         },
     }
     trainer = host(Paced(eval_dataset=lambda: None), config | stressed)
-    chaos, began = Chaos(trainer, seed, faults), time.monotonic()
+    chaos = Chaos(trainer, seed, faults)
+    began = time.monotonic()
 
     def disturb() -> None:
         until(lambda: trainer._session)

@@ -21,10 +21,11 @@ Mode = Literal["min", "max"]
 
 
 class Callback:
-    """Called in the thread of `fit()`, in order, once for each step and event.
+    """Base class for code that watches or steers a run from the driver.
 
-    Steps repeat only after a `rollback` event. Training waits for callbacks only after an
-    evaluation, so `trainer.stop()` on such a record ends the run at exactly that step.
+    Callbacks run in the thread of `fit()`, in order, once for each step and event. Steps repeat
+    only after a `rollback` event. Training waits for callbacks only after an evaluation, so
+    `trainer.stop()` on such a record ends the run at exactly that step.
     """
 
     trainer: ElasticTrainer
@@ -43,13 +44,14 @@ class _MetricCallback(Callback):
     def __init__(self, metric: str, mode: Mode) -> None:
         if mode not in ("min", "max"):
             raise ConfigError(f"{type(self).__name__}: mode is {mode!r}. Give 'min' or 'max'.")
-        self.metric, self.mode = metric, mode
+        self.metric = metric
+        self.mode = mode
 
     def _cost(self, value: float) -> float:
         return value if self.mode == "min" else -value
 
     def _value(self, record: dict[str, Any]) -> float | None:
-        """None if no evaluation ran at this step."""
+        """The metric's value in `record`, or None if no evaluation ran at that step."""
         if record.get("eval_loss") is None:
             return None
         if record.get(self.metric) is None:
@@ -63,7 +65,7 @@ class _MetricCallback(Callback):
         return record[self.metric]
 
     def _stored(self, up_to: int) -> dict[int, float]:
-        """The metric by step, from before a resume."""
+        """The metric by step, from the stored history up to step `up_to`."""
         history = read_history(self._run())
         if not {"eval_loss", self.metric} <= set(history.column_names):
             return {}
@@ -97,7 +99,8 @@ class EarlyStopping(_MetricCallback):
                 f"EarlyStopping: patience is {patience} and min_delta is {min_delta}. "
                 "Give a patience of 1 or more, and a min_delta of 0 or more."
             )
-        self.patience, self.min_delta = patience, min_delta
+        self.patience = patience
+        self.min_delta = min_delta
         self._values: dict[int, float] = {}
 
     def on_event(self, event: Event) -> None:
@@ -118,7 +121,8 @@ class EarlyStopping(_MetricCallback):
 
     def _stop_if_stale(self) -> None:
         every = self.trainer.config.train.eval_every_steps or 1
-        best, stale = math.inf, 0
+        best = math.inf
+        stale = 0
         for step, value in self._values.items():
             # An evaluation at the end of an earlier, shorter fit() must not use up patience.
             if step % every == 0:
@@ -166,17 +170,20 @@ class KeepBest(_MetricCallback):
         return self._cost(value) < (math.inf if self.value is None else self._cost(self.value))
 
     def _recall(self) -> None:
+        """Take `step` and `value` from the checkpoint that an earlier `fit()` kept."""
         kept = self._run() / "best" / "checkpoints"
         for name in reversed(checkpoints.names(kept)):
             if (kept / str(name)).exists(checkpoints.MANIFEST):
                 score = json.loads((kept / str(name)).read("score.json"))
                 if (score["metric"], score["mode"]) == (self.metric, self.mode):
-                    self.step, self.value = score["step"], score["value"]
+                    self.step = score["step"]
+                    self.value = score["value"]
                 return
 
     def _keep(self, name: str, step: int, value: float) -> None:
         run = self._run()
-        source, kept = run / "checkpoints" / name, run / "best" / "checkpoints"
+        source = run / "checkpoints" / name
+        kept = run / "best" / "checkpoints"
         score = {"metric": self.metric, "mode": self.mode, "step": step, "value": value}
         try:
             (kept / name).write("score.json", json.dumps(score).encode())
@@ -193,7 +200,8 @@ class KeepBest(_MetricCallback):
             raise CheckpointError(
                 without_credentials(f"KeepBest cannot copy step {step} to {kept}: {error}")
             ) from None
-        self.step, self.value = step, value
+        self.step = step
+        self.value = value
 
 
 def _copy(source: Folder, target: Folder, name: str) -> None:

@@ -1,4 +1,4 @@
-"""What happened in a run."""
+"""Events: what happens in a run apart from its steps, as callbacks and `events.jsonl` get it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,8 +17,8 @@ Kind = Literal[
     "scale",  # the run now aims at `workers` workers
     "drain",  # `worker` or `node` was asked to leave
     "rebalance",  # micro-batches moved from slow workers to fast ones
-    "drift",  # a replica differed from the majority and was healed
-    "checkpoint",  # the checkpoint of `step` is whole
+    "drift",  # the replica of `worker` differed from the majority and was healed
+    "checkpoint",  # the checkpoint of `step` is whole; training paused `seconds` for it
     "coordinator",  # the coordinator was replaced
     "warning",
     "stop",  # fit() ended early, on request

@@ -32,12 +32,12 @@ class Loss:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where the run stands."""
+    """How far the run has come. A Task reads it as `self.progress`."""
 
     step: int
     """The step under way or under evaluation, from 1, as in the history. 0 before the first."""
     epoch: int
-    """That step's epoch, from 0."""
+    """The epoch of `step`, from 0."""
     total_steps: int
     training: bool
     """False during evaluation."""
@@ -51,13 +51,15 @@ class Task:
     """
 
     def model(self) -> nn.Module:
+        """The bare module, without DDP. It must be the same on every worker."""
         raise NotImplementedError
 
     def optimizer(self, model: Any) -> Optimizer | Sequence[Optimizer]:
+        """An optimizer, or a list of them, over the parameters of `model`."""
         raise NotImplementedError
 
     def dataset(self) -> Any:
-        """Anything with `__len__` and `__getitem__`."""
+        """The training samples: anything with `__len__` and `__getitem__`."""
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
@@ -72,15 +74,16 @@ class Task:
         return None
 
     def collate(self, samples: list[Any]) -> Any:
+        """Make a micro-batch of these samples. By default, torch's `default_collate`."""
         from torch.utils.data import default_collate
 
         return default_collate(samples)
 
     def after_update(self, model: Any) -> None:
-        """Runs on every worker after each update, without gradients: EMA into a submodule."""
+        """Runs on every worker after each update, without gradients: update an EMA here."""
 
     def eval_dataset(self) -> Any:
-        """Scored with `loss`, in eval mode, without gradients. None for no evaluation."""
+        """Samples to score with `loss`, in eval mode and without gradients, or None."""
         return None
 
     def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
@@ -88,7 +91,10 @@ class Task:
         return {}
 
     def parallelize(self, model: Any, mesh: DeviceMesh) -> nn.Module:
-        """Only on a mesh, whose dims are "shard" and "tensor". Returns the model."""
+        """Apply a tensor-parallel or FSDP2 plan to `model`, and return it.
+
+        Runs only on a mesh of several workers, whose dims are "shard" and "tensor".
+        """
         return model
 
     @property
@@ -108,16 +114,17 @@ def set_progress(task: Task, progress: Progress) -> None:
 
 
 def overrides(task: Task, method: str) -> bool:
+    """Whether the Task has its own `method`, and not the default."""
     return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
 
 
 def is_function(value: Any) -> bool:
-    """Not a module, which is callable too."""
+    """Whether `value` is callable and has no state, unlike an `nn.Module`."""
     return callable(value) and not hasattr(value, "state_dict")
 
 
 def method_of(task: Task, name: str) -> Callable[..., Any]:
-    """The method, also once it has kept its result under its own name: `self.model = ...`."""
+    """The Task's method `name`, even after it has hidden itself with `self.model = ...`."""
     if is_function(vars(task).get(name)):
         return vars(task)[name]
     return inspect.getattr_static(type(task), name).__get__(task, type(task))

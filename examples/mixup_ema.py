@@ -61,7 +61,8 @@ class Digits(Task):
         share = torch.distributions.Beta(0.4, 0.4).sample().item()
         partners = torch.randperm(len(images))
         logits = model(share * images + (1 - share) * images[partners])
-        own, other = cross_entropy(logits, labels), cross_entropy(logits, labels[partners])
+        own = cross_entropy(logits, labels)
+        other = cross_entropy(logits, labels[partners])
         return share * own + (1 - share) * other
 
     def after_update(self, model):

@@ -11,14 +11,17 @@ from torch.utils.data import TensorDataset
 
 from elastic import ElasticTrainer, Loss, Task
 
-USERS, ITEMS = 200, 100
+USERS = 200
+ITEMS = 100
 
 
 def clicks(part):
     """Made-up data: a user clicks on the items that suit a hidden taste."""
     draw = {"generator": torch.Generator().manual_seed(0)}
-    tastes, traits = torch.randn(USERS, 2, **draw), torch.randn(ITEMS, 2, **draw)
-    users, items = torch.randint(USERS, (10_000,), **draw), torch.randint(ITEMS, (10_000,), **draw)
+    tastes = torch.randn(USERS, 2, **draw)
+    traits = torch.randn(ITEMS, 2, **draw)
+    users = torch.randint(USERS, (10_000,), **draw)
+    items = torch.randint(ITEMS, (10_000,), **draw)
     clicked = torch.bernoulli(torch.sigmoid(4 * (tastes[users] * traits[items]).sum(1)), **draw)
     return TensorDataset(users[part], items[part], clicked[part])
 

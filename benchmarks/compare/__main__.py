@@ -75,7 +75,8 @@ def measure(experiment: Experiment, trial: Trial, log: Path, environment: dict[s
 
 def run_experiment(name: str, arguments: argparse.Namespace, results: Results) -> bool:
     """Returns whether no trial failed."""
-    experiment, whole = EXPERIMENTS[name], True
+    experiment = EXPERIMENTS[name]
+    whole = True
     order = contenders(experiment, arguments)
     for number in range(experiment.rounds if arguments.rounds is None else arguments.rounds):
         # Back and forth, so that a machine that drifts favours nobody.

@@ -13,7 +13,7 @@ GPT_3M = Trial("elastic", "gpt-3m", global_batch=16, micro_batch=4)
 GPT_50M = Trial("elastic", "gpt-50m", global_batch=4, micro_batch=1)
 
 RESTART_CHECKPOINT_EVERY = 5
-"""Near sqrt(2 x time to save x time between kills), which wastes least, in steps of the 3M GPT."""
+"""Steps between a restarting peer's saves: near the optimum, sqrt(2 x save time x kill period)."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Experiment:
     scenario: Callable[[Running], scenarios.Figures]
     rounds: int
     contenders: dict[str, Trial]
-    """By the name that the table gives them."""
+    """The trials, by the name that the table gives them."""
     on_request: dict[str, Trial] = field(default_factory=dict)
-    """No target needs these, so they run only if `--systems` names them."""
+    """Further trials, which run only if `--systems` names them."""
 
 
 def _on(trial: Trial, *systems: str) -> dict[str, Trial]:

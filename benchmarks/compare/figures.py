@@ -1,4 +1,4 @@
-"""From finished steps to figures. No clock and no process in here."""
+"""Computing figures from a list of finished steps, without clocks or processes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def usual_step_s(steps: Sequence[Step], workers: int) -> float:
 
 
 def kill_stall(steps: Sequence[Step], killed: float, usual: Mapping[int, float]) -> Stall:
-    """`usual` is the step time by number of workers."""
+    """The stall at a kill at time `killed`. `usual` is the step time by number of workers."""
     first = next(index for index, step in enumerate(steps) if step.time > killed)
     window = list(steps[first - 1 : first + 1])
     for step in steps[first + 1 : first + WINDOW]:
@@ -63,7 +63,7 @@ def join_stall(steps: Sequence[Step], asked: float, usual: Mapping[int, float]) 
 
 
 def _stall(window: Sequence[Step], usual: Mapping[int, float], killed: float | None) -> Stall:
-    # Longest for its size: an ordinary step of one worker can outlast a join and a step of two.
+    # Less the usual time: an ordinary step of one worker can outlast a join and a step of two.
     before, after = max(
         pairwise(window), key=lambda pair: pair[1].time - pair[0].time - usual[pair[1].workers]
     )

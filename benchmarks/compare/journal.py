@@ -15,9 +15,9 @@ FLUSH_EVERY_S = 0.25
 @dataclass(frozen=True)
 class Step:
     step: int
-    """From 1. It goes back where a system redoes steps."""
+    """Counts from 1, and goes back where a system redoes steps."""
     time: float
-    """Unix seconds at its end."""
+    """Unix seconds at the step's end."""
     workers: int
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def behind_link(mbit: int) -> list[str]:
-    """A prefix for a command. Both directions share the rate."""
+    """A command prefix that puts the command behind a link. Both directions share the rate."""
     shape = f"tc qdisc add dev lo root tbf rate {mbit}mbit burst 512kb latency 200ms"
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     script = f'PATH="$PATH:/usr/sbin:/sbin"; ip link set lo up && {shape} && exec "$@"'
@@ -26,5 +26,5 @@ def obstacle(mbit: int) -> str | None:
 
 
 def bytes_carried(pid: int) -> int:
-    """So far, in the namespace of this process."""
+    """The bytes that loopback has carried so far in the network namespace of `pid`."""
     return int(re.findall(r"\blo:\s*(\d+)", Path(f"/proc/{pid}/net/dev").read_text())[0])

@@ -22,7 +22,7 @@ class Target:
 @dataclass(frozen=True)
 class Row:
     measure: str
-    """Its name for `--only`."""
+    """The name that `--only` takes."""
     title: str
     figure: str
     """The key in a trial's figures. Its ending gives the unit."""
@@ -44,7 +44,8 @@ def _limit(bound: float) -> Target:
     return Target("at most", bound, relative=False)
 
 
-_DDP, _COPY = ("ddp",), ("memory-copy",)
+_DDP = ("ddp",)
+_COPY = ("memory-copy",)
 _BELOW = Target("below", 1)
 
 ROWS = [

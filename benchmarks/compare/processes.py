@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 class Processes:
     def __init__(self, log: Path, environment: Mapping[str, str]) -> None:
-        self._log, self._environment = log, environment
+        self._log = log
+        self._environment = environment
         self._roots: list[subprocess.Popen[bytes]] = []
         # psutil checks a process's start time before it signals, so a reused id is safe.
         self._known: set[psutil.Process] = set()
@@ -35,7 +36,7 @@ class Processes:
         return root
 
     def alive(self) -> dict[int, psutil.Process]:
-        """By id. What is seen here is remembered, and ended later even if it is orphaned."""
+        """The living processes by pid. Each is remembered, so that `end` finds it if orphaned."""
         for root in self._roots:
             if root.poll() is None:
                 with suppress(psutil.NoSuchProcess):
@@ -69,5 +70,5 @@ def peak_rss_bytes(pid: int) -> int:
 
 
 def inherited_environment() -> dict[str, str]:
-    """Without what would lead a trial to someone's cluster."""
+    """This process's environment without RAY_ADDRESS, so that no trial joins a cluster."""
     return {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}

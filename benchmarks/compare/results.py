@@ -19,7 +19,7 @@ class Results:
         self.invocations.append(conditions)
 
     def add(self, experiment: str, contender: str, outcome: Round) -> None:
-        """Replaces the contender's rounds of earlier invocations: they measured other code."""
+        """Store one round. It replaces rounds of earlier invocations, which measured other code."""
         invocation = len(self.invocations) - 1
         kept = [
             old for old in self.rounds(experiment, contender) if old["invocation"] == invocation

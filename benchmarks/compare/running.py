@@ -19,7 +19,7 @@ from elastic.ray_backend.connect import quiet_environment
 DEADLINE_S = 240.0
 POLL_S = 0.05
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-"""What elastic's workers would choose for themselves, and so the peers get too."""
+"""The allocator settings that elastic's workers choose for themselves. The peers get them too."""
 
 
 class TrialError(Exception):
@@ -36,7 +36,7 @@ class Running:
 
     def wait(self, what: str, reached: Callable[[], object]) -> None:
         while time.monotonic() < self._deadline:
-            # In this order, so that the last words of a process that has ended are heard.
+            # Poll before reading, so that the last entries of a process that has ended are read.
             codes = [root.returncode for root in self.system.essential if root.poll() is not None]
             self.journal.refresh()
             if reached():
@@ -48,7 +48,7 @@ class Running:
         raise TrialError(f"{DEADLINE_S:.0f} s passed before {what}")
 
     def wait_for_steps(self, count: int, workers: int, since: float = 0.0) -> None:
-        """Until the last `count` steps all had this many workers and ended after `since`."""
+        """Wait until the last `count` steps had `workers` workers and ended after `since`."""
 
         def reached() -> bool:
             last = self.journal.steps[-count:]
@@ -57,13 +57,13 @@ class Running:
         self.wait(f"{count} steps on {workers} workers", reached)
 
     def workers(self) -> list[psutil.Process]:
-        """Those alive, oldest first."""
+        """The living workers, oldest first."""
         alive = self._processes.alive()
         pids = dict.fromkeys(note["pid"] for note in self.journal.notes("worker"))
         return [alive[pid] for pid in pids if pid in alive]
 
     def kill(self, worker: psutil.Process) -> float:
-        """Returns when it was killed."""
+        """Kill the worker, and return the time of the kill."""
         killed = time.time()
         worker.kill()
         self.system.after_kill(worker.pid)

@@ -15,7 +15,7 @@ Figures = dict[str, Any]
 SETTLE_STEPS = 8
 KILL_EVERY_S = 10.0
 CUT_OFF = 2.0
-"""Times the undisturbed time. One worker alone would have finished by then."""
+"""`churn` is cut off at this multiple of its undisturbed time, when one worker would be done."""
 SAVES = 3
 
 
@@ -57,7 +57,8 @@ def slow_worker(run: Running, warm_up: int) -> Figures:
 
 
 def checkpoint(run: Running) -> Figures:
-    journal, every = run.journal, run.trial.checkpoint_every
+    journal = run.journal
+    every = run.trial.checkpoint_every
     if every is None:
         run.wait("the copies", lambda: journal.notes("copies"))
         seconds = median(journal.notes("copies")[0]["seconds"])
@@ -74,7 +75,7 @@ def checkpoint(run: Running) -> Figures:
 
 
 def join_then_kill(run: Running) -> Figures:
-    """In this order, so that the usual step time at both sizes is known from the same run."""
+    """Add a worker, then kill one. That order gives the usual step time at both sizes."""
     steps = run.journal.steps
     run.wait_for_steps(SETTLE_STEPS, workers=1)
     usual = {1: figures.usual_step_s(steps[-SETTLE_STEPS:], workers=1)}
@@ -91,7 +92,8 @@ def join_then_kill(run: Running) -> Figures:
     killed = run.kill(victim)
     run.wait("the recovery", lambda: sum(step.time > killed for step in steps) > figures.WINDOW)
 
-    join, kill = figures.join_stall(steps, asked, usual), figures.kill_stall(steps, killed, usual)
+    join = figures.join_stall(steps, asked, usual)
+    kill = figures.kill_stall(steps, killed, usual)
     return {
         "join_stall_s": join.seconds,
         "kill_stall_s": kill.seconds,
@@ -103,7 +105,8 @@ def join_then_kill(run: Running) -> Figures:
 
 def churn(run: Running) -> Figures:
     """Kill the oldest worker on a schedule, but never one that trains alone."""
-    journal, steps = run.journal, run.journal.steps
+    journal = run.journal
+    steps = run.journal.steps
     run.wait_for_steps(SETTLE_STEPS, workers=2)
     began = steps[0].time
     kills: list[float] = []

@@ -14,14 +14,15 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0
 
 
 class System:
-    """One root process, which starts any others itself."""
+    """A system under test. By default it is one root process, which starts any others itself."""
 
     program: str
 
     def __init__(self, trial: Trial, processes: Processes) -> None:
-        self.trial, self.processes = trial, processes
+        self.trial = trial
+        self.processes = processes
         self.essential: list[subprocess.Popen[bytes]] = []
-        """The trial is over when one of these ends."""
+        """The root processes. The trial is over when one of them fails, or all have ended."""
 
     def start(self) -> None:
         self.launch([sys.executable, *self.arguments()])

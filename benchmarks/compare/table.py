@@ -14,7 +14,7 @@ class Series:
 
     values: list[Any]
     cut_off: bool
-    """It was stopped before it finished, so the true figure is larger."""
+    """A round was stopped before it finished, so the true figure is larger."""
 
     @property
     def median(self) -> float:
@@ -44,7 +44,8 @@ def compare(row: Row, results: Results) -> Comparison:
             cut_off = row.figure == "finish_s" and any(one.get("cut_off") for one in rounds)
             series[name] = Series(values, cut_off)
 
-    ours, peers = series.get(row.ours), [series[name] for name in row.against if name in series]
+    ours = series.get(row.ours)
+    peers = [series[name] for name in row.against if name in series]
     remarks = _remarks(named, row.experiment, results)
     if ours is None or (row.against and not peers):
         return Comparison(row, series, None, "not measured", remarks)
@@ -66,7 +67,8 @@ def compare(row: Row, results: Results) -> Comparison:
 
 
 def _remarks(names: list[str], experiment: str, results: Results) -> list[str]:
-    remarks, invocations = [], set()
+    remarks = []
+    invocations = set()
     for name in names:
         rounds = results.rounds(experiment, name)
         invocations |= {one["invocation"] for one in rounds}

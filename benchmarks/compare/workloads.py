@@ -13,8 +13,10 @@ from torch.nn import functional as F
 from benchmarks.compare.journal import Writer
 from benchmarks.compare.trial import Trial
 
-VOCABULARY, CONTEXT = 256, 64
-FEATURES, CLASSES = 32, 10
+VOCABULARY = 256
+CONTEXT = 64
+FEATURES = 32
+CLASSES = 10
 DISTINCT_SAMPLES = 4096
 
 
@@ -90,7 +92,8 @@ class Samples:
             self._targets = torch.randint(CLASSES, (DISTINCT_SAMPLES,), generator=generator)
         else:
             text = torch.randint(VOCABULARY, (DISTINCT_SAMPLES, CONTEXT + 1), generator=generator)
-            self._inputs, self._targets = text[:, :-1], text[:, 1:]
+            self._inputs = text[:, :-1]
+            self._targets = text[:, 1:]
 
     def __len__(self) -> int:
         return self._length
@@ -105,7 +108,7 @@ def build_optimizer(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def build_model(trial: Trial) -> Model:
-    """Called in each worker, which thereby makes itself known to the harness."""
+    """Build the model in a worker, and note that worker in the journal for the harness."""
     model = Model(trial)
     size = sum(parameter.nbytes for parameter in model.parameters())
     Writer(trial).note("worker", pid=os.getpid(), gradient_bytes=size)
@@ -132,7 +135,7 @@ def _first_to_ask(trial: Trial) -> bool:
 
 
 def _slow_down(first_layer: nn.Module, factor: float) -> None:
-    """Sleep when backward is back at the first layer: before the last gradients can go out."""
+    """Sleep when backward reaches the first layer, before the last gradients can go out."""
 
     def on_forward(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
         began = time.perf_counter()

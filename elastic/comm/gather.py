@@ -1,4 +1,4 @@
-"""Everybody learns everybody's value, in log2(size) rounds of one message each (Bruck)."""
+"""An all-gather of Python values in log2(size) rounds of sends and receives (Bruck's algorithm)."""
 
 import pickle
 from typing import TypeVar
@@ -12,11 +12,15 @@ T = TypeVar("T")
 
 _LENGTH = 8
 FRAME = 1024
-"""A round's first message has this size, which the receiver must know. The rest follows."""
+"""Bytes in a round's first message. It starts with the length, so a second can carry the rest."""
 
 
 def gather(group: Group, value: T) -> list[T]:
-    """All ranks' values, in rank order. It ends on one rank only if all have entered it."""
+    """Every rank's value, in rank order.
+
+    A collective: all ranks of `group` must call it, and it returns on none until all have entered
+    it.
+    """
     group.check()
     if group.size == 1:
         return [value]
@@ -27,7 +31,9 @@ def gather(group: Group, value: T) -> list[T]:
 
 
 def _pass_on(group: Group, values: list[bytes], distance: int) -> list[bytes]:
-    target, source = (group.rank - distance) % group.size, (group.rank + distance) % group.size
+    """One round: send `values` to the rank `distance` below, and receive from the one above."""
+    target = (group.rank - distance) % group.size
+    source = (group.rank + distance) % group.size
     body = pickle.dumps(values)
     out = bytearray(len(body).to_bytes(_LENGTH, "little") + body).ljust(FRAME, b"\0")
     head = bytearray(FRAME)

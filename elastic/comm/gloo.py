@@ -20,7 +20,7 @@ class GlooGroup(Group):
         super().__init__(rank, size)
         self._rendezvous = rendezvous
         self._name = name
-        self._limit = timedelta(seconds=rendezvous.wait_s)
+        self._timeout = timedelta(seconds=rendezvous.wait_s)
         self._waiter = Waiter()
         self._backend: Any = None
 
@@ -39,6 +39,7 @@ class GlooGroup(Group):
         self.wait(self.post(sends, receives))
 
     def post(self, sends: Messages, receives: Messages) -> list[Any]:
+        """Start these sends and receives, and return their handles for `wait`."""
         if not (sends or receives):
             return []
         with self._calling() as backend:
@@ -48,16 +49,16 @@ class GlooGroup(Group):
     def allreduce(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
             options = dist.AllreduceOptions()
-            options.timeout = self._limit
+            options.timeout = self._timeout
             with self._calling() as backend:
                 work = backend.allreduce([tensor], options)
             self.wait([work])
 
     def wait(self, works: list[Any]) -> None:
-        # The call keeps the backend alive: dropping it would block on a wait that is stuck.
+        # The default argument keeps the backend alive: its destructor would block on a stuck wait.
         def wait(_backend: Any = self._backend) -> None:
             for work in works:
-                work.wait(self._limit)
+                work.wait(self._timeout)
 
         if works:
             self._waiter.run(wait)
@@ -83,9 +84,12 @@ class GlooGroup(Group):
 
 
 def close_connections(backend: Any) -> None:
-    """Gloo's own `abort` does nothing, but a receive that times out closes every connection."""
+    """Close a Gloo backend's connections, which wakes the threads that wait on them.
+
+    Gloo's own `abort` does nothing, but a receive that times out closes every connection.
+    """
     for peer in range(backend.size()):
         if peer != backend.rank():
-            # Posting fails where the connection is closed already; then the next peer serves.
+            # A closed connection refuses the receive, so every peer is tried.
             with contextlib.suppress(RuntimeError):
                 backend.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -1,4 +1,4 @@
-"""The interface that the step sees, whatever the backend."""
+"""The process-group interface that training uses, whatever the backend."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 Messages = Sequence[tuple[int, torch.Tensor]]
-"""Pairs of a peer's rank and a contiguous tensor. Those for one peer arrive in order."""
+"""Pairs of a peer's rank and a contiguous tensor. Messages to one peer arrive in order."""
 
 
 class GroupBroken(Exception):
@@ -18,8 +18,10 @@ class Group(ABC):
     """Workers that exchange tensors. A group that broke is never used again.
 
     `exchange` and `allreduce` promise only that later work on the same thread sees their result.
-    They may return early, and even return normally after an abort. Only `confirm` tells, and only
-    of this rank's abort: a peer's may leave garbage here too. So vote before using what came.
+    They may return early, and even return normally after an abort. `confirm` detects an abort on
+    this rank, but a peer's abort may leave garbage here too. So vote before using received data.
+
+    One thread uses a group at a time. Only `abort` and `close` may be called beside it.
     """
 
     def __init__(self, rank: int, size: int) -> None:
@@ -29,24 +31,25 @@ class Group(ABC):
 
     @abstractmethod
     def connect(self) -> None:
-        """Meet the peers. `abort` ends this too."""
+        """Form the group. Every rank must call it, and `abort` interrupts it."""
 
     def link(self, send_to: Collection[int], receive_from: Collection[int]) -> None:
-        """Connect now what a backend would connect at first use, under a short limit.
+        """Open now, under the short timeout for connecting, the links that a backend opens lazily.
 
-        The peers call it at the same time, each with the other direction.
+        The named peers must call it at the same time, each with the opposite direction.
         """
         self.check()
 
     @abstractmethod
-    def exchange(self, sends: Messages, receives: Messages) -> None: ...
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        """Post these messages as one batch. Each peer must post the matching ones."""
 
     @abstractmethod
     def allreduce(self, tensor: torch.Tensor) -> None:
-        """Sum in place, in an order of the backend's choosing."""
+        """Sum in place, in an order of the backend's choosing. Every rank must call it."""
 
     def confirm(self) -> None:
-        """Return once everything so far has truly ended well."""
+        """Wait until this rank's earlier calls have completed, or raise `GroupBroken`."""
         self.check()
 
     def check(self) -> None:
@@ -54,16 +57,16 @@ class Group(ABC):
             raise GroupBroken("the group was aborted")
 
     def abort(self) -> None:
-        """From any thread: free whoever waits in this group, and fail every later call."""
+        """From any thread: wake the thread that waits in this group, and fail every later call."""
         self.aborted = True
 
     def close(self) -> None:
-        """Abort and let go. Once this returns, the group writes to no buffer."""
+        """Abort, and release the backend. Once this returns, the group writes to no buffer."""
         self.abort()
 
 
 def abort_together(aborts: Sequence[Callable[[], None]]) -> None:
-    """Aborting one NCCL communicator can wait for a stuck kernel of another, so all go at once."""
+    """Run the aborts in parallel: one NCCL abort can wait for another group's stuck kernel."""
     threads = [threading.Thread(target=abort, daemon=True) for abort in aborts]
     for thread in threads:
         thread.start()

@@ -1,4 +1,7 @@
-"""The groups within one replica. They last as long as all its workers do."""
+"""The process groups within one replica, for FSDP2 and tensor parallel.
+
+They outlive generations, and last until one of the replica's workers is lost.
+"""
 
 import threading
 from collections.abc import Callable
@@ -19,23 +22,28 @@ from elastic.util.private_names import if_still_there
 from elastic.util.torch_versions import all_gather, set_timeout
 
 _WARM_UP_ELEMENTS = (1, 1 << 21)
-"""NCCL takes other links for a large message than for a small one."""
+"""NCCL uses different links for small and large messages, so both are sent."""
 
 
 class Mesh:
-    """`shard` x `tensor` workers. With just one, torch's default group is left alone."""
+    """One worker's view of its replica of `shard` x `tensor` workers.
+
+    A mesh of several workers owns torch's default process group. A mesh of one leaves it alone.
+    """
 
     def __init__(
         self, rendezvous: Rendezvous, position: int, shard: int, tensor: int, device: torch.device
     ) -> None:
-        self.position, self.size = position, shard * tensor
-        self.shard, self.tensor = shard, tensor
+        self.position = position
+        self.size = shard * tensor
+        self.shard = shard
+        self.tensor = tensor
         self.shard_rank, self.tensor_rank = divmod(position, tensor)
         self.device = device
         self.siblings = GlooGroup(rendezvous, "siblings", position, self.size)
         self.device_mesh: Any = None
         self.half_formed = False
-        """An abort left a thread inside NCCL's set-up, so this process can form no other mesh."""
+        """True if an abort left a thread in NCCL's set-up: this process can form no other mesh."""
         self._rendezvous = rendezvous
         self._backends: list[Any] = []
         self._waiter = Waiter()
@@ -43,8 +51,9 @@ class Mesh:
         self._aborted: list[Any] = []
 
     def connect(self) -> None:
+        """Form the replica's groups. Every sibling must call it, on its training thread."""
         try:
-            # This one first: it can be interrupted, and shows that all siblings are there.
+            # `siblings` first: an abort can interrupt it, and it shows that all are there.
             self.siblings.connect()
             if self.size > 1 and self.device.type == "cuda":
                 self._waiter.run(self._connect_nccl)
@@ -55,7 +64,11 @@ class Mesh:
             raise ReplicaBroken(brief(error)) from None
 
     def _connect_nccl(self) -> None:
-        """A blocking communicator cannot be aborted while it connects, so all of that is here."""
+        """Make all NCCL connections, on the waiter's thread.
+
+        A blocking communicator cannot be aborted while it connects, so none may be left to connect
+        lazily in the middle of a step.
+        """
         self.half_formed = True
         try:
             self.siblings.check()
@@ -71,7 +84,8 @@ class Mesh:
     def _connect_default_group(self) -> None:
         from torch.distributed.device_mesh import DeviceMesh
 
-        rendezvous, cuda = self._rendezvous, self.device.type == "cuda"
+        rendezvous = self._rendezvous
+        cuda = self.device.type == "cuda"
         timeout = timedelta(seconds=rendezvous.connect_s)
 
         def options() -> Any:
@@ -112,24 +126,33 @@ class Mesh:
             raise ReplicaBroken(str(error)) from None
 
     def owns(self, split_dims: set[str]) -> bool:
-        """Of the workers that hold the same part of a tensor, exactly one owns it."""
+        """Whether this worker owns its part of a tensor that is split along `split_dims`.
+
+        Of the workers that hold the same part, exactly one does. Norms and checkpoints count only
+        that copy.
+        """
         ranks = {"shard": self.shard_rank, "tensor": self.tensor_rank}
         return all(rank == 0 or name in split_dims for name, rank in ranks.items())
 
     def collectives(self) -> int:
-        """How many this worker has entered. Whoever holds its siblings up has the fewest."""
+        """How many collectives this worker has entered, for the failure detector.
+
+        A worker that holds its siblings up has entered the fewest. Safe from any thread.
+        """
         with if_still_there("torch", "A hang on a mesh may cost the waiting workers too."):
             return sum(backend._get_sequence_number_for_group() for backend in self._backends)
         return 0
 
     def abort(self) -> None:
-        """From any thread."""
+        """Abort all of the replica's groups, from any thread."""
         self.siblings.abort()
         if self.device.type == "cuda":
             with self._aborting:  # two aborts at once would free a communicator twice
-                left = [backend for backend in self._backends if backend not in self._aborted]
-                self._aborted += left
-                abort_together([partial(nccl.abort_backend, each, self.device) for each in left])
+                remaining = [backend for backend in self._backends if backend not in self._aborted]
+                self._aborted += remaining
+                abort_together(
+                    [partial(nccl.abort_backend, each, self.device) for each in remaining]
+                )
         else:
             for backend in self._backends:
                 close_connections(backend)
@@ -138,7 +161,9 @@ class Mesh:
     def close(self) -> None:
         self.abort()
         self.siblings.close()
-        self._backends, self._aborted, self.device_mesh = [], [], None
+        self._backends = []
+        self._aborted = []
+        self.device_mesh = None
         if self.size > 1:
             _forget_default_group()
 
@@ -148,7 +173,7 @@ def _backend_of(group: Any, device: torch.device) -> Any:
 
 
 def _warm_up(group: Any, device: torch.device) -> None:
-    """Each kind of collective that FSDP2 and tensor parallel use, so that its links exist."""
+    """Run each kind of collective that FSDP2 and tensor parallel use, so that its links exist."""
     for elements in _WARM_UP_ELEMENTS if group.size() > 1 else ():
         part = torch.zeros(elements, device=device)
         whole = part.repeat(group.size())
@@ -158,7 +183,10 @@ def _warm_up(group: Any, device: torch.device) -> None:
 
 
 def _keep_own_seeds(device_mesh: Any, device: torch.device) -> None:
-    """Else the first random op on a DTensor broadcasts rank 0's state, from a guessed device."""
+    """Stop DTensor from replacing this worker's random state.
+
+    By default, the first random op on a DTensor broadcasts rank 0's state, from a guessed device.
+    """
     with if_still_there("torch", "Dropout on tensor-parallel activations may give other bits."):
         from torch.distributed.tensor import _random
 
@@ -168,7 +196,10 @@ def _keep_own_seeds(device_mesh: Any, device: torch.device) -> None:
 
 
 def _forget_default_group() -> None:
-    """If a name here has moved, the worker is replaced instead of being used again."""
+    """Reset torch's global state, so that this process can form another default group.
+
+    If one of these private names has moved, this raises, and the worker is replaced.
+    """
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
     if dist.is_initialized():

@@ -1,7 +1,7 @@
 """An NCCL group that can be aborted and rebuilt inside the living process.
 
-A kernel that waits for a silent peer ends only with an abort, so nothing may keep the abort out.
-Work that piles up behind such a kernel fills the driver's queue, and then even a call that only
+A kernel that waits for a silent peer ends only with an abort, so nothing may block the abort. Work
+that piles up behind such a kernel fills the CUDA driver's queue, and then even a call that only
 enqueues blocks. So few batches are in flight, every wait is a poll that an abort ends, and the
 abort gives a call in progress only a moment to finish.
 """
@@ -25,7 +25,7 @@ from elastic.comm.store import Rendezvous
 from elastic.comm.waiter import Waiter
 from elastic.util.torch_versions import set_timeout
 
-# Left as they are, torch's watchdog threads kill the survivors of a failure.
+# With their defaults, torch's watchdog threads kill the survivors of a failure.
 SETTINGS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -53,21 +53,21 @@ _GRACE_S = 1.0
 
 
 class NcclFailed(GroupBroken):
-    """NCCL itself gave up, with no abort from us."""
+    """NCCL reported an error of its own, on a group that was not aborted."""
 
 
 def configure(connect_s: float, shares_gpu: bool = False, allreduces: bool = False) -> None:
-    """Call before the first group: torch and NCCL read these once."""
+    """Set the variables that torch and NCCL read once. Call it before the first group."""
     os.environ.update(SETTINGS)
     os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(max(1, round(connect_s)))
     dist.set_debug_level(dist.DebugLevel.OFF)
     if shares_gpu:
-        # NCCL refuses two ranks on one GPU, which it tells by the host's id and the bus's.
+        # NCCL refuses two ranks on one GPU, which it detects by host id and bus id.
         os.environ["NCCL_HOSTID"] = f"elastic-{secrets.token_hex(8)}"
         for name, value in SHARED_GPU_SETTINGS.items():
             os.environ.setdefault(name, value)
     if allreduces:
-        # Its rings and trees are then made with the group, not in mid-step when a peer is late.
+        # NCCL then connects its rings and trees at once, not in mid-step when a peer may be late.
         os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
 
 
@@ -80,16 +80,16 @@ def options(timeout_s: float, blocking: bool) -> Any:
 
 def abort_backend(backend: Any, device: torch.device) -> None:
     torch.cuda.set_device(device)  # a new thread is on device 0, and NCCL would open a context
-    # It raises what had already broken the communicator. The watchdog sees if a kernel is left.
+    # abort() raises the communicator's earlier error. Our watchdog notices a kernel left stuck.
     with contextlib.suppress(RuntimeError):
         backend.abort()
 
 
 def last_error() -> str:
-    """NCCL's own words. For an error in the background, torch gives only a code."""
+    """NCCL's last error message. For an asynchronous error, torch gives only a code."""
     try:
         read = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD).ncclGetLastError
-    except OSError:  # it is linked into torch
+    except OSError:  # NCCL is linked into torch statically
         return "set NCCL_DEBUG=WARN to see its cause"
     read.restype = ctypes.c_char_p
     return str(read(None).decode(errors="replace")).strip()
@@ -103,18 +103,19 @@ class NcclGroup(Group):
         self._waiter = Waiter()
         self._backend: Any = None
         self._in_flight: deque[torch.cuda.Event] = deque()
-        self._calling, self._aborting = threading.Lock(), threading.Lock()
+        self._calling = threading.Lock()
+        self._aborting = threading.Lock()
 
     def connect(self) -> None:
         if self.size > 1:
             torch.cuda.empty_cache()  # NCCL allocates outside torch's cache
-            self._aside(self._form)
+            self._on_side_thread(self._form)
         self.confirm()
 
     def _form(self) -> None:
         torch.cuda.set_device(self._device)
         rendezvous = self._rendezvous
-        # Under the short limit: a group that is left behind half-formed spins until it is up.
+        # The short timeout, because an abandoned half-formed group spins until its timeout.
         chosen = options(rendezvous.connect_s, blocking=False)
         backend: Any = dist.ProcessGroupNCCL(rendezvous.store("nccl"), self.rank, self.size, chosen)
         try:
@@ -162,15 +163,18 @@ class NcclGroup(Group):
             with torch.cuda.stream(stream), self._calling:
                 backend = self._backend
                 self.check()
-                post(backend).wait()  # which only orders the streams
+                post(backend).wait()  # orders the streams, and does not block the CPU
                 self._in_flight.append(stream.record_event())
 
         if len(self._in_flight) >= IN_FLIGHT:
             self._poll(self._in_flight.popleft().query)
-        self._aside(run)
+        self._on_side_thread(run)
 
-    def _aside(self, call: Callable[[], None]) -> None:
-        """On the side thread: an abort may not end the call, and leaves its batch open."""
+    def _on_side_thread(self, call: Callable[[], None]) -> None:
+        """Run `call` on the waiter's thread, which an abort can leave behind.
+
+        An abort may not end the call, and leaves that thread's batch open.
+        """
         try:
             self._waiter.run(call)
         except GroupBroken as error:
@@ -188,7 +192,8 @@ class NcclGroup(Group):
         while True:
             # An abort lets the stream run on over garbage. The flag is set before the abort, so
             # it must be read after the stream has been seen to finish.
-            finished, backend = has_finished(), self._backend
+            finished = has_finished()
+            backend = self._backend
             failed = backend is not None and backend.get_error().name != "SUCCESS"
             self.check()
             if failed:
@@ -200,11 +205,11 @@ class NcclGroup(Group):
     def abort(self) -> None:
         super().abort()
         self._waiter.abandon()
-        with self._aborting:  # whoever comes second waits until the kernels have ended
+        with self._aborting:  # a second abort waits here until the kernels have ended
             backend, self._backend = self._backend, None
             if backend is not None:
                 if self._calling.acquire(timeout=_GRACE_S):
-                    self._calling.release()  # no later call gets past the flag
+                    self._calling.release()  # later calls fail on `aborted`
                 abort_backend(backend, self._device)
 
     def close(self) -> None:
@@ -213,5 +218,5 @@ class NcclGroup(Group):
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """NCCL lacks some dtypes, and moving data needs none."""
+    """A byte view for sending: NCCL lacks some dtypes, and a copy needs none."""
     return tensor.reshape(-1).view(torch.uint8)

@@ -7,13 +7,13 @@ import torch
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    """Whether it is a DTensor. Runs without a mesh are spared that module's slow import."""
+    """Whether `tensor` is a DTensor, without that module's slow import in runs with no mesh."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """The part that this worker holds, sharing its memory."""
+    """The part of `tensor` that this worker holds, detached and sharing its memory."""
     tensor = tensor.detach()
     return tensor.to_local() if is_sharded(tensor) else tensor
 
@@ -48,12 +48,13 @@ def offset(tensor: Any) -> tuple[int, ...]:
 
 
 def region(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """The slices of the whole tensor that the local part covers."""
     corner = zip(offset(tensor), local(tensor).shape, strict=True)
     return tuple(slice(start, start + length) for start, length in corner)
 
 
 def shard_like(part: torch.Tensor, like: Any) -> torch.Tensor:
-    """`part` as the local part of a tensor that is laid out as `like` is. No communication."""
+    """Wrap `part` as the local part of a tensor sharded as `like` is, without communication."""
     if not is_sharded(like):
         return part
     from torch.distributed.tensor import DTensor

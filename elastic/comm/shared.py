@@ -1,8 +1,8 @@
 """Messages between workers on one host, through shared memory instead of the network stack.
 
-Each direction between two workers is a small ring of slots, which stays in the CPU's cache. A
-byte on a Unix socket says that a slot was filled or emptied, and the socket's end that the peer
-is gone.
+Each direction between two workers is a small ring buffer of slots, which stays in the CPU's cache.
+A byte on a Unix socket says that a slot was filled or emptied. The socket closes when the peer
+dies.
 """
 
 import contextlib
@@ -23,15 +23,19 @@ from elastic.comm.group import GroupBroken, Messages
 from elastic.comm.store import Rendezvous
 
 AVAILABLE = hasattr(os, "memfd_create")
-_SLOTS, _SLOT = 8, 256 << 10
+_SLOTS = 8
+_SLOT = 256 << 10
 _RING = _SLOTS * _SLOT
-_FILLED, _EMPTIED = b"f", b"e"
+_FILLED = b"f"
+_EMPTIED = b"e"
 
 Spans = deque[tuple[int, int]]
-"""Addresses and lengths, each at most a slot."""
+"""The (address, length) of each piece of a tensor still to be copied. A piece fits one slot."""
 
 
 class _Link:
+    """This worker's end of the two rings that it shares with one peer."""
+
     def __init__(self, connection: socket.socket, memory: int, first: bool) -> None:
         self.connection = connection
         self.outgoing: Spans = deque()
@@ -40,31 +44,37 @@ class _Link:
         os.close(memory)
         base = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._out, self._in = (base, base + _RING) if first else (base + _RING, base)
-        self._written = self._freed = self._announced = self._read = self._returned = 0
+        # Running counts of slots.
+        self._written = 0  # outgoing, filled by this worker
+        self._freed = 0  # outgoing, emptied by the peer
+        self._announced = 0  # incoming, filled by the peer
+        self._read = 0  # incoming, emptied by this worker
+        self._returned = 0  # incoming, which the peer has been told are empty
 
     def advance(self) -> bool:
-        """Copy what can be copied now. True if more is to do."""
+        """Copy what the rings allow now. Returns whether any spans remain."""
         before = self._written
         while self.outgoing and self._written - self._freed < _SLOTS:
             address, length = self.outgoing.popleft()
             ctypes.memmove(self._out + self._written % _SLOTS * _SLOT, address, length)
             self._written += 1
         if self._written > before:
-            self._ring(self._written - before)
+            self._notify(self._written - before)
         while self.incoming and self._read < self._announced:
             address, length = self.incoming.popleft()
             ctypes.memmove(address, self._in + self._read % _SLOTS * _SLOT, length)
             self._read += 1
         if self._read - self._returned >= _SLOTS // 2:
             with contextlib.suppress(OSError):  # the peer may have finished and left
-                self._ring(0)
+                self._notify(0)
         return bool(self.outgoing or self.incoming)
 
-    def _ring(self, filled: int) -> None:
+    def _notify(self, filled: int) -> None:
         emptied, self._returned = self._read - self._returned, self._read
         self.connection.sendall(_FILLED * filled + _EMPTIED * emptied, socket.MSG_NOSIGNAL)
 
     def listen(self) -> None:
+        """Block until the peer says that it has filled or emptied slots."""
         if not (news := self.connection.recv(4 * _SLOTS)):
             raise ConnectionResetError("Connection closed by peer")
         self._announced += news.count(_FILLED)
@@ -72,7 +82,7 @@ class _Link:
 
 
 class SharedGroup(GlooGroup):
-    """A Gloo group whose messages to `neighbours`, the ranks on this host, take the short way."""
+    """A Gloo group that uses shared memory for `neighbours`, the ranks on this host."""
 
     def __init__(
         self, rendezvous: Rendezvous, name: str, rank: int, size: int, neighbours: Sequence[int]
@@ -85,7 +95,8 @@ class SharedGroup(GlooGroup):
 
     def connect(self) -> None:
         super().connect()
-        listener, name = self._socket(), f"\0elastic-{secrets.token_hex(8)}"
+        listener = self._socket()
+        name = f"\0elastic-{secrets.token_hex(8)}"
         listener.bind(name)
         listener.listen(socket.SOMAXCONN)
         names = gather(self, name)
@@ -97,13 +108,14 @@ class SharedGroup(GlooGroup):
 
     def _socket(self, accepted: socket.socket | None = None) -> socket.socket:
         self._sockets.append(connection := accepted or socket.socket(socket.AF_UNIX))
-        self.check()  # an abort that came before this line did not know the socket
+        self.check()  # an earlier abort could not shut this socket down
         return connection
 
     def _link(self, peer: int, name: str, listener: socket.socket) -> tuple[int, _Link]:
-        """Call a lower rank, or take the call of any higher one."""
+        """Connect to `peer` if its rank is lower, or else accept any higher rank."""
         if peer < self.rank:
-            connection, memory = self._socket(), os.memfd_create("elastic")
+            connection = self._socket()
+            memory = os.memfd_create("elastic")
             try:
                 os.ftruncate(memory, 2 * _RING)
                 connection.connect(name)
@@ -113,7 +125,7 @@ class SharedGroup(GlooGroup):
                 raise
             return peer, _Link(connection, memory, first=False)
         while _user_of(connection := self._socket(listener.accept()[0])) != os.geteuid():
-            connection.close()  # the name is no secret from the host's other users
+            connection.close()  # any user of the host can connect to an abstract socket
         greeting, memories, _, _ = socket.recv_fds(connection, 4, 1)
         if not memories:
             raise ConnectionResetError("Connection closed by peer")
@@ -136,7 +148,7 @@ class SharedGroup(GlooGroup):
         self.wait(works)
 
     def _queue(self, messages: Messages, busy: dict[int, _Link], outgoing: bool) -> Messages:
-        """Returns those for other hosts."""
+        """Queue messages on their links, which join `busy`. Returns those for other hosts."""
         far = []
         for peer, tensor in messages:
             if (link := self._links.get(peer)) is None:
@@ -145,7 +157,8 @@ class SharedGroup(GlooGroup):
             if not tensor.is_contiguous():
                 raise ValueError("a message must be contiguous")
             busy[peer] = link
-            start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+            start = tensor.data_ptr()
+            end = tensor.data_ptr() + tensor.nbytes
             spans = link.outgoing if outgoing else link.incoming
             spans.extend((at, min(_SLOT, end - at)) for at in range(start, end, _SLOT))
         return far
@@ -161,15 +174,18 @@ class SharedGroup(GlooGroup):
         with self._in_use:
             for connection in self._sockets:
                 connection.close()
-            self._links, self._sockets = {}, []
+            self._links = {}
+            self._sockets = []
 
 
 def _pump(links: list[_Link]) -> None:
+    """Copy and wait in turn until no link has spans left."""
     while links := [link for link in links if link.advance()]:
         if len(links) == 1:
             links[0].listen()
             continue
-        by_descriptor, poll = {link.connection.fileno(): link for link in links}, select.poll()
+        by_descriptor = {link.connection.fileno(): link for link in links}
+        poll = select.poll()
         for descriptor in by_descriptor:
             poll.register(descriptor, select.POLLIN)
         for descriptor, _ in poll.poll():

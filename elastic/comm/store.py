@@ -1,4 +1,4 @@
-"""Where the members of a group find each other."""
+"""The TCP stores through which the members of a group find each other. Each worker hosts one."""
 
 import ipaddress
 import os
@@ -12,14 +12,16 @@ import torch.distributed as dist
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """The store at which one group's members meet, and the group's timeouts."""
+
     host: str
     port: int
     prefix: str
-    """Names the generation or the assembly, so that a latecomer meets nobody."""
+    """Names the generation or the replica, so that a late worker cannot join a newer group."""
     connect_s: float
     """How long forming the group may take."""
     wait_s: float
-    """The backend's own limit on a wait. The coordinator acts well before it."""
+    """The backend's own timeout for a wait. The coordinator aborts the group well before it."""
 
     def store(self, name: str) -> dist.Store:
         client = dist.TCPStore(
@@ -29,7 +31,7 @@ class Rendezvous:
 
 
 def host_store(address: str) -> dist.TCPStore:
-    """A store on this address alone. Left to itself, torch listens on all of them."""
+    """Serve a store on `address` alone. By default, torch listens on every interface."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]

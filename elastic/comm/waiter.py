@@ -1,9 +1,9 @@
-"""Blocking calls that can be walked away from.
+"""Blocking calls that the caller can abandon.
 
-Gloo wakes a waiting thread when its peer dies or its connections are closed, unless a message
-was half-way across: that wait lasts until its own timeout. Neither can a group that is still
-forming be interrupted. So these waits happen on a side thread, which an abort leaves behind.
-The closed connections write to no buffer, and the thread ends when its wait times out.
+Gloo wakes a waiting thread when its peer dies or its connections are closed, unless a message was
+half-way across: that wait lasts until its own timeout. A group that is still forming cannot be
+interrupted either. So these waits happen on a side thread, which an abort leaves behind. The closed
+connections write to no buffer, and the thread ends when its wait times out.
 """
 
 import re
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Waiter:
-    """Serves one caller at a time."""
+    """Runs blocking calls on a side thread, for one caller at a time."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
@@ -27,6 +27,7 @@ class Waiter:
         self._started = False
 
     def run(self, call: Callable[[], T]) -> T:
+        """The result of `call`. Raises `GroupBroken` if the call fails or is abandoned."""
         if self._abandoned:
             raise GroupBroken("the group was aborted")
         if not self._started:
@@ -39,6 +40,7 @@ class Waiter:
         return result
 
     def abandon(self) -> None:
+        """From any thread: fail the call under way, and every later one."""
         self._abandoned = True
         self._calls.put(None)
         self._answers.put((None, "the group was aborted"))
@@ -49,7 +51,7 @@ class Waiter:
                 self._answers.put((call(), None))
             except Exception as error:
                 self._answers.put((None, brief(error)))
-            del call  # it holds the caller's tensors
+            del call  # an idle thread must not keep the caller's tensors alive
 
 
 def brief(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Two runs of a small GPT, one with workers killed and one undisturbed, and their weights."""
+"""The demo's two runs of a small GPT: one with workers killed, and one undisturbed."""
 
 import contextlib
 import hashlib
@@ -36,7 +36,8 @@ class Saboteur(Callback):
 
     def on_step(self, record: dict[str, Any]) -> None:
         self.steps_seen += 1
-        step, workers = record["step"], record["workers"]
+        step = record["step"]
+        workers = record["workers"]
         if self._next_kill is None and workers == WORKERS:
             self._next_kill = step + 2 * _STEPS_BETWEEN_KILLS
         self.was_alone |= self.kills > 0 and workers == 1
@@ -58,7 +59,10 @@ class Saboteur(Callback):
             self._next_kill = status.step + _STEPS_BETWEEN_KILLS
 
     def _let_newcomers_catch_up(self) -> None:
-        """Training waits here, at an evaluation. Else it could end before they import torch."""
+        """Hold training at an evaluation until new workers have started.
+
+        The run is so short that it could otherwise end while they import torch.
+        """
         deadline = time.monotonic() + _PATIENCE_S
         while any(w.state in ("pending", "starting") for w in self.trainer.status().workers):
             if time.monotonic() > deadline:
@@ -70,13 +74,13 @@ class Saboteur(Callback):
 
 
 def demo(cpu: bool = False) -> bool:
-    """Whether the two runs ended with the same weights. They use a GPU if they can."""
+    """Train twice, on a GPU if there is one, and return whether the weights are equal."""
     use_gpu = not cpu and torch.cuda.is_available() and torch.distributed.is_nccl_available()
     device = f"one {torch.cuda.get_device_name()}, over NCCL" if use_gpu else "the CPU"
     saboteur = Saboteur()
     # Not under TMPDIR, which can be too long a path for Ray's sockets.
     with tempfile.TemporaryDirectory(prefix="elastic-", dir="/tmp") as folder:
-        # A Ray of its own, since the process ids that get killed must be this machine's.
+        # Use an embedded Ray, since the process ids that get killed must be this machine's.
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(RAY_TMPDIR=folder, TORCHINDUCTOR_CACHE_DIR=folder)
         text = write_text(Path(folder))
@@ -104,7 +108,7 @@ def demo(cpu: bool = False) -> bool:
 
 
 def write_text(folder: Path) -> Path:
-    """Real text that every Python has: its own documentation."""
+    """Write Python's own documentation into `folder`, as real text that needs no download."""
     path = folder / "python-docs.txt"
     path.write_text("\n".join(topics[name] for name in sorted(topics)), encoding="utf-8")
     return path

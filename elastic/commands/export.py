@@ -78,10 +78,11 @@ def _save_tensors(weights: dict[str, Any], path: str) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    tensors, seen = {}, set()
+    tensors = {}
+    seen = set()
     for key, value in weights.items():
         if isinstance(value, torch.Tensor):
-            # The format has no ties, and load_state_dict wants every key.
+            # safetensors cannot tie weights, and load_state_dict wants every key.
             tensors[key] = value.clone() if id(value) in seen else value
             seen.add(id(value))
         else:

@@ -1,4 +1,4 @@
-"""From a config's `task` section to a Task."""
+"""Building the Task that a config's `task` section names."""
 
 import difflib
 import inspect

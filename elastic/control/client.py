@@ -1,4 +1,4 @@
-"""The controls of a live run, from another process."""
+"""The gRPC client that controls a live run from another process."""
 
 import socket
 from dataclasses import fields
@@ -26,7 +26,7 @@ class Unreachable(ClusterError):
 class Client:
     """Implements `Controls`. Each call looks the run up afresh, so it follows a resumed run.
 
-    `address` and `token_file` replace what the folder says: for a tunnel, or another machine.
+    `address` and `token_file` override what the run's folder says, for a tunnel or another machine.
     """
 
     def __init__(
@@ -97,17 +97,17 @@ class Client:
         return grpc.insecure_channel(address, options)
 
     def _token(self, endpoint: Endpoint) -> str:
-        places = [Path(self._token_file)] if self._token_file else token_places(self.run, endpoint)
-        place = next((place for place in places if place.exists()), places[0])
+        paths = [Path(self._token_file)] if self._token_file else token_places(self.run, endpoint)
+        path = next((path for path in paths if path.exists()), paths[0])
         try:
-            token = place.read_bytes().strip()
+            token = path.read_bytes().strip()
         except OSError as error:
             raise Unreachable(
-                f"Cannot read the run's token at {place}: {error.strerror}. Run this command as "
+                f"Cannot read the run's token at {path}: {error.strerror}. Run this command as "
                 f"the run's owner on {endpoint.machine}, or give --token-file with a copy."
             ) from None
         if not token.isalnum():
-            raise ConfigError(f"{place} does not hold a token, which is one hexadecimal number.")
+            raise ConfigError(f"{path} does not hold a token, which is one hexadecimal number.")
         return token.decode()
 
 
@@ -122,7 +122,8 @@ def _int32(number: int) -> int:
 
 
 def _explained(error: Any, method: str, address: str, timeout_s: float) -> ElasticError:
-    code, details = error.code(), error.details()
+    code = error.code()
+    details = error.details()
     if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.UNAUTHENTICATED):
         return ConfigError(details)
     if method == "Checkpoint" and code == grpc.StatusCode.ABORTED:

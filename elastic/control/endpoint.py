@@ -19,8 +19,10 @@ _STORAGE_S = 60.0  # for two tiny files
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The content of `control.json`."""
+
     id: str
-    """Names the token file, where that cannot be in the run's folder."""
+    """Names the token's file when that is kept outside the run's folder."""
     address: str
     """`host:port`."""
     machine: str
@@ -45,7 +47,7 @@ def read_endpoint(run: Folder) -> Endpoint | None:
 
 
 def token_places(run: Folder, endpoint: Endpoint) -> list[Path]:
-    """Where the token may be, best first. A bucket has no owner-only files, so never there."""
+    """The paths where the token may be, best first. Never in a bucket, which has no modes."""
     state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
     private = state / "elastic" / f"{endpoint.id}.token"
     return [Path(run.path, TOKEN_FILE), private] if run.local else [private]
@@ -53,12 +55,13 @@ def token_places(run: Folder, endpoint: Endpoint) -> list[Path]:
 
 @contextlib.contextmanager
 def published(run: Folder, endpoint: Endpoint, token: str) -> Iterator[None]:
-    places = token_places(run, endpoint)
+    """Keep `control.json` and the token's file in path during the block."""
+    paths = token_places(run, endpoint)
 
     def publish() -> None:
         _withdraw(run)  # what a crashed run left
-        if not any(_write_private(place, token) for place in places):
-            raise OSError(f"{places[-1].parent} cannot hold a file that only its owner reads")
+        if not any(_write_private(path, token) for path in paths):
+            raise OSError(f"{paths[-1].parent} cannot hold a file that only its owner reads")
         run.write(ENDPOINT_FILE, json.dumps(asdict(endpoint), indent=1).encode())
 
     def withdraw() -> None:
@@ -79,19 +82,22 @@ def published(run: Folder, endpoint: Endpoint, token: str) -> Iterator[None]:
         with contextlib.suppress(OSError, CheckpointError):
             within(_STORAGE_S, withdraw)
         with contextlib.suppress(OSError):
-            places[-1].unlink()
+            paths[-1].unlink()
 
 
 def _withdraw(run: Folder) -> None:
     with contextlib.suppress(OSError, CheckpointError):
         if endpoint := read_endpoint(run):
             run.delete(ENDPOINT_FILE)
-            for place in token_places(run, endpoint):
-                place.unlink(missing_ok=True)
+            for path in token_places(run, endpoint):
+                path.unlink(missing_ok=True)
 
 
 def _write_private(path: Path, token: str) -> bool:
-    """False, with nothing written, where the filesystem ignores modes (a mounted bucket)."""
+    """Write a file that only its owner can read.
+
+    Returns False, with nothing written, where the filesystem ignores modes (a mounted bucket).
+    """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:

@@ -1,4 +1,4 @@
-"""Serve a run's controls for as long as it lives."""
+"""The gRPC server in the driver, through which other processes control a live run."""
 
 import contextlib
 import secrets
@@ -30,7 +30,10 @@ _LAST_REPLIES_S = 1.0
 
 @contextlib.contextmanager
 def serve(controls: Controls, run: Folder, config: ControlConfig) -> Iterator[None]:
-    """Enter this once the run's folder is ours. Does nothing if `config.enabled` is false."""
+    """Serve `controls` during the block, unless `config.enabled` is false.
+
+    Enter it only while holding the run's lease, since it writes into the run's folder.
+    """
     if not config.enabled:
         yield
         return
@@ -57,7 +60,7 @@ def serve(controls: Controls, run: Folder, config: ControlConfig) -> Iterator[No
 def _bind(
     server: grpc.Server, config: ControlConfig, credentials: grpc.ServerCredentials | None
 ) -> str:
-    """Returns the address that clients call."""
+    """Bind the server's port, and return the address that clients call."""
     host = config.host.strip("[]")
     everywhere = host in ("0.0.0.0", "::")
     host = f"[{host}]" if ":" in host else host
@@ -76,6 +79,7 @@ def _bind(
 
 
 def _tls(config: ControlConfig) -> tuple[str | None, grpc.ServerCredentials | None]:
+    """The certificate chain to publish and the server's credentials, or two Nones without TLS."""
     if not config.tls_cert and not config.tls_key and is_loopback(config.host):
         return None, None
     if not config.tls_cert or not config.tls_key:
@@ -83,7 +87,8 @@ def _tls(config: ControlConfig) -> tuple[str | None, grpc.ServerCredentials | No
             f"The control service on {config.host!r} needs both control.tls_cert and "
             "control.tls_key. Only on loopback (control.host=127.0.0.1) can it do without both."
         )
-    cert, key = Path(config.tls_cert).expanduser(), Path(config.tls_key).expanduser()
+    cert = Path(config.tls_cert).expanduser()
+    key = Path(config.tls_key).expanduser()
     try:
         # gRPC would report a bad pair as a port that it cannot bind.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")

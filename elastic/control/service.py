@@ -19,6 +19,8 @@ _LONGEST_SAVE_S = 24 * 3600.0  # for a caller that set no deadline
 
 
 class Service(ControlServicer):
+    """Passes each call on to the trainer's `Controls`, from gRPC's threads."""
+
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         # Callers that wait for a save must leave threads for Status and Stop.
@@ -63,6 +65,8 @@ class Service(ControlServicer):
 
 
 class TokenCheck(grpc.ServerInterceptor):
+    """Refuses every call that lacks the run's token, health checks too."""
+
     def __init__(self, token: str) -> None:
         self._expected = f"Bearer {token}".encode()
 
@@ -70,7 +74,7 @@ class TokenCheck(grpc.ServerInterceptor):
         given = dict(details.invocation_metadata).get("authorization", "")
         if hmac.compare_digest(given.encode(), self._expected):
             return continuation(details)
-        # As a stream, so that no thread waits for a stranger's request to arrive.
+        # A streaming handler, so that no thread waits for an unauthenticated request's body.
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
@@ -84,6 +88,7 @@ def _refuse(requests: object, context: grpc.ServicerContext) -> None:
 
 @contextlib.contextmanager
 def _refusals(context: grpc.ServicerContext) -> Iterator[None]:
+    """Turn an `ElasticError` into a gRPC status."""
     try:
         yield
     except ElasticError as error:

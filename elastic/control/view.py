@@ -1,4 +1,4 @@
-"""A run's standing as text for people, and as JSON for programs."""
+"""A run's status as text for people, and as JSON for programs."""
 
 import json
 import math
@@ -56,7 +56,7 @@ def _table(workers: tuple[WorkerInfo, ...]) -> list[str]:
         return []
     nodes = {worker.node for worker in workers}
     digits = NODE_DIGITS
-    while len({node[:digits] for node in nodes}) < len(nodes):  # so that `drain` can take it
+    while len({node[:digits] for node in nodes}) < len(nodes):  # `drain` needs a unique prefix
         digits += 1
     rows = [["WORKER", "STATE", "NODE", "ADDRESS", "PID", "SHARE"]] + [
         [str(w.id), w.state, w.node[:digits], w.address, str(w.pid or ""), f"{w.share:.0%}"]

@@ -1,4 +1,4 @@
-"""The order of samples, their loading, and table readers."""
+"""Sampling and loading micro-batches. Also the public home of `read_table` and `Table`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

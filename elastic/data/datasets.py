@@ -1,4 +1,4 @@
-"""What `Task.dataset()` may return, and how each kind becomes something with indices."""
+"""Checking what `Task.dataset()` returns, and turning it into a map-style dataset."""
 
 import copy
 import os
@@ -46,7 +46,10 @@ def as_indexable(dataset: Any, method: str, run_id: str | None = None) -> Any:
 
 
 def opening_data() -> AbstractContextManager[None]:
-    """Wraps the call of `Task.dataset()`, in which Ray Data may run tasks (`count()`, a split)."""
+    """A context for calling `Task.dataset()`, in which Ray Data's tasks reserve no CPUs.
+
+    The workers may hold every CPU, and `count()` or a split would wait for ever.
+    """
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
         return nullcontext()
@@ -88,7 +91,10 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 
 def _with_fingerprint(dataset: Any) -> Any:
-    """The library's own fingerprint follows paths and file times, which differ between nodes."""
+    """A copy of a Hugging Face dataset, with a fingerprint of sampled rows.
+
+    The library's own fingerprint follows paths and file times, which differ between nodes.
+    """
     from elastic.tables.fingerprint import Fingerprint
 
     # Images and audio are stored with a path into this node's cache.

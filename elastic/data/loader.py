@@ -1,4 +1,4 @@
-"""Loading micro-batches ahead, in child processes."""
+"""Prefetching micro-batches in child processes."""
 
 import itertools
 import multiprocessing
@@ -21,7 +21,10 @@ _source: IndexedSource  # set in each child
 
 
 class Loader:
-    """With no processes it loads on demand. Either way, a place gives the same batch."""
+    """Loads micro-batches ahead in `processes` children, or on demand if that is 0.
+
+    Either way, a `MicroBatchId` gives the same batch.
+    """
 
     def __init__(self, source: IndexedSource, processes: int) -> None:
         self.source = source
@@ -31,14 +34,19 @@ class Loader:
         if processes:
             # Forked, as torch's loaders are, so that the open dataset is shared, not pickled.
             context = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(processes, context, _adopt, (source, os.getpid()))
-            # Now, while there is no group whose sockets the children would keep open.
+            self._pool = ProcessPoolExecutor(
+                processes, context, _start_child, (source, os.getpid())
+            )
+            # Fork now, before there is a group whose sockets the children would keep open.
             self._pool.submit(int).result()
 
     def batches(
         self, batch_ids: list[MicroBatchId], then: Iterable[MicroBatchId] = ()
     ) -> Iterator[tuple[Any, int]]:
-        """Load `places` in order. `then` is a guess at what the next call will ask for."""
+        """Yield (batch, number of samples) for each of `batch_ids`, in order.
+
+        `then` is a guess at what the next call will ask for, and is prefetched.
+        """
         if self._pool is None:
             yield from map(self.source.load, batch_ids)
             return
@@ -52,16 +60,16 @@ class Loader:
             yield pickle.loads(self._pending.pop(batch_id).result())
 
 
-def _adopt(source: IndexedSource, parent: int) -> None:
+def _start_child(source: IndexedSource, parent: int) -> None:
     global _source
     _source = source
     torch.set_num_threads(1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
 
-def _follow(parent: int) -> None:
-    """A killed worker cannot end its children, so they end themselves."""
+def _exit_with_parent(parent: int) -> None:
+    """End this child once its worker is gone: a killed worker cannot end its children."""
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(0)

@@ -9,9 +9,9 @@ _BLOCK = 8192
 
 
 def permute(positions: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Where a keyed permutation of range(size) sends these positions. It needs no table.
+    """The values at `positions` of a keyed permutation of range(size), without building it.
 
-    A Feistel network permutes the next power of four; what lands outside goes through again.
+    A Feistel network permutes the next power of four. A value outside the range goes through again.
     """
     half = max(4, ((size - 1).bit_length() + 1) // 2)
     if size <= _BLOCK:
@@ -24,8 +24,10 @@ def permute(positions: np.ndarray, size: int, key: int) -> np.ndarray:
 
 
 def _feistel(values: np.ndarray, half: int, key: int) -> np.ndarray:
-    bits, mask = np.uint64(half), np.uint64((1 << half) - 1)
-    left, right = values >> bits, values & mask
+    bits = np.uint64(half)
+    mask = np.uint64((1 << half) - 1)
+    left = values >> bits
+    right = values & mask
     for turn in range(_ROUNDS):
         mixed = (right + np.uint64(derive(key, turn))) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
@@ -34,7 +36,10 @@ def _feistel(values: np.ndarray, half: int, key: int) -> np.ndarray:
 
 
 class Sampler:
-    """Steps count from 1; epochs and micro-batches from 0."""
+    """Maps a step and a micro-batch to sample indices, with no state to save.
+
+    Steps count from 1; epochs and micro-batches from 0.
+    """
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class Sampler:
         return max(0, step - 1) // self.steps_per_epoch
 
     def positions(self, step: int) -> range:
+        """The step's positions in its epoch's order."""
         start = (step - 1) % self.steps_per_epoch * self._batch
         return range(start, min(start + self._batch, self.size))
 
@@ -63,6 +69,7 @@ class Sampler:
         return -(-len(self.positions(step)) // self._micro_batch)
 
     def samples(self, step: int, micro_batch: int) -> list[int]:
+        """The dataset indices of one micro-batch."""
         first = micro_batch * self._micro_batch
         wanted = self.positions(step)[first : first + self._micro_batch]
         if self._seed is None:
@@ -70,7 +77,7 @@ class Sampler:
         epoch = self.epoch(step)
         cached_epoch, span, indices = self._block
         if cached_epoch != epoch or wanted[0] not in span or wanted[-1] not in span:
-            # Many at once: numpy's overhead for each call would outweigh a small step.
+            # Permute a whole block: numpy's overhead for each call would outweigh a small step.
             span = range(wanted.start, min(self.size, wanted.stop + _BLOCK))
             key = derive(self._seed, "order", epoch)
             indices = permute(np.arange(span.start, span.stop), self.size, key).tolist()

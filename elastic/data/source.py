@@ -18,14 +18,19 @@ class MicroBatchId(NamedTuple):
     training: bool = True
 
     def seed(self, run_seed: int, purpose: str) -> None:
+        """Seed the global generators for this micro-batch's "load" or "loss"."""
         # Every evaluation draws the same numbers, so that they can be compared.
         seed_all(run_seed, purpose, self.step if self.training else 0, self.micro_batch)
 
 
 class IndexedSource:
+    """Opens a Task's datasets on a worker, and loads any micro-batch of any step."""
+
     def __init__(self, task: Task, config: Config, fit_id: str) -> None:
         self._fit_id = fit_id
-        self._task, self._seed, train = task, config.run.seed, config.train
+        self._task = task
+        self._seed = config.run.seed
+        train = config.train
         self.dataset = self._open("dataset")
         self.eval_dataset = self._open("eval_dataset")
         size = len(self.dataset)
@@ -68,6 +73,7 @@ class IndexedSource:
         return dataset
 
     def announce(self, step: int, training: bool = True) -> None:
+        """Set `Task.progress` to this step."""
         set_progress(
             self._task, Progress(step, self.sampler.epoch(step), self.total_steps, training)
         )
@@ -75,12 +81,11 @@ class IndexedSource:
     def load(self, batch_id: MicroBatchId) -> tuple[Any, int]:
         """The collated micro-batch, and its number of samples."""
         if batch_id.training or self.eval_sampler is None:
-            dataset, indices = (
-                self.dataset,
-                self.sampler.samples(batch_id.step, batch_id.micro_batch),
-            )
+            dataset = self.dataset
+            indices = self.sampler.samples(batch_id.step, batch_id.micro_batch)
         else:
-            dataset, indices = self.eval_dataset, self.eval_sampler.samples(1, batch_id.micro_batch)
+            dataset = self.eval_dataset
+            indices = self.eval_sampler.samples(1, batch_id.micro_batch)
         batch_id.seed(self._seed, "load")
         fetch = getattr(dataset, "__getitems__", None)
         samples = fetch(indices) if fetch else [dataset[index] for index in indices]

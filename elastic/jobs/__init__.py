@@ -1,1 +1,1 @@
-"""A run as a Ray job: `plan` decides what to send, `client` sends it and follows it."""
+"""Planning a run as a Ray job. `elastic.ray_backend.job_client` submits and follows it."""

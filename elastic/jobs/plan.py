@@ -30,7 +30,7 @@ def plan_job(
     working_dir: str = ".",
     runtime_env_file: str | None = None,
 ) -> Submission:
-    """Refuses here what would otherwise fail on the cluster, after the upload."""
+    """Build the job's submission, refusing now what would fail on the cluster after the upload."""
     given = _read_runtime_env(runtime_env_file) if runtime_env_file else {}
     variables = {**_STOP_GRACE, **given.get("env_vars", {})}
     with environment(variables):  # `${oc.env:...}` as the job will see it
@@ -67,12 +67,20 @@ def plan_job(
     }
     base, mark, query = without_credentials(storage).partition("?")
     folder = f"{base.rstrip('/')}/{name}{mark}{query}"
-    # Always this very copy: the config was checked against it, and the cluster may have none.
+    # Always send this installation: it checked the config, and the cluster may have none.
     packages = (_package("elastic"), _package("actors"))
-    return Submission(name, folder, overrides, shlex.join(command), runtime_env, packages)
+    return Submission(
+        name=name,
+        folder=folder,
+        overrides=overrides,
+        entrypoint=shlex.join(command),
+        runtime_env=runtime_env,
+        packages=packages,
+    )
 
 
 def _within(root: Path, config_file: str) -> str:
+    """The config file's path relative to `root`, the job's working folder."""
     path = Path(config_file).expanduser()
     path = path.parent.resolve() / path.name  # a link is shipped as the file that it points to
     if not root.is_dir():
@@ -96,7 +104,7 @@ def _read_runtime_env(path: str) -> dict[str, Any]:
         given = yaml.safe_load(Path(path).read_bytes()) or {}
     except OSError as error:
         raise ConfigError(f"Cannot read --runtime-env {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:  # its text would quote the line, which may hold a secret
+    except yaml.YAMLError as error:  # the error would quote the line, which may hold a secret
         mark = getattr(error, "problem_mark", None)
         where = f" (line {mark.line + 1})" if mark else ""
         raise ConfigError(f"--runtime-env {path} is not valid YAML{where}.") from None

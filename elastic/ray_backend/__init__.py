@@ -1,1 +1,4 @@
-"""All that imports Ray, apart from the two actor classes in `actors`."""
+"""Running on Ray: connecting, placing actors, jobs, metrics and Ray Data.
+
+The two actor classes are in the package `actors`.
+"""

@@ -1,4 +1,4 @@
-"""Connecting to Ray, or starting one that stays on this machine."""
+"""Connecting to a Ray cluster, or starting an embedded Ray that stays on this machine."""
 
 import contextlib
 import logging
@@ -25,27 +25,27 @@ from elastic.ray_backend.internals import (
 from elastic.util.environment import environment
 
 _embedded: dict[str, str | None] | None = None
-"""While an embedded Ray runs: the user's own values of the variables that its processes lack."""
+"""While an embedded Ray runs: the user's values of the variables that were changed to start it."""
 
 _TOKEN = secrets.token_hex(32)
-"""One for all embedded Rays of this process, so that they start even if `forget_token` cannot."""
+"""Shared by this process's embedded Rays, so that a second starts even if `forget_token` fails."""
 
 _TUNING = {
     # Ray would run the workers at low priority, but here they are the foreground job.
     "RAY_worker_niceness": "0",
     # One node has nobody to report to, and its cores are the workers'.
     "RAY_raylet_report_resources_period_milliseconds": "1000",
-    # The default of Ray 2.61. Without it, Ray 2.52 announces that change at every start.
+    # The default in Ray 2.61. If it is unset, Ray 2.52 warns of that change at every start.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
-"""As variables, since Ray ignores one that it does not know. In `_system_config` that is fatal."""
+"""Environment variables, since Ray ignores unknown ones. An unknown `_system_config` is fatal."""
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
     """Variables under which a Ray head listens on loopback and contacts nobody.
 
-    No setting stops its calls to cloud metadata addresses. It skips them only if it finds a
-    cluster config in HOME, so it gets a private one.
+    No setting stops the head's calls to cloud metadata addresses. It skips them only if it finds a
+    cluster config in HOME, so this writes one into `home` and makes that its HOME.
     """
     check_metadata_switch()
     (home / CLUSTER_CONFIG).write_text("{}\n")
@@ -59,16 +59,20 @@ def quiet_environment(home: Path) -> dict[str, str]:
 
 
 def _token_environment() -> dict[str, str]:
-    """A token of our own, unless the user has one, which a private HOME would hide."""
+    """Variables that give Ray the user's token, or ours if the user has none.
+
+    The user's token file is named by its path, since the private HOME would hide it.
+    """
     if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
         return {}
     path = Path.home() / ".ray" / "auth_token"
-    # Ours is in no file: each process of Ray 2.52 would announce on the terminal that it read it.
+    # Our token is not put in a file: each process of Ray 2.52 would print that it read the file.
     return {"RAY_AUTH_TOKEN_PATH": str(path)} if path.exists() else {"RAY_AUTH_TOKEN": _TOKEN}
 
 
 @contextlib.contextmanager
 def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
+    """Run a private Ray on this machine during the block. `options` go to `ray.init`."""
     global _embedded
     with tempfile.TemporaryDirectory(prefix="elastic-") as home, token_required():
         variables = quiet_environment(Path(home)) | _token_environment()
@@ -95,6 +99,7 @@ def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
 
 
 def users_environment() -> dict[str, str | None]:
+    """The variables that a worker of an embedded Ray must restore. None means unset."""
     return dict(_embedded or {})
 
 
@@ -104,7 +109,7 @@ def is_embedded() -> bool:
 
 @contextlib.contextmanager
 def connection(cpus: float) -> Iterator[None]:
-    """The Ray that is connected, the one at RAY_ADDRESS, or else an embedded one."""
+    """Use the Ray that is connected, or the one at RAY_ADDRESS, or else an embedded one."""
     address = os.environ.get("RAY_ADDRESS")
     if (address or "").startswith(("ray://", "http://", "https://")) and not ray.is_initialized():
         raise ClusterError(

@@ -33,7 +33,7 @@ def draining_nodes() -> set[str]:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By node."""
+    """Each node's free resources, by node id."""
     with if_still_there("ray", "The workers of a replica will not be kept on one node."):
         from ray._private.state import state
 
@@ -42,7 +42,7 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 
 def preferring(node: str) -> NodeAffinitySchedulingStrategy:
-    """That node if it has room, and else any."""
+    """A strategy that places an actor on `node` if it has room, and else anywhere."""
     with if_still_there("ray", "A worker whose chosen node fills up will start late on another."):
         return NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
     return NodeAffinitySchedulingStrategy(node, soft=True)
@@ -50,13 +50,16 @@ def preferring(node: str) -> NodeAffinitySchedulingStrategy:
 
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
-    """Ray reads this switch from the environment at import, which has already happened."""
+    """Make a Ray that starts in this block listen on loopback, or warn that it will not.
+
+    Ray has read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER at import, so its constant is patched.
+    """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, AttributeError):
             from ray._private import ray_constants
 
             _replace(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
-        # The address decides on the warning: a switch that is still there may have lost its effect.
+        # Check the address itself: the constant may still exist and have lost its effect.
         address = ray.util.get_node_ip_address()
         if not is_loopback(address):
             warn_of_move(
@@ -81,9 +84,10 @@ def check_metadata_switch() -> None:
 
 @contextlib.contextmanager
 def own_sessions() -> Iterator[None]:
-    """Start Ray's processes out of reach of a signal to the driver's group, so that it can save.
+    """Start Ray's processes in their own sessions, so that a signal lets the run save.
 
-    Only where the kernel ends them with the driver. Elsewhere Ray does that through the group.
+    A signal to the driver's process group would otherwise end them too. This applies only where the
+    kernel ends them with the driver. Elsewhere Ray needs the process group for that.
     """
     loss = "A signal to the driver's process group may end the embedded Ray before the run saves."
     with contextlib.ExitStack() as stack:
@@ -97,14 +101,17 @@ def own_sessions() -> Iterator[None]:
 
 
 def _replace(stack: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
-    """Until `stack` closes. Raises AttributeError if there is nothing to replace."""
+    """Patch an attribute until `stack` closes. Raises AttributeError if it does not exist."""
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
 
 @contextlib.contextmanager
 def token_required() -> Iterator[None]:
-    """Ray 2.52 asks for no token by default, and has read its mode at import. The user's stands."""
+    """Turn Ray's token authentication on in this block, unless the user set RAY_AUTH_MODE.
+
+    Ray 2.52 asks for no token by default and reads the mode at import, so it is made to read again.
+    """
     loss = "The embedded Ray may ask for no token. Set RAY_AUTH_MODE=token before Python starts."
     with contextlib.ExitStack() as stack:
         with if_still_there("ray", loss):
@@ -119,7 +126,7 @@ def token_required() -> Iterator[None]:
 
 
 def forget_token() -> None:
-    """Ray keeps the first token that a process reads, which the next cluster would refuse."""
+    """Clear Ray's cached token. It keeps the first one, which another cluster would refuse."""
     with if_still_there("ray", "This process cannot go on to a Ray cluster with another token."):
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -127,7 +134,7 @@ def forget_token() -> None:
 
 
 class DeathNotices:
-    """Drops Ray's own lines about the deaths of our workers and nodes: events report those."""
+    """Hides Ray's messages about the deaths of our workers and nodes: events report those."""
 
     def __init__(self) -> None:
         self._pids: set[str] = set()
@@ -135,9 +142,10 @@ class DeathNotices:
         self._print: Any = None
 
     def expect(self, pid: int, node: str = "") -> None:
+        """Hide future notices about this process and this node."""
         self._pids.add(str(pid))
         self._nodes.add(node)
-        # It stays in place, as a notice may come after the run has ended.
+        # The filter is never removed, as a notice may come after the run has ended.
         if self._print is None:
             with if_still_there("ray", _NOTICES_SHOWN):
                 from ray._private import worker

@@ -36,16 +36,18 @@ _CHATTY = [
 
 @dataclass(frozen=True)
 class Submission:
+    """A run as a Ray job, ready to submit."""
+
     name: str
-    """The run's."""
+    """The run's name."""
     folder: str
-    """The run's, on the cluster."""
+    """The run's folder, as the cluster sees it."""
     overrides: tuple[str, ...]
-    """Those given, and the run's name if the config has none."""
+    """The user's overrides, plus `run.name` if the config has none."""
     entrypoint: str
     runtime_env: dict[str, Any]
     packages: tuple[str, ...]
-    """Our own folders. Not in `py_modules`, to which Ray would apply the user's `excludes`."""
+    """This package's folders. In `py_modules`, Ray would apply the user's `excludes` to them."""
 
 
 def jobs_address(given: str | None) -> str:
@@ -72,12 +74,15 @@ class _Client(JobSubmissionClient):
         super().__init__(address)
 
     def _do_request(self, method: str, *args: Any, **more: Any) -> requests.Response:
-        # Ray sets no timeout, and has no public way to.
+        # Ray sets no timeout, and has no public way to set one.
         more["timeout"] = ANSWER_S if method == "GET" else UPLOAD_S
         return super()._do_request(method, *args, **more)
 
     def upload_package(self, folder: str) -> str:
-        """Returns its entry for `py_modules`: a URI, or the folder for Ray to upload."""
+        """Upload `folder`, and return its entry for `py_modules`.
+
+        That is a URI, or the folder itself if the upload has to be left to Ray.
+        """
         with if_still_there("ray", "The job's `excludes` also apply to this package's own files."):
             upload = self._upload_package_if_needed
             options: dict[str, Any] = {"include_parent_dir": True, "excludes": ["__pycache__"]}
@@ -88,18 +93,20 @@ class _Client(JobSubmissionClient):
 
 
 class Jobs:
+    """A client for one Ray dashboard. Trouble with it is raised as `ClusterError`."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         for name in _CHATTY:
             logging.getLogger(name).setLevel(logging.WARNING)
         with self._explained(), environment({"RAY_API_SERVER_ADDRESS": address}):
             self._client = _Client(address)
-            # The version, which is all that Ray has asked for so far, may need no token.
+            # Test the token now: Ray's client has only asked for the version, which may need none.
             with contextlib.suppress(RuntimeError):
                 self._client.get_job_info("none")
 
     def submit(self, job: Submission) -> str:
-        """Returns the job's id. Ray never takes an id twice, so it is more than the run's name."""
+        """Submit the job and return its id: the run's name and a suffix, as Ray reuses no id."""
         job_id = f"{re.sub(r'[^A-Za-z0-9_-]', '_', job.name)[:64]}-{secrets.token_hex(3)}"
         with self._explained():
             ours = map(self._client.upload_package, job.packages)
@@ -113,7 +120,8 @@ class Jobs:
 
     def follow(self, job_id: str, write: Callable[[str], object]) -> JobDetails:
         """Pass the job's log to `write` until the job ends, picking up after a lost connection."""
-        shown, heard_at = 0, time.monotonic()
+        shown = 0
+        heard_at = time.monotonic()
 
         async def tail() -> None:
             nonlocal shown
@@ -125,9 +133,10 @@ class Jobs:
 
         async def attend() -> JobDetails:
             nonlocal heard_at
-            tailing, shown_at_end = asyncio.create_task(tail()), None
+            tailing = asyncio.create_task(tail())
+            shown_at_end = None
             while True:
-                # A dead connection looks like a quiet job, so ask as well.
+                # A dead connection looks like a quiet job, so poll the job's status as well.
                 await asyncio.wait([tailing], timeout=ANSWER_S)
                 over = tailing.done()
                 details = await asyncio.to_thread(self._client.get_job_info, job_id)
@@ -172,7 +181,7 @@ class Jobs:
 
 
 def exit_code(details: JobDetails) -> int:
-    """The driver's own, as a shell reports it; 1 if it was stopped or never started."""
+    """The job's exit code, as a shell reports it; 1 if the job was stopped or never started."""
     if details.status == JobStatus.SUCCEEDED:
         return 0
     code = details.driver_exit_code or 1

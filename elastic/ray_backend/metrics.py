@@ -18,7 +18,7 @@ _MEANINGS = {
 
 
 class RunMetrics:
-    """Make one in the driver, once Ray is connected."""
+    """The gauges of one run. Create it in the driver, once Ray is connected."""
 
     def __init__(self, run_name: str) -> None:
         self._tags = {"run": run_name}

@@ -7,7 +7,7 @@ def dumps(value: object) -> bytes:
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
-        # A class from the user's script came with the Task, and has no name to be found under.
+        # A class from the user's script came by value with the Task, and cannot be imported.
         from ray import cloudpickle
 
         return bytes(cloudpickle.dumps(value, pickle.HIGHEST_PROTOCOL))

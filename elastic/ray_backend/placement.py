@@ -1,6 +1,7 @@
-"""Where workers go. Pending actors are the run's own autoscaler demand.
+"""Choosing nodes for workers, so that a replica stays on one node where it can.
 
-No placement groups: a group keeps all its resources while any of its workers lives, and workers
+Workers are plain actors, and the pending ones are the demand that Ray's autoscaler sees. There are
+no placement groups: a group keeps all its resources while any of its workers lives, and workers
 outlive their replica.
 """
 
@@ -17,7 +18,7 @@ from elastic.config import Config
 from elastic.ray_backend.internals import free_resources, preferring
 
 _SETTLE_S = 0.5
-"""By then Ray shows a killed worker's resources as free."""
+"""How long Ray takes to show a killed worker's resources as free."""
 
 
 def needs(config: Config, use_gpu: bool) -> dict[str, float]:
@@ -41,6 +42,8 @@ def capacity(resources: dict[str, float], wanted: dict[str, float]) -> float:
 
 
 def describe(wanted: dict[str, float]) -> str:
+    """What a worker needs and what the cluster has, for a message about a shortage."""
+
     def listed(resources: dict[str, float]) -> str:
         names = [
             n for n in resources if n in wanted or not (":" in n or "_group_" in n or "memory" in n)
@@ -59,7 +62,8 @@ def describe(wanted: dict[str, float]) -> str:
 def choose_nodes(count: int, size: int, present: Counter[str], room: dict[str, int]) -> list[str]:
     """Nodes for up to `count` new workers, so that each node holds whole replicas if it can.
 
-    `present` is how many workers each node has, and `room` how many more it can take.
+    `size` is the number of workers in a replica, `present` how many each node has, and `room` how
+    many more it can take.
     """
     present, free, chosen = Counter(present), +Counter(room), list[str]()
 
@@ -78,15 +82,18 @@ def choose_nodes(count: int, size: int, present: Counter[str], room: dict[str, i
 
 
 class Placement:
+    """Tracks which node each worker is on, and gives the actor options for new workers."""
+
     def __init__(self, wanted: dict[str, float], replica_size: int) -> None:
-        self._wanted, self._size = wanted, replica_size
+        self._wanted = wanted
+        self._size = replica_size
         self.packs = replica_size > 1 and bool(wanted)
-        """Whether choosing nodes is of any use. Else Ray does it."""
+        """Whether nodes are chosen here. If there is no replica to keep together, Ray chooses."""
         self._nodes: dict[int, str] = {}
         self._settled_at = 0.0
 
     def delay_s(self) -> float:
-        """How long to wait, so that a replacement finds the room beside its siblings."""
+        """How long to wait before placing, so that a dead worker's room shows as free."""
         return max(0.0, self._settled_at - time.monotonic())
 
     def options(
@@ -107,11 +114,12 @@ class Placement:
             present = Counter(self._nodes.values())
             nodes = choose_nodes(len(workers), self._size, present, self._room(avoid_nodes))
             for worker, own, node in zip(workers, options, nodes, strict=False):
-                self._nodes[worker], own["scheduling_strategy"] = node, preferring(node)
+                self._nodes[worker] = node
+                own["scheduling_strategy"] = preferring(node)
         return options
 
     def _room(self, avoid_nodes: frozenset[str]) -> dict[str, int]:
-        with contextlib.suppress(RayError):  # while Ray's control store restarts, any node serves
+        with contextlib.suppress(RayError):  # while Ray's control store restarts, any node will do
             return {
                 node: int(capacity(free, self._wanted))
                 for node, free in free_resources().items()

@@ -1,1 +1,1 @@
-"""What a run shows: history, events, progress, the HTML report."""
+"""Showing a run to people: the progress display and the HTML report."""

@@ -1,4 +1,4 @@
-"""The report's pictures, as SVG whose size does not grow with the number of steps."""
+"""The report's charts, as SVG whose size does not grow with the number of steps."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,10 @@ from elastic.report.text import count, duration, number, printable
 from elastic.report.timeline import DEPARTURES, Timeline
 
 POINTS = 500
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 26, 10, 24
+_LEFT = 58
+_RIGHT = 26
+_TOP = 10
+_BOTTOM = 24
 
 Ticks = list[tuple[float, str]]
 
@@ -24,6 +27,8 @@ def text(words: object) -> str:
 
 @dataclass(frozen=True)
 class Plot:
+    """Maps data coordinates to pixels, and draws SVG marks at them."""
+
     width: int
     height: int
     x_range: tuple[float, float]
@@ -39,7 +44,10 @@ class Plot:
         return " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(self.x(x), self.y(y), strict=True))
 
     def box(self, style: str, x: tuple[float, float], y: tuple[float, float], tip: str) -> str:
-        left, right, top, bottom = self.x(x[0]), self.x(x[1]), self.y(y[1]), self.y(y[0])
+        left = self.x(x[0])
+        right = self.x(x[1])
+        top = self.y(y[1])
+        bottom = self.y(y[0])
         return (
             f'<rect class="{style}" x="{left:.1f}" y="{top:.1f}" height="{bottom - top:.1f}" '
             f'width="{max(1.5, float(right - left)):.1f}"><title>{text(tip)}</title></rect>'
@@ -67,13 +75,14 @@ class Plot:
 
 
 def curve(label: str, steps: np.ndarray, values: np.ndarray, evaluated: np.ndarray) -> str:
-    """`values` as a line, `evaluated` as dots. Either is NaN at the steps where it has none."""
+    """A chart of `values` as a line and `evaluated` as dots. NaN marks a step without a value."""
     x, low, mean, high = _buckets(steps, values)
     dots_x, _, dots, _ = _buckets(steps, evaluated)
     seen = np.concatenate([low, high, dots])
     if not len(seen):
         return '<p class="empty">No finite values.</p>'
-    bottom, top = float(seen.min()), float(seen.max())
+    bottom = float(seen.min())
+    top = float(seen.max())
     # One spike would flatten everything else on a linear scale.
     log = bottom > 0 and top > 30 * float(np.median(seen))
     if log:
@@ -107,6 +116,7 @@ def throughput(timeline: Timeline, batch_size: int) -> str:
 
 
 def workers(timeline: Timeline, events: list[Event]) -> str:
+    """A chart of each worker's time as a member, with joins, departures and stalls."""
     members = timeline.memberships()
     if not members or not timeline.total_s:
         return '<p class="empty">No worker has joined.</p>'
@@ -116,9 +126,12 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
     strip = -14 / lane_px
     height = round((lanes - strip) * lane_px) + _TOP + _BOTTOM
     plot = Plot(1120, height, (0, timeline.total_s), (strip, lanes))
-    bars, dots, lane_of = [], [], {}
+    bars = []
+    dots = []
+    lane_of = {}
     for member in members:
-        span, y = (member.start_s, member.end_s), member.lane + 0.5
+        span = (member.start_s, member.end_s)
+        y = member.lane + 0.5
         name = f"worker {member.worker}"
         tip = f"{name}, {duration(span[1] - span[0])}, node {member.node[:8] or 'unknown'}"
         bars.append(plot.box("member", span, (y - 0.36, y + 0.36), tip))
@@ -133,7 +146,7 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
     for event in sorted(events, key=lambda event: event.kind != "join"):  # departures on top
         time = float(timeline.at(event.time))
         if event.kind in ("join", *DEPARTURES):
-            # One that was no member when it died sits on the axis.
+            # A worker that died without being a member has no lane, so its dot sits on the axis.
             y = lane_of.get((event.worker or 0, time), 0)
             tip = f"step {event.step}, {event.kind}: {event.message[:200]}"
             dots.append(plot.dot(event.kind, time, y, round(max(2.5, lane_px / 5), 1), tip))
@@ -144,7 +157,7 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
 
 
 def _buckets(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """At most `POINTS` of (step, lowest, mean, highest), so that no spike is lost."""
+    """The (step, lowest, mean, highest) of at most `POINTS` buckets, so that no spike is lost."""
     finite = np.isfinite(values)
     steps, values = steps[finite], np.clip(values[finite], -1e100, 1e100)
     starts = np.arange(0, len(values), max(1, math.ceil(len(values) / POINTS)))

@@ -39,7 +39,8 @@ def write_report(run: Folder) -> str:
 
 
 def render(run: Folder) -> str:
-    history, events = read_history(run), read_events(run)
+    history = read_history(run)
+    events = read_events(run)
     config = run.read("config.yaml").decode(errors="replace") if run.exists("config.yaml") else ""
     timeline = Timeline(events, _column(history, "step"), _column(history, "time"))
     state, error = _state(run, events)
@@ -72,7 +73,7 @@ def render(run: Folder) -> str:
 
 
 def _state(run: Folder, events: list[Event]) -> tuple[str, str]:
-    """How the last `fit()` ended, and its error. One that left no event has only its lease."""
+    """How the last `fit()` ended, and its error. Without a closing event, `run.json` tells."""
     last = next((e for e in reversed(events) if e.kind in (*_STATES, "start", "resume")), None)
     if last and last.kind in _STATES:
         return _STATES[last.kind], last.message if last.kind == "failure" else ""
@@ -90,7 +91,7 @@ def _batch_size(config: str) -> int | None:
 
 
 def _column(history: pa.Table, name: str) -> np.ndarray:
-    """As floats, NaN where there is no value."""
+    """A column as floats, with NaN where it has no value."""
     if name not in history.column_names:
         return np.full(len(history), np.nan)
     return history[name].cast(pa.float64()).to_numpy()
@@ -102,7 +103,8 @@ def _last(history: pa.Table, name: str) -> str | None:
 
 
 def _figures(history: pa.Table, events: list[Event], timeline: Timeline) -> str:
-    kinds, seconds = Counter(event.kind for event in events), timeline.wall_time()
+    kinds = Counter(event.kind for event in events)
+    seconds = timeline.wall_time()
     figures: dict[str, Any] = {
         "steps": f"{len(history):,}",
         "last loss": _last(history, "loss"),
@@ -119,7 +121,7 @@ def _figures(history: pa.Table, events: list[Event], timeline: Timeline) -> str:
 
 
 def _metrics(history: pa.Table) -> list[str]:
-    """The other curves. A metric and its `eval_` twin share one."""
+    """The names of the curves beyond loss and norm. A metric and its `eval_` twin share one."""
     names = [name.removeprefix("eval_") for name in history.column_names if name not in COLUMNS]
     return [name for name in dict.fromkeys(["lr", *names]) if name != "loss"][:_MOST_METRICS]
 

@@ -1,4 +1,4 @@
-"""A live bar on a terminal, and plain lines anywhere else."""
+"""A run's progress: a live bar on a terminal, and plain lines anywhere else."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _STYLES = {
 }
 _ENDS = ("finish", "stop", "failure")
 # Joins and deaths say what a regroup would, a rebalance is routine, and fit() raises a failure.
-_UNSAID = ("regroup", "rebalance", "failure")
+_HIDDEN = ("regroup", "rebalance", "failure")
 
 
 class ProgressDisplay(Callback):
@@ -44,11 +44,11 @@ class ProgressDisplay(Callback):
         self._console.on_broken_pipe = lambda: None  # type: ignore[method-assign]
         self._interval_s = interval_s
         self._live: Live | None = None
-        self._said_at: dict[str, float] = {}
+        self._printed_at: dict[str, float] = {}
         self._status: RunStatus | None = None
         self._marks: deque[tuple[int, float]] = deque(maxlen=30)
         self._step_s: float | None = None
-        self._unsaid: dict[str, Any] | None = None
+        self._unprinted: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
         terminal = self._console.is_terminal and not self._console.is_dumb_terminal
@@ -68,36 +68,36 @@ class ProgressDisplay(Callback):
         if self._live:
             self._live.stop()
             self._live = None
-        self._say_last_step()
+        self._print_last_step()
 
     def on_step(self, record: dict[str, Any]) -> None:
         self._time(record["step"], record["time"])
-        self._unsaid = record
+        self._unprinted = record
         if record.get("eval_loss") is not None:
             due = self._due("evaluation", self._interval_s / 5)
         else:
             due = not self._live and self._due("step", self._interval_s)
         if due:
-            self._say_last_step()
+            self._print_last_step()
 
     def on_event(self, event: Event) -> None:
         if event.kind in ("start", "resume", "rollback"):
             self._marks.clear()
-            self._unsaid = None
+            self._unprinted = None
             self.__enter__()
         if event.kind in _ENDS:
             self.__exit__()
         frequent = event.kind == "checkpoint"
-        if event.kind in _UNSAID or (frequent and not self._due(event.kind, self._interval_s)):
+        if event.kind in _HIDDEN or (frequent and not self._due(event.kind, self._interval_s)):
             return
         first, *more = event.message.split("\n")
         first = f"Warning: {first}" if event.kind == "warning" else first
-        self._say(f"step {event.step}  {first}", _STYLES.get(event.kind, "dim"))
+        self._print(f"step {event.step}  {first}", _STYLES.get(event.kind, "dim"))
         for line in more:
-            self._say(f"    {line}", "dim")
+            self._print(f"    {line}", "dim")
 
     def _time(self, step: int, now: float) -> None:
-        """Keep a mark a second, so that the time left follows the last half minute."""
+        """Update the time per step. With a mark a second, it follows the last half minute."""
         if self._marks and step > self._marks[0][0]:
             self._step_s = max(0.0, now - self._marks[0][1]) / (step - self._marks[0][0])
         if not self._marks or now - self._marks[-1][1] >= 1:
@@ -105,29 +105,31 @@ class ProgressDisplay(Callback):
 
     def _due(self, kind: str, interval_s: float) -> bool:
         now = time.monotonic()
-        if now - self._said_at.get(kind, -math.inf) < interval_s:
+        if now - self._printed_at.get(kind, -math.inf) < interval_s:
             return False
-        self._said_at[kind] = now
+        self._printed_at[kind] = now
         return True
 
-    def _say_last_step(self) -> None:
-        record, self._unsaid = self._unsaid, None
+    def _print_last_step(self) -> None:
+        record, self._unprinted = self._unprinted, None
         if record is None:
             return
-        parts = self._figures(record["step"], record["loss"], record["workers"], self._now())
+        parts = self._figures(
+            record["step"], record["loss"], record["workers"], self._latest_status()
+        )
         for name, value in record.items():
             if name.startswith("eval_") and value is not None:
                 parts.append(f"{name} {number(value)}")
-        self._say("  ".join(parts))
+        self._print("  ".join(parts))
 
-    def _say(self, line: str, style: str = "") -> None:
+    def _print(self, line: str, style: str = "") -> None:
         # A closed pipe or a lost terminal must not end the run.
         with contextlib.suppress(OSError):
             encoding = self._console.encoding
             line = printable(line).encode(encoding, "backslashreplace").decode(encoding)
             self._console.print(Text(line, style), soft_wrap=True)
 
-    def _now(self) -> RunStatus | None:
+    def _latest_status(self) -> RunStatus | None:
         """The newest status that the trainer gave. It has none before and after `fit()`."""
         if hasattr(self, "trainer"):
             with contextlib.suppress(ElasticError):
@@ -149,7 +151,7 @@ class ProgressDisplay(Callback):
         return parts
 
     def _bar(self) -> RenderableType:
-        status = self._now()
+        status = self._latest_status()
         if status and status.state == "training":
             members = sum(worker.state in ("training", "leaving") for worker in status.workers)
             words = "  ".join(self._figures(status.step, status.loss, members, status))

@@ -7,7 +7,7 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 
 def printable(text: str) -> str:
-    """One line that a terminal shows, and does not obey."""
+    """`text` as one line, with control characters escaped so that a terminal cannot obey them."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

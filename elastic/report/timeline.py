@@ -7,7 +7,7 @@ import numpy as np
 
 from elastic.events import Event
 
-# Where two overlap, the later one counts: a stall includes any wait for workers.
+# What time is used for. Where spans overlap, the later use here wins: a stall may hold a wait.
 USES = ("steps", "start-up", "finishing", "repeated", "stalls", "waiting")
 DEPARTURES = ("leave", "death", "eviction")
 ENDS = ("finish", "stop", "failure")
@@ -15,28 +15,33 @@ ENDS = ("finish", "stop", "failure")
 
 @dataclass(frozen=True)
 class Membership:
+    """One worker's time as a member."""
+
     worker: int
     node: str
     lane: int
-    """Its row in a picture. A replacement takes the first free one."""
+    """The worker's row in the chart. A replacement takes the first free one."""
     start_s: float
     end_s: float
 
 
 class Timeline:
-    """Times are seconds of running: the gaps between one `fit()` and the next are cut out."""
+    """A run's events and steps on a clock of running time, without the gaps between fits."""
 
     def __init__(self, events: list[Event], steps: np.ndarray, times: np.ndarray) -> None:
         # Rows are stamped by workers, whose clocks may disagree a little.
-        self._steps, self._times = steps, np.maximum.accumulate(times)
+        self._steps = steps
+        self._times = np.maximum.accumulate(times)
         self._fits = _fits(events, self._times)
         edges = np.array([[fit[0].time, fit[-1].time] for fit in self._fits]).reshape(-1, 2)
         lengths = edges[:, 1] - edges[:, 0]
         ends = np.cumsum(lengths)
-        self._unix, self._running = edges.ravel(), np.stack([ends - lengths, ends], 1).ravel()
+        self._unix = edges.ravel()
+        self._running = np.stack([ends - lengths, ends], 1).ravel()
         self.total_s = float(lengths.sum())
 
     def at(self, unix: np.ndarray | float) -> np.ndarray:
+        """Convert Unix time to seconds of running time."""
         return np.interp(unix, self._unix, self._running) if self._fits else np.zeros_like(unix)
 
     def step_ends(self) -> np.ndarray:
@@ -52,7 +57,8 @@ class Timeline:
                     continue
                 if event.kind == "join" and event.worker not in members:
                     lane = heapq.heappop(free) if free else len(members)
-                    start_s, end_s = float(self.at(event.time)), float(self.at(fit[-1].time))
+                    start_s = float(self.at(event.time))
+                    end_s = float(self.at(fit[-1].time))
                     members[event.worker] = len(found)
                     found.append(Membership(event.worker, event.node or "", lane, start_s, end_s))
                 elif event.kind in DEPARTURES and event.worker in members:
@@ -65,7 +71,8 @@ class Timeline:
         """(use, start, end) of all time that did not go into the history's steps."""
         spans: list[tuple[str, float, float]] = []
         for index, fit in enumerate(self._fits):
-            start, end = fit[0].time, fit[-1].time
+            start = fit[0].time
+            end = fit[-1].time
             began = next((e.time for e in fit if e.kind in ("join", "regroup")), end)
             waiting: float | None = None
             spans.append(("start-up", start, began))
@@ -104,7 +111,7 @@ class Timeline:
 
 
 def _fits(events: list[Event], times: np.ndarray) -> list[list[Event]]:
-    """The events of each `fit()`. One that crashed, or still runs, ends with its last step."""
+    """The events of each `fit()`. A fit that crashed, or still runs, ends with its last step."""
     fits: list[list[Event]] = []
     for event in sorted(events, key=lambda event: event.time):
         if not fits or event.kind in ("start", "resume"):

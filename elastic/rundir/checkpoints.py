@@ -1,4 +1,8 @@
-"""A run's checkpoints as folders: names, manifests, checksums and pruning. No torch."""
+"""A run's checkpoints as folders: names, manifests, checksums and pruning.
+
+A checkpoint is finished once it has a manifest, and whole if its files also match the manifest's
+checksums. This module does not import torch.
+"""
 
 import json
 import os
@@ -24,13 +28,14 @@ class Damaged(CheckpointError):
 
 
 def names(checkpoints: Folder) -> list[CheckpointId]:
-    """Whole or not, oldest first."""
+    """The ids of all checkpoints in the folder, whole or not, oldest first."""
     matches = filter(None, map(_NAME.fullmatch, checkpoints.names()))
     return sorted(CheckpointId(int(m[2]), int(m[3]), int(m[1])) for m in matches)
 
 
 def checksum(blocks: Iterable[bytes]) -> dict[str, Any]:
-    hashed, size = xxhash.xxh3_128(), 0
+    hashed = xxhash.xxh3_128()
+    size = 0
     for block in blocks:
         hashed.update(block)
         size += len(block)
@@ -49,7 +54,7 @@ def _seal(manifest: dict[str, Any]) -> str:
 
 
 def verify(checkpoint: Folder) -> dict[str, Any]:
-    """The manifest, once every file has been read and found to match it."""
+    """Read every file, check it against the manifest, and return that. Raises `Damaged`."""
     try:
         manifest = json.loads(checkpoint.read(MANIFEST))
         sealed = manifest.pop("checksum") == _seal(manifest)
@@ -71,7 +76,11 @@ def verify(checkpoint: Folder) -> dict[str, Any]:
 def newest_whole(
     checkpoints: Folder, on_damage: Callable[[CheckpointId, str], None]
 ) -> tuple[CheckpointId, dict[str, Any]] | None:
-    """None only if no checkpoint was ever finished: damaged ones must not pass for a new run."""
+    """The id and manifest of the newest whole checkpoint. `on_damage` hears of newer ones.
+
+    Returns None only if no checkpoint was ever finished. If all are damaged it raises, so that the
+    run does not silently start again.
+    """
     problems = []
     for name in reversed(names(checkpoints)):
         if (checkpoints / str(name)).exists(MANIFEST):
@@ -91,7 +100,11 @@ def newest_whole(
 def prune(
     checkpoints: Folder, newest: CheckpointId, keep: int, damaged: Collection[CheckpointId]
 ) -> None:
-    """Of those up to `newest`, which is whole, keep `keep` whole ones of different steps."""
+    """Delete the checkpoints before `newest`, which is whole, until `keep` remain.
+
+    The ones that remain are finished, not known to be `damaged`, and of different steps.
+    Checkpoints after `newest` are left alone.
+    """
     steps: list[int] = []
     for name in reversed([name for name in names(checkpoints) if name <= newest]):
         folder = checkpoints / str(name)
@@ -109,7 +122,7 @@ def tensor_files(checkpoint: Folder, kind: str | tuple[str, ...]) -> list[str]:
 
 
 def left_out(checkpoint: Folder) -> dict[str, float]:
-    """The magnitude of each weight that `checkpoint.exclude` kept out of it."""
+    """The magnitude of each weight that `checkpoint.exclude` kept out of the checkpoint."""
     return dict(json.loads(checkpoint.read("state.json")).get("left_out", {}))
 
 

@@ -44,7 +44,11 @@ def read_events(run: Folder) -> list[Event]:
 
 
 class History:
-    """Collects rows and events. `flush` makes them durable; a failed one can be tried again."""
+    """Collects a run's rows and events in memory, after those that its folder already holds.
+
+    `flush` stores them, and can be tried again if it fails. Not thread-safe: during a run, only the
+    thread of `RunWriter` uses it.
+    """
 
     def __init__(self, run: Folder) -> None:
         self._run = run
@@ -71,10 +75,12 @@ class History:
         table = self.table()
         self._table = table.slice(0, int((table["step"].to_numpy() <= step).sum()))
         if len(self._table) < self._stored:
-            self._stored, self._cut = len(self._table), True
+            self._stored = len(self._table)
+            self._cut = True
 
     def flush(self) -> None:
-        table, folder = self.table(), self._run / "history"
+        table = self.table()
+        folder = self._run / "history"
         if self._cut:
             for name in reversed(_part_names(folder)[-(-self._stored // PART_STEPS) :]):
                 folder.delete(name)
@@ -82,7 +88,8 @@ class History:
             for start in range(self._stored - self._stored % PART_STEPS, len(table), PART_STEPS):
                 with folder.writing(f"part-{start // PART_STEPS:06d}.parquet") as path:
                     pq.write_table(table.slice(start, PART_STEPS), path)
-            self._stored, self._cut = len(table), False
+            self._stored = len(table)
+            self._cut = False
         if self._events_stored < len(self.events):
             self._run.write("events.jsonl", "".join(map(_line, self.events)).encode())
             self._events_stored = len(self.events)

@@ -1,4 +1,4 @@
-"""A folder on a local path or behind a URI."""
+"""File operations on a folder, whether it is a local path or a URI that pyarrow opens."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def is_uri(location: str) -> bool:
 class Folder:
     filesystem: fs.FileSystem
     path: str
-    """Within the filesystem."""
+    """The folder's path within `filesystem`."""
     location: str
     """For people and for `Folder.at`: an absolute path, or a URI without its credentials."""
 
@@ -84,7 +84,10 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[str]:
-        """A local path to fill. Readers see the old file or the whole new one, never a part."""
+        """Yield a local path to fill, which becomes the file `name` when the block ends.
+
+        Readers see the old file or the whole new one, never a part.
+        """
         if self.local:
             os.makedirs(self.path, exist_ok=True)
         home = self.path if self.local else tempfile.gettempdir()
@@ -103,7 +106,7 @@ class Folder:
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[str]:
-        """A local path with the file's content."""
+        """Yield a local path with the file's content: a temporary copy, for a URI."""
         if self.local:
             yield self._of(name)
             return

@@ -13,7 +13,11 @@ _CONTAINERS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozense
 
 
 def encode(value: Any, path: str, keep: Callable[[str, torch.Tensor], None]) -> Any:
-    """`keep(path, tensor)` gets each tensor. Functions are left out: the Task makes them again."""
+    """`value` as a JSON tree, in which each tensor is replaced by its path.
+
+    `keep(path, tensor)` is called with each tensor. Functions in a mapping are left out, since the
+    Task makes them again.
+    """
     if isinstance(value, np.generic):
         return {"numpy": [value.dtype.name, value.item()]}
     if value is None or isinstance(value, bool | int | float | str):
@@ -54,6 +58,7 @@ def _is_code(value: Any) -> bool:
 
 
 def decode(tree: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
+    """The inverse of `encode`. `fetch(path)` returns a tensor that `keep` was given."""
     if isinstance(tree, list):
         return [decode(item, fetch) for item in tree]
     if not isinstance(tree, dict):

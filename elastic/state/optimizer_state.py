@@ -10,25 +10,31 @@ from elastic.comm.shards import is_sharded, local
 from elastic.data.batches import to_device
 from elastic.errors import TaskError
 
-_HOW_IT_RUNS = ("foreach", "fused", "capturable")
-"""These suit a device and a mesh, so they stay as this worker built them."""
+_DEVICE_OPTIONS = ("foreach", "fused", "capturable")
+"""Options that depend on the device and the mesh. Loading keeps this worker's own values."""
 _COUNTERS = ("step", "mu_product")
-"""torch's optimizers keep these on the CPU."""
+"""State that torch's optimizers keep on the CPU, unless they are fused or capturable."""
 
 
 def by_name(
     optimizer: Optimizer, names: dict[torch.Tensor, str], path: str, follows: dict[str, str]
 ) -> dict[str, Any]:
-    """`follows` gets the key of each tensor that is shaped like its parameter."""
+    """The optimizer's state dict, with its state keyed by parameter name and not by number.
+
+    Each state tensor that is shaped like its parameter is entered in `follows`: its path under
+    `path`, to the parameter's name. Loading shards such a tensor as that parameter is sharded.
+    """
     saved = dict(optimizer.state_dict())
     numbers = _numbers(optimizer, saved)
     saved["param_groups"] = [
         {key: value for key, value in group.items() if key not in ("params", "param_names")}
         for group in saved["param_groups"]
     ]
-    states, saved["state"] = dict(saved["state"]), {}
+    states = dict(saved["state"])
+    saved["state"] = {}
     for parameter in sorted(numbers, key=names.__getitem__):
-        name, state = names[parameter], states.pop(numbers[parameter], None)
+        name = names[parameter]
+        state = states.pop(numbers[parameter], None)
         if state:
             saved["state"][name] = state
         for key, value in (state or {}).items():
@@ -44,20 +50,22 @@ def by_name(
 
 
 def load(optimizer: Optimizer, saved: dict[str, Any], stepped: dict[str, torch.Tensor]) -> None:
+    """Load what `by_name` returned. `stepped` has the tensors that the optimizer steps, by name."""
     fresh = optimizer.state_dict()
     numbers = _numbers(optimizer, fresh)
     groups = [
-        own | group | {key: own[key] for key in _HOW_IT_RUNS if key in own}
+        own | group | {key: own[key] for key in _DEVICE_OPTIONS if key in own}
         for own, group in zip(fresh["param_groups"], saved["param_groups"], strict=True)
     ]
     group_of = {number: group for group in groups for number in group["params"]}
     states = {}
     for name, state in saved["state"].items():
-        parameter, number = stepped[name], numbers[stepped[name]]
+        parameter = stepped[name]
+        number = numbers[stepped[name]]
         states[number] = {k: _placed(k, v, parameter, group_of[number]) for k, v in state.items()}
     others = saved.pop("state_of_no_parameter", {})
-    # torch's loading chokes on arrays, and casts tensors to their parameter's dtype. So the
-    # values go in once more by hand, into the live dicts that a state dict holds.
+    # `load_state_dict` fails on numpy arrays, and casts tensors to their parameter's dtype. So the
+    # exact values are put in afterwards, through the live dicts that `state_dict()` returns.
     plain = {
         number: {key: value for key, value in state.items() if not isinstance(value, np.ndarray)}
         for number, state in states.items()
@@ -69,6 +77,7 @@ def load(optimizer: Optimizer, saved: dict[str, Any], stepped: dict[str, torch.T
 
 
 def _numbers(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[torch.Tensor, int]:
+    """The number under which `state_dict` lists each parameter."""
     try:
         if isinstance(state_dict["state"], dict):
             groups = zip(optimizer.param_groups, state_dict["param_groups"], strict=True)
@@ -86,6 +95,7 @@ def _numbers(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[torch.Ten
 
 
 def _placed(key: str, value: Any, parameter: torch.Tensor, group: dict[str, Any]) -> Any:
+    """`value` on the device where the optimizer expects it."""
     if is_sharded(value):
         return value
     counter = isinstance(value, torch.Tensor) and key in _COUNTERS

@@ -1,4 +1,4 @@
-"""Host memory that a GPU can copy to and from at full speed, in just the size asked for.
+"""Pinned host memory, for fast copies to and from a GPU, in just the size asked for.
 
 torch's own pinned allocator rounds each tensor up to a power of two, and pins as it allocates.
 """
@@ -12,7 +12,7 @@ _ALIGN = 64
 
 
 class _Mapping(mmap.mmap):
-    """Lives as long as any tensor in it."""
+    """Anonymous memory that lives as long as any tensor in it, and is unpinned when freed."""
 
     pinned_at: int | None = None
 
@@ -22,7 +22,10 @@ class _Mapping(mmap.mmap):
 
 
 class HostBlock:
-    """CPU `tensors` laid out as the given dense ones are, in one block that can be pinned later."""
+    """CPU `tensors` with the shapes, strides and dtypes of the dense tensors `likes`.
+
+    They share one block of memory, which can be pinned later.
+    """
 
     def __init__(self, likes: Sequence[torch.Tensor]) -> None:
         sizes = [max(1, -(-like.nbytes // _ALIGN)) * _ALIGN for like in likes]
@@ -31,7 +34,7 @@ class HostBlock:
         self.tensors: list[torch.Tensor] = []
         start = 0
         for like, size in zip(likes, sizes, strict=True):
-            # A storage for each: safetensors refuses tensors that share one.
+            # Each tensor gets its own storage: safetensors refuses tensors that share one.
             flat = torch.frombuffer(self._mapping, dtype=torch.uint8, count=size, offset=start)
             storage = flat.untyped_storage()
             tensor = flat.new_empty(0, dtype=like.dtype)
@@ -39,7 +42,7 @@ class HostBlock:
             start += size
 
     def pin(self) -> None:
-        """It takes seconds for gigabytes, and raises if the system refuses."""
+        """Pin the block. That takes seconds for gigabytes, and raises if the system refuses."""
         if self.tensors and self._mapping.pinned_at is None:
             address = self.tensors[0].untyped_storage().data_ptr()
             torch.cuda.check_error(

@@ -1,4 +1,4 @@
-"""A snapshot from the replicas that have it to those that need it, device to device."""
+"""Sending a snapshot, device to device, from replicas that have it (donors) to others (takers)."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
@@ -13,11 +13,11 @@ from elastic.comm.shards import as_bytes
 from elastic.state.snapshot import Snapshot
 
 _CHUNK = 8 << 20
-"""Bytes. The donors take turns by chunk, so that all their links carry a part."""
+"""Bytes in a message. The donors take turns by chunk, so that all their links carry a part."""
 BATCH = 64
-"""Messages that a rank posts at once, unless it has more takers. NCCL limits a batch's time."""
+"""Messages that a rank posts at once, unless it has more takers. NCCL's timeout is per batch."""
 _Spec = tuple[torch.dtype, tuple[int, ...], bool]
-"""Dtype, shape, and whether it is on the CPU."""
+"""A tensor's dtype, its shape, and whether it is on the CPU."""
 
 
 def transfer(
@@ -29,10 +29,13 @@ def transfer(
     note: Any,
     room: Mapping[str, torch.Tensor],
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], Any] | None:
-    """Every member calls it. Takers get (tree, tensors, the first donor's `note`).
+    """Send the donors' `snapshot` to the takers. Both are given as ranks in `groups`.
 
-    Only a vote afterwards shows that they are whole. A taker overwrites the tensors in `room`
-    that fit, so that it never holds a model twice.
+    A collective: every worker of the generation must call it, on its training thread. Takers get
+    (tree, tensors, the first donor's `note`), and the others None. An abort can leave garbage in
+    the tensors, so vote before using them.
+
+    A taker receives into the tensors of `room` that fit, so that it never holds a model twice.
     """
     header: Any = None
     if groups.rank == donors[0]:
@@ -67,9 +70,10 @@ def transfer(
 def _move(
     group: Group, tensors: list[torch.Tensor], donors: Sequence[int], takers: Sequence[int]
 ) -> None:
-    """Every rank cuts the chunks into the same rounds, and posts one batch for each."""
+    """Send `tensors` in chunks. All ranks cut them into the same rounds, of one batch each."""
     donors = donors[: sum(-(-tensor.nbytes // _CHUNK) for tensor in tensors)]
-    taking, giving = group.rank in takers, group.rank in donors
+    taking = group.rank in takers
+    giving = group.rank in donors
     if not (donors and (taking or giving)):
         return
     group.link(takers if giving else (), donors if taking else ())
@@ -83,6 +87,7 @@ def _move(
 
 
 def _specs(snapshot: Snapshot) -> list[tuple[list[str], _Spec]]:
+    """The keys and the spec of each distinct tensor. A tied weight has several keys."""
     specs: dict[int, tuple[list[str], _Spec]] = {}
     for key, piece in snapshot.pieces.items():
         specs.setdefault(id(piece), ([], _spec(piece.tensor)))[0].append(key)

@@ -1,4 +1,4 @@
-"""Telling a host that only this machine can reach from any other."""
+"""Telling loopback addresses from those that other machines can reach."""
 
 import ipaddress
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 @contextlib.contextmanager
 def environment(changes: Mapping[str, str]) -> Iterator[dict[str, str | None]]:
-    """Yields the values that the block's end restores, with None for a variable that was unset."""
+    """Set variables during the block. Yields their earlier values, with None for unset."""
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

@@ -1,4 +1,4 @@
-"""Seeds that follow from the run's seed and a place in the run, never from the worker."""
+"""Seeds that follow from the run's seed and a label, never from the worker."""
 
 import contextlib
 import hashlib
@@ -10,15 +10,17 @@ import torch
 
 
 def derive(seed: int, *place: int | str) -> int:
+    """A 64-bit seed from the run's seed and the parts of a label."""
     text = "/".join(map(str, (seed, *place)))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def seed_all(seed: int, *place: int | str) -> None:
-    """Seed torch, numpy and `random`.
+    """Seed torch, numpy and `random` from the run's seed and a label.
 
-    The places are a Task method's name ("model"), ("load", step, micro_batch),
-    ("loss", step, micro_batch) and ("update", step). Evaluation uses step 0.
+    A label is a Task method's name ("model"), ("load", step, micro_batch), ("loss", step,
+    micro_batch), ("update", step) or ("reset_parameters", module). Evaluation uses step 0. Changing
+    a label changes the results of existing runs.
     """
     value = derive(seed, *place)
     # Not torch.manual_seed, which formats a traceback for every backend that is not in use.
@@ -31,7 +33,7 @@ def seed_all(seed: int, *place: int | str) -> None:
 
 @contextlib.contextmanager
 def unchanged_generators() -> Iterator[None]:
-    """For seeding in the user's own process."""
+    """Restore the CPU generators after the block, for seeding in the user's process."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     try:
         yield

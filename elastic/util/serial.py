@@ -1,4 +1,4 @@
-"""Work done in order on one side thread."""
+"""Running work in order on a side thread, and waiting for storage with a timeout."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Serial:
-    """Unlike a ThreadPoolExecutor, it does not keep the process alive if storage hangs."""
+    """A one-thread executor. Unlike ThreadPoolExecutor, it lets the process exit if work hangs."""
 
     def __init__(self, name: str) -> None:
         self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
@@ -36,14 +36,17 @@ class Serial:
 
 
 def result_within(seconds: float, future: Future[T], setting: str = "") -> T:
-    """Raises TimeoutError, which is an OSError like any other trouble with storage."""
+    """The future's result, or TimeoutError after `seconds`. Its message names `setting`.
+
+    TimeoutError is an OSError, so callers handle it like any other trouble with storage.
+    """
     if not wait([future], seconds).done:
         raise TimeoutError(no_answer(seconds, setting))
     return future.result()
 
 
 def within(seconds: float, work: Callable[[], T], setting: str = "") -> T:
-    """Work that takes longer is left behind on its thread."""
+    """Run `work` on a new thread, and leave it behind there if it takes over `seconds`."""
     thread = Serial("elastic-storage")
     future = thread.submit(work)
     try:

@@ -1,8 +1,9 @@
 """All that differs between the supported releases of torch.
 
-`dist.ProcessGroupNCCL` is one of two backends. Since 2.15 the default is a rewrite, whose
-`reconfigure` is of no use here: it is experimental, it keeps one store for life while ours moves
-with the members, and it leaves a call in progress as exposed to the abort as a new group does.
+`dist.ProcessGroupNCCL` is one of two implementations: since 2.15 the default is a rewrite. Groups
+are rebuilt on both, and the rewrite's `reconfigure` is not used. It is experimental, it keeps one
+store for life while ours moves with the members, and it leaves a call in progress as exposed to the
+abort as a new group does.
 """
 
 from datetime import timedelta
@@ -28,13 +29,13 @@ def untested_version(version: str = torch.__version__) -> str:
 
 
 def set_timeout(backend: Any, seconds: float) -> None:
-    """For a Gloo or NCCL backend's later calls."""
+    """Set the timeout of a Gloo or NCCL backend's later calls."""
     setter = getattr(backend, "set_timeout", None) or backend._set_default_timeout
     setter(timedelta(seconds=seconds))
 
 
 def all_gather(output: torch.Tensor, part: torch.Tensor, group: Any) -> None:
-    """2.13 brought the first name, and deprecated the second."""
+    """`all_gather_into_tensor`, which torch 2.13 deprecated for `all_gather_single`."""
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     gather(output, part, group=group)
 
@@ -47,7 +48,10 @@ def policy_of(unit: Any) -> Any:
 
 
 def reduce_unused_parameters(unit: Any) -> None:
-    """Zeros for a gradient that only some shard ranks have. Else their collectives differ."""
+    """Make an FSDP2 module reduce zeros for a parameter that got no gradient.
+
+    Otherwise shard ranks that used different parameters would enter different collectives.
+    """
     if hasattr(unit, "set_reduce_scatter_unused_params"):  # since 2.13
         unit.set_reduce_scatter_unused_params(True, recurse=False)
         return

@@ -24,7 +24,8 @@ def pick_device(trial: Trial, index: int) -> torch.device:
 class Replica:
     def __init__(self, trial: Trial, device: torch.device) -> None:
         torch.set_num_threads(THREADS)
-        self.trial, self.device = trial, device
+        self.trial = trial
+        self.device = device
         self.model = workloads.build_model(trial).to(device)
         self.wrapped: nn.Module = self.model
         self.optimizer = workloads.build_optimizer(self.model)
@@ -41,7 +42,8 @@ class Replica:
 
     def backward(self, step: int, rank: int, workers: int) -> None:
         """Add up the gradient of this rank's part of the step's batch."""
-        share, size = self.trial.global_batch // workers, self.trial.micro_batch
+        share = self.trial.global_batch // workers
+        size = self.trial.micro_batch
         first = (step - 1) * self.trial.global_batch + rank * share
         starts = range(first, first + share, size)
         no_sync = getattr(self.wrapped, "no_sync", nullcontext)
@@ -85,7 +87,7 @@ class Replica:
         torch.save({**self.state(), "step": step}, path)
 
     def restore(self, path: str) -> int:
-        """Returns the checkpoint's step."""
+        """Load a checkpoint, and return its step."""
         state = torch.load(path, map_location="cpu")
         self.load(state)
         return state["step"]

@@ -12,12 +12,14 @@ from benchmarks.compare.trial import Trial
 
 def main(trial: Trial, first_device: int) -> None:
     replica = Replica(trial, pick_device(trial, first_device + int(os.environ["LOCAL_RANK"])))
-    checkpoint, partial = trial.path("checkpoint.pt"), trial.path("checkpoint.partial")
+    checkpoint = trial.path("checkpoint.pt")
+    partial = trial.path("checkpoint.partial")
     done = replica.restore(str(checkpoint)) if checkpoint.exists() else 0
 
     timeout = timedelta(seconds=3 if trial.faults else 60)
     dist.init_process_group("nccl" if trial.gpu else "gloo", timeout=timeout)
-    rank, workers = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    workers = dist.get_world_size()
     replica.wrap_in_ddp()
     for step in range(done + 1, trial.steps + 1):
         replica.train_step(step, rank, workers)

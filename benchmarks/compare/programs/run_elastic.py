@@ -33,7 +33,8 @@ class Workload(Task):
 
 class Recorder(Callback):
     def __init__(self, trial: Trial, journal: Writer) -> None:
-        self._trial, self._journal = trial, journal
+        self._trial = trial
+        self._journal = journal
         self._shrink = trial.late_join
 
     def on_step(self, record: dict[str, Any]) -> None:
@@ -75,7 +76,8 @@ def configuration(trial: Trial) -> dict[str, dict[str, Any]]:
 
 
 def main(trial: Trial) -> None:
-    journal, config = Writer(trial), configuration(trial)
+    journal = Writer(trial)
+    config = configuration(trial)
     with embedded_ray((trial.workers + config["scaling"].get("spares", 0)) * THREADS):
         journal.note("fit")
         result = ElasticTrainer(Workload(trial), config, callbacks=[Recorder(trial, journal)]).fit()

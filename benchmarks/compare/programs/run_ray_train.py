@@ -21,7 +21,8 @@ from elastic.ray_backend.connect import embedded_ray
 def train(config: dict[str, str]) -> None:
     trial = Trial.load(config["folder"])
     context = ray.train.get_context()
-    rank, workers = context.get_world_rank(), context.get_world_size()
+    rank = context.get_world_rank()
+    workers = context.get_world_size()
     replica = Replica(trial, get_device())
     done = 0
     if checkpoint := ray.train.get_checkpoint():
@@ -40,7 +41,7 @@ def train(config: dict[str, str]) -> None:
 
 
 def save(replica: Replica, step: int) -> ray.train.Checkpoint:
-    """Straight into the run's storage, which spares Ray Train a copy."""
+    """Save straight into the run's storage, which spares Ray Train a copy."""
     folder = tempfile.mkdtemp(dir=replica.trial.path("run"))
     replica.save(str(Path(folder, "state.pt")), step)
     return ray.train.Checkpoint.from_directory(folder)

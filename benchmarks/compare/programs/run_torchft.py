@@ -50,7 +50,8 @@ def main(trial: Trial, slot: int) -> None:
     gradient = flatten_gradients(replica)
     while manager.current_step() < trial.steps:
         manager.start_quorum()
-        step, rank = manager.current_step() + 1, manager.participating_rank()
+        step = manager.current_step() + 1
+        rank = manager.participating_rank()
         workers = manager.num_participants()
         gradient.zero_()
         replica.backward(step, rank, workers)
