@@ -1,4 +1,4 @@
-"""A panel of bars for each row of the table, with its spread and its target."""
+"""A panel of bars for each row of the table, with its spread and its ratio."""
 
 import math
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.compare.table import Comparison, describe_target, number, unit
+from benchmarks.compare.table import Comparison, number, unit
 
 COLUMNS = 3
-OURS, THEIRS = "#1f6fb2", "#b4b9bf"
-VERDICT_COLOURS = {"met": "#1a7f37", "missed": "#c0392b", "not measured": "#666666"}
+OURS = "#1f6fb2"
+THEIRS = "#b4b9bf"
 
 
 def draw(compared: list[Comparison], path: Path) -> None:
@@ -24,15 +24,15 @@ def draw(compared: list[Comparison], path: Path) -> None:
     figure = Figure(figsize=(4.8 * columns, 1.9 * rows + 0.3), layout="constrained")
     for index, one in enumerate(shown, start=1):
         _panel(figure.add_subplot(rows, columns, index), one)
-    figure.supxlabel("Bars: medians. Whiskers: range of rounds. Dashes: target.", fontsize=8)
+    figure.supxlabel("Bars: medians. Whiskers: range of rounds.", fontsize=8)
     figure.savefig(path, dpi=120)
 
 
 def _panel(axes: Axes, one: Comparison) -> None:
-    row, target = one.row, one.row.target
+    row = one.row
     bars = one.series
     if not row.against and row.ours in bars:
-        bars = {row.ours: bars[row.ours]}  # a peer's seconds would hide a limit of milliseconds
+        bars = {row.ours: bars[row.ours]}  # a peer's seconds would hide our milliseconds
     factor, name = unit(row.figure, max(series.median for series in bars.values()))
     for place, (contender, series) in enumerate(bars.items()):
         middle, low, high = (
@@ -43,19 +43,12 @@ def _panel(axes: Axes, one: Comparison) -> None:
         label = f" {'> ' if series.cut_off else ''}{number(middle)} {name}"
         axes.text(high, place, label, va="center", fontsize=8)
 
-    if target and not target.relative:
-        axes.axvline(target.bound * factor, color="black", linestyle="--", linewidth=0.8)
-    elif target and one.ratio:
-        best_peer = one.series[row.ours].median / one.ratio
-        axes.axvline(
-            target.bound * best_peer * factor, color="black", linestyle="--", linewidth=0.8
-        )
-
     axes.set_yticks(range(len(bars)), ["elastic" if n == row.ours else n for n in bars])
     axes.set_ylim(max(len(bars), 2) - 0.5, -0.5)
     axes.set_xlim(0, axes.get_xlim()[1] * 1.25)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(row.title, fontsize=10, loc="left")
-    verdict = f"{describe_target(row)}: {one.verdict}"
-    axes.set_xlabel(verdict, fontsize=8, color=VERDICT_COLOURS[one.verdict])
+    if one.ratio is not None:
+        peer = row.against[0] if len(row.against) == 1 else "the best peer"
+        axes.set_xlabel(f"{one.ratio:.2f} x {peer}", fontsize=8)
