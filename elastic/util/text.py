@@ -1,0 +1,57 @@
+"""Bytes to text by charset_normalizer, held to the Unicode encodings and Windows-1252."""
+
+import codecs
+import math
+from typing import BinaryIO
+
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
+
+_MARKED = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "utf_32": "utf-32"}
+# The library's measure of implausible text. Cyrillic or Greek that is read as Windows-1252
+# mostly scores above this, and Western text only if it is little but symbols.
+_MAX_CHAOS = 0.5
+# The library scores a sample of this size as a whole, and a longer one in excerpts.
+_SAMPLE_BYTES = 2048
+
+
+def decode(data: bytes) -> str:
+    """`data` as text, less its byte-order mark. Raises UnicodeError if no encoding fits."""
+    return data.decode(_encoding(data))
+
+
+def encoding_of(file: BinaryIO) -> str:
+    """The codec for a file of any size, judged by its first block that is not ASCII.
+
+    Reads from the current position. Raises UnicodeError if no encoding fits that block.
+    Later blocks are not checked.
+    """
+    head = block = file.read(_SAMPLE_BYTES)
+    while block and block.isascii():
+        block = file.read(_SAMPLE_BYTES)
+    sample = bytearray(block or head)
+    # A cut after two ASCII bytes, at a multiple of four, splits no character in any encoding.
+    while not sample[-2:].isascii() and (more := file.read(4)):
+        sample += more
+    return _encoding(bytes(sample))
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The codec that a byte-order mark at the start of `head` names, if there is one."""
+    name, _ = identify_sig_or_bom(head)
+    return _MARKED.get(name or "")
+
+
+def _encoding(data: bytes) -> str:
+    if marked := marked_encoding(data):
+        return marked
+    # Almost any bytes are valid UTF-16, so it competes only where its zero bytes show.
+    rivals = ["utf_16_le", "utf_16_be"] if data.count(0) > len(data) // 8 else ["cp1252"]
+    # With a finite threshold, the library drops valid UTF-8 that is short or full of symbols.
+    matches = from_bytes(
+        data, cp_isolation=["utf_8", *rivals], threshold=math.inf, preemptive_behaviour=False
+    )
+    best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    if best is None or (best.encoding != "utf_8" and best.chaos >= _MAX_CHAOS):
+        raise UnicodeError("the bytes are neither Unicode nor Western Windows text")
+    return codecs.lookup(best.encoding).name

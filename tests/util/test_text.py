@@ -1,0 +1,68 @@
+import io
+import tracemalloc
+
+import pytest
+
+from elastic.util.text import decode, encoding_of
+
+WESTERN = "name;Größe;price\nZoë Müller;1,80 m;12,50 €\n„Gruß“;20 °C;3 £\n"
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+
+
+def streamed(data):
+    return data.decode(encoding_of(io.BytesIO(data)))
+
+
+@pytest.fixture(params=[decode, streamed])
+def read(request):
+    return request.param
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE, "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", [WESTERN, WESTERN * 99, "x,y\n1,2\n", "x\né\n", ""], ids=len)
+def test_text_comes_back_as_it_was_saved(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", UNICODE)
+@pytest.mark.parametrize(
+    "text",
+    ["€", "20°C", "x\n½\n", "µg/m³", "→★", ",,,,", "\x1b[0m\x1a", "+/v8 a", "# coding: cp1252\né"],
+)
+def test_unicode_is_read_however_implausible(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE, "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_sample_ends_between_characters(encoding, shift):
+    text = "a" * shift + "to 😊😊😊 中文 é\n" * 500
+    assert streamed(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "x: Привет".encode("cp1251"),
+        "name: Γιώργος Παπαδόπουλος".encode("cp1253"),
+        "name\nZoë\n".encode("utf-8-sig") + "Müller\n".encode("cp1252"),
+        "name\nZoë\n".encode("utf-16")[:-1],
+        b"a\x81b",
+    ],
+)
+def test_other_encodings_and_damaged_text_are_refused(read, data):
+    with pytest.raises(UnicodeError):
+        read(data)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_late_first_accent_is_found_in_little_memory(encoding):
+    data = b"Smith,1\n" * 1_500_000 + "Müller,2\n".encode(encoding)
+    assert decode(data).endswith("Müller,2\n")
+    file = io.BytesIO(data)
+    tracemalloc.start()
+    try:
+        assert encoding_of(file) == encoding
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
