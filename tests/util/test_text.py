@@ -43,7 +43,7 @@ def test_the_sample_ends_between_characters(encoding, shift):
 @pytest.mark.parametrize(
     "data",
     [
-        "x: Привет".encode("cp1251"),
+        "name: Привет, Владимир".encode("cp1251"),
         "name: Γιώργος Παπαδόπουλος".encode("cp1253"),
         "name\nZoë\n".encode("utf-8-sig") + "Müller\n".encode("cp1252"),
         "name\nZoë\n".encode("utf-16")[:-1],
