@@ -25,6 +25,7 @@ lint: .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 
 test: .venv/.test-tools
 	$(RUN) $(BIN)/python -m pytest

@@ -26,7 +26,7 @@ class ElasticWorker:
     def poll(self, receipt: Receipt) -> Heartbeat:
         return self._worker.poll(receipt)
 
-    # On a thread of its own, since a poll is always waiting.
+    # This method gets a thread of its own, since a poll is nearly always waiting.
     @ray.method(concurrency_group="tell")
     def tell(self, message: Assignment | Requests) -> None:
         self._worker.tell(message)

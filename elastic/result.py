@@ -10,10 +10,10 @@ from elastic.errors import CheckpointError
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    import ray.train
 
     from elastic.config import Config
     from elastic.events import Event
+    from elastic.ray_backend.checkpoint import Checkpoint
     from elastic.rundir.storage import Folder
     from elastic.task import Task
 
@@ -31,10 +31,12 @@ class Result:
         self.path = str(folder)
         """The run's folder."""
         self.history = history
-        """One row a step, across resumes."""
+        """A table with one row a step, across resumes."""
         self.events = events
         """What happened, across resumes."""
-        self._checkpoint, self._task, self._config = checkpoint, task, config
+        self._checkpoint = checkpoint
+        self._task = task
+        self._config = config
 
     def __repr__(self) -> str:
         return f"Result(path={self.path!r}, metrics={self.metrics!r})"
@@ -45,12 +47,11 @@ class Result:
         return self.history.slice(len(self.history) - 1).to_pylist()[0] if self.history else {}
 
     @cached_property
-    def checkpoint(self) -> ray.train.Checkpoint | None:
-        """The final one. None only if the run was stopped before it had a state."""
-        from ray.train import Checkpoint
+    def checkpoint(self) -> Checkpoint | None:
+        """The final checkpoint, as Ray Train's. None if the run stopped before it had a state."""
+        from elastic.ray_backend.checkpoint import as_ray_checkpoint
 
-        folder = self._checkpoint
-        return Checkpoint(folder.path, folder.filesystem) if folder else None
+        return as_ray_checkpoint(self._checkpoint) if self._checkpoint else None
 
     def state_dict(self) -> dict[str, Any]:
         """The final model: whole, plain CPU tensors, under the Task's own key names."""
@@ -78,7 +79,9 @@ class Result:
         from elastic.util.seeds import seed_all, unchanged_generators
         from elastic.worker.materialize import Blueprint
 
-        task, run, cpu = copy.deepcopy(self._task), self._config.run, torch.device("cpu")
+        task = copy.deepcopy(self._task)
+        run = self._config.run
+        cpu = torch.device("cpu")
         with unchanged_generators():
             seed_all(run.seed, "setup")
             task.setup(cpu)

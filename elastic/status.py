@@ -10,31 +10,34 @@ WorkerState = Literal[
     "training",  # a member
     "leaving",  # drained; it goes at the next step boundary
 ]
+"""A summary, for users, of `elastic.protocol.states.LifecycleState`."""
+
+RunState = Literal["starting", "training", "waiting", "stopping"]
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
     id: int
-    """Never reused within one `fit()`."""
+    """An id is never reused within one `fit()`."""
     state: WorkerState
     node: str
     """Ray's node id; empty while pending."""
     address: str
     pid: int
     share: float
-    """Its replica's part of a step's micro-batches, from 0 to 1."""
+    """The replica's part of a step's micro-batches, from 0 to 1."""
 
 
 @dataclass(frozen=True)
 class RunStatus:
-    state: Literal["starting", "training", "waiting", "stopping"]
+    state: RunState
     waiting_for: str
     step: int
     total_steps: int
     """0 until a worker has opened the dataset."""
     loss: float | None
     samples_per_s: float
-    """Over the last few seconds."""
+    """The throughput over the last few seconds."""
     generation: int
     target_workers: int
     stall_s: float
@@ -45,7 +48,10 @@ class RunStatus:
 
 
 class Controls(Protocol):
-    """Safe from any thread. Requests that make no sense raise `ConfigError` and change nothing."""
+    """What the control service needs of a trainer.
+
+    Any thread may call it. A request that makes no sense raises `ConfigError`, and changes nothing.
+    """
 
     def status(self) -> RunStatus: ...
 

@@ -14,6 +14,7 @@ from elastic.driver.backend import Backend
 from elastic.driver.preflight import checked_task
 from elastic.driver.session import Session
 from elastic.errors import CheckpointError, ConfigError, ElasticError
+from elastic.protocol.driver import SaveRequest
 from elastic.protocol.membership import Drain, Scale, Stop
 from elastic.protocol.records import CheckpointId
 from elastic.result import Result
@@ -53,6 +54,7 @@ class ElasticTrainer:
             self._session = None
 
     def _open_backend(self) -> AbstractContextManager[Backend]:
+        """The one place that imports `actors`, and with it Ray."""
         require_our_actors()
         from actors.coordinator import ElasticCoordinator
         from actors.worker import ElasticWorker
@@ -71,12 +73,24 @@ class ElasticTrainer:
         if supervisor := self._live().supervisor:
             return supervisor.status
         return RunStatus(
-            "starting", "Ray to start", 0, 0, None, 0.0, 0, self.config.max_workers, 0.0, 0.0, ()
+            state="starting",
+            waiting_for="Ray to start",
+            step=0,
+            total_steps=0,
+            loss=None,
+            samples_per_s=0.0,
+            generation=0,
+            target_workers=self.config.max_workers,
+            stall_s=0.0,
+            goodput=0.0,
+            workers=(),
         )
 
     def scale(self, workers: int) -> None:
         """Go to this many workers. It overrules `scaling.policy` for the rest of the run."""
-        low, high, unit = self.config.min_workers, self.config.max_workers, self.config.mesh.size
+        low = self.config.min_workers
+        high = self.config.max_workers
+        unit = self.config.mesh.size
         whole = isinstance(workers, Integral) and not isinstance(workers, bool)
         if not whole or workers not in range(low, high + 1, unit):
             steps = f", in whole replicas of {unit}" if unit > 1 else ""
@@ -91,7 +105,8 @@ class ElasticTrainer:
 
         Returns the ids of the workers that will leave.
         """
-        workers, text = self.status().workers, str(target)
+        workers = self.status().workers
+        text = str(target)
         if chosen := [worker.id for worker in workers if str(worker.id) == text]:
             self._live().inbox.put(Drain(workers=frozenset(chosen)))
             return chosen
@@ -116,16 +131,23 @@ class ElasticTrainer:
 
     def checkpoint(self, timeout_s: float | None = None) -> str:
         """Save at the next step boundary, and return the checkpoint's path once it is whole."""
-        session, began = self._live(), time.monotonic()
+        session = self._live()
+        began = time.monotonic()
         answer: Future[CheckpointId] = Future()
-        session.inbox.put(answer)
+        session.inbox.put(SaveRequest(answer))
         while not answer.done() and not session.ended.wait(0.01):
             if timeout_s is not None and time.monotonic() - began > timeout_s:
                 raise CheckpointError(
                     f"No checkpoint after {timeout_s:g} s. The request still stands."
                 )
         supervisor = session.supervisor
-        name = answer.result() if answer.done() else supervisor.saves.newest if supervisor else None
+        name = (
+            answer.result()
+            if answer.done()
+            else supervisor.newest_checkpoint
+            if supervisor
+            else None
+        )
         if name is None or (not answer.done() and supervisor and name.step != supervisor.step):
             raise CheckpointError("The run ended before it could save.")
         return str(session.folder / "checkpoints" / str(name))
@@ -143,6 +165,7 @@ class ElasticTrainer:
 
 
 def require_our_actors() -> None:
+    """Raise if a module of the user's hides our package of that common name."""
     spec = importlib.util.find_spec("actors")
     origin = Path(spec.origin) if spec and spec.origin else None
     if (

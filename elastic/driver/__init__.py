@@ -1,1 +1,1 @@
-"""The driver's side of a run, without Ray: supervision and the one writer."""
+"""What runs in the process that calls `fit()`, whatever the backend. Start with `supervisor`."""

@@ -1,4 +1,4 @@
-"""The driver's side of checkpoints: asking for them, and collecting their parts."""
+"""Requests for a checkpoint, from the timer or the user, and the answers to them."""
 
 import math
 from concurrent.futures import Future
@@ -6,73 +6,66 @@ from concurrent.futures import Future
 from elastic.errors import CheckpointError
 from elastic.protocol.driver import CheckpointOutcome
 from elastic.protocol.records import CheckpointId
-from elastic.protocol.worker import CheckpointPart
 
 
 class CheckpointRequests:
-    def __init__(self, every_s: float | None, parts: int) -> None:
-        self.request = 0
-        """The number of the open request, or 0."""
+    """Requests are numbered, and a checkpoint meets all up to the number that its workers saw."""
+
+    def __init__(self, every_s: float | None) -> None:
+        self.open_request = 0
+        """The number of the newest request that is not yet met, or 0."""
         self.newest: CheckpointId | None = None
-        self.parting: CheckpointOutcome | None = None
-        """The last save, if the workers stopped training with it."""
-        self._every_s, self._size = every_s, parts
+        """The newest whole checkpoint."""
+        self.final: CheckpointOutcome | None = None
+        """The last outcome, if the workers stopped training with that checkpoint."""
+        self._every_s = every_s
         self._asked = 0
-        self._since = 0.0
+        self._last_save = 0.0
         self._waiting: list[tuple[int, Future[CheckpointId]]] = []
-        self._parts: dict[CheckpointId, dict[int, CheckpointPart]] = {}
 
     @property
-    def step(self) -> int:
-        """The last that is saved."""
+    def saved_step(self) -> int:
         return self.newest.step if self.newest else 0
 
     def ask(self, answer: Future[CheckpointId] | None = None) -> None:
-        self.request = self._asked = self._asked + 1
+        self._asked += 1
+        self.open_request = self._asked
         if answer:
-            self._waiting.append((self.request, answer))
+            self._waiting.append((self._asked, answer))
 
-    def is_due(self, now: float, step: int) -> bool:
-        unsaved = step > self.step
-        overdue = self._every_s is not None and now - self._since >= self._every_s
-        return unsaved and overdue and not self.request
+    def timer_is_due(self, now: float) -> bool:
+        overdue = self._every_s is not None and now - self._last_save >= self._every_s
+        return overdue and not self.open_request
 
-    def collect(self, part: CheckpointPart) -> list[CheckpointPart] | None:
-        """All parts of its checkpoint, if this was the last."""
-        parts = self._parts.setdefault(part.name, {})
-        parts[part.position] = part
-        if len(parts) < self._size:
-            return None
-        self._parts = {name: parts for name, parts in self._parts.items() if name > part.name}
-        return [parts[position] for position in sorted(parts)]
-
-    def finish(self, committed: CheckpointOutcome, now: float) -> None:
-        written, failure, self._since = committed.part, committed.failure, now
-        if not failure:
-            self.newest = committed.name
-        self.parting = committed if written.ends_generation else None
-        # After a parting save no further step boundary comes, and none is needed.
-        met = math.inf if written.ends_generation else written.request
-        if met >= self.request:
-            self.request = 0
-        self.answer(met, failure)
+    def finish(self, outcome: CheckpointOutcome, now: float) -> None:
+        self._last_save = now
+        if not outcome.failure:
+            self.newest = outcome.name
+        self.final = outcome if outcome.part.ends_generation else None
+        # After a generation's final checkpoint no step follows, so it meets later requests too.
+        met = math.inf if self.final else outcome.part.request
+        if met >= self.open_request:
+            self.open_request = 0
+        self.answer(met, outcome.failure)
 
     def answer_at_rest(self, step: int, state_is_held: bool) -> None:
-        """While nothing trains, a request gets what the last save of this step came to.
+        """While nothing trains, answer with the outcome of the last save of `step`.
 
-        After a failure it stays open for another try, if the state is still there.
+        If that save failed and workers still hold the state, requests wait for another try.
         """
         if self.newest and self.newest.step == step:
             self.answer(math.inf, "")
-        elif self.parting and self.parting.part.name.step == step and not state_is_held:
-            self.answer(math.inf, self.parting.failure)
+        elif self.final and self.final.part.name.step == step and not state_is_held:
+            self.answer(math.inf, self.final.failure)
 
     def answer(self, up_to: float, failure: str) -> None:
+        """Answer the requests up to this number, with the newest checkpoint or with `failure`."""
         for number, waiting in self._waiting:
-            if number <= up_to and (failure or self.newest is None):
-                waiting.set_exception(
-                    CheckpointError(failure or "The run has nothing to save yet.")
-                )
-            elif number <= up_to and self.newest:
+            if number > up_to:
+                continue
+            if failure or self.newest is None:
+                error = CheckpointError(failure or "The run has nothing to save yet.")
+                waiting.set_exception(error)
+            else:
                 waiting.set_result(self.newest)
         self._waiting = [(number, waiting) for number, waiting in self._waiting if number > up_to]

@@ -26,48 +26,50 @@ class Compatibility:
             if not key.startswith("_") and _is_plain(value) and not is_secret(config, key, value)
         }
         self._saved: dict[str, Any] | None = None
+        self._where = ""
         self._hardware: set[str] = set()
-        self.profile: BuildSummary | None = None
-        """The first worker's."""
+        self.summary: BuildSummary | None = None
+        """What the first worker built. All others must build the same."""
 
     def for_manifest(self) -> dict[str, Any]:
-        assert self.profile is not None
+        assert self.summary is not None
         return {
             "settings": self._settings,
             "task": self._arguments,
-            "shape": self.profile.shape,
-            # Those of the first fit(), which the optimizer's state carries on.
-            "hyperparameters": (self._saved or vars(self.profile))["hyperparameters"],
+            "shape": self.summary.shape,
+            # The first fit()'s values stay, since the optimizer's state carries them on.
+            "hyperparameters": (self._saved or vars(self.summary))["hyperparameters"],
         }
 
     def resume_from(self, manifest: dict[str, Any], where: str) -> None:
-        self._saved, self._where = manifest, where
+        self._saved = manifest
+        self._where = where
         if difference := _difference(self._settings, manifest["settings"]):
             raise self._cannot_resume(difference)
 
-    def first_profile(self, profile: BuildSummary) -> list[str]:
-        """Returns warnings."""
-        self.profile = profile
+    def accept_first(self, summary: BuildSummary) -> list[str]:
+        """Check the first worker's build against the checkpoint, if any. Returns warnings."""
+        self.summary = summary
         if (saved := self._saved) is None:
             return []
-        if difference := _difference(_lasting(profile.shape), _lasting(saved["shape"])):
+        if difference := _difference(_lasting(summary.shape), _lasting(saved["shape"])):
             raise self._cannot_resume(difference)
-        if saved["step"] > profile.total_steps:
+        if saved["step"] > summary.total_steps:
             raise ConfigError(
-                f"{self._where} is at step {saved['step']}, past the {profile.total_steps} steps "
+                f"{self._where} is at step {saved['step']}, past the {summary.total_steps} steps "
                 "asked for. Ask for more, or choose another run.name."
             )
         for key, old in saved["hyperparameters"].items():
-            longer = profile.hyperparameters.get(key, old) > old
+            longer = summary.hyperparameters.get(key, old) > old
             if key.startswith("total_steps (scheduler") and longer:  # OneCycleLR would raise
                 raise ConfigError(
                     f"Cannot resume {self._where} with more steps: its scheduler ends after {old} "
                     f"steps. {_WAY_OUT}"
                 )
         kept = [
-            f"{key} stays {old}, not {profile.hyperparameters[key]}"
+            f"{key} stays {old}, not {summary.hyperparameters[key]}"
             for key, old in saved["hyperparameters"].items()
-            if profile.hyperparameters.get(key, old) != old
+            if summary.hyperparameters.get(key, old) != old
         ]
         changed = [
             f"{key} from {old!r} to {self._arguments[key]!r}"
@@ -82,17 +84,17 @@ class Compatibility:
             f"{': ' if kept else ''}{', '.join(kept)}. Everywhere else the new values hold"
         ]
 
-    def differs(self, profile: BuildSummary) -> str:
+    def differs(self, summary: BuildSummary) -> str:
         """How a worker's model or data differs from the first one's, if it does."""
-        assert self.profile is not None
-        if difference := _difference(profile.shape, self.profile.shape):
+        assert self.summary is not None
+        if difference := _difference(summary.shape, self.summary.shape):
             return "{} is {} there, but {} on the others".format(*difference)
         return ""
 
-    def brings_second_hardware(self, profile: BuildSummary) -> str:
+    def brings_second_hardware(self, summary: BuildSummary) -> str:
         """A warning, the first time that a worker is unlike the rest."""
         known = len(self._hardware)
-        self._hardware.add(profile.hardware)
+        self._hardware.add(summary.hardware)
         if (known, len(self._hardware)) != (1, 2):
             return ""
         return (
@@ -114,14 +116,14 @@ def _is_plain(value: Any) -> bool:
 
 
 def _lasting(shape: Mapping[str, str]) -> dict[str, str]:
-    """Between fits, the evaluation set and the order of parameters may change."""
+    """The shape without what may change between fits: the evaluation set, parameters' order."""
     return {
         k: re.sub(r" at position \d+", "", v) for k, v in shape.items() if k != "eval_dataset()"
     }
 
 
 def _difference(one: Mapping[str, Any], other: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
-    # What is missing first: it also shifts the positions of the rest.
+    # Missing keys come first, since they also shift the positions of the rest.
     for key in [*sorted(one.keys() ^ other.keys()), *one]:
         if one.get(key) != other.get(key):
             return key, one.get(key, "absent"), other.get(key, "absent")

@@ -1,5 +1,6 @@
 """What can be checked before a cluster starts."""
 
+import logging
 import os
 import sys
 import time
@@ -9,6 +10,7 @@ from typing import Any
 from elastic.config import Config
 from elastic.errors import ConfigError, TaskError
 from elastic.protocol.membership import Rules
+from elastic.ray_backend.pickling import dumps_by_value
 from elastic.rundir.storage import is_uri
 from elastic.task import Task, is_function, overrides
 
@@ -32,15 +34,13 @@ def checked_task(task: Any) -> Task:
 
 
 def pickled(task: Task) -> bytes:
-    from ray import cloudpickle
-
     try:
-        data = cloudpickle.dumps(task)
+        data = dumps_by_value(task)
     except Exception as error:
         culprit = "something that its methods use"
         for name, value in vars(task).items():
             try:
-                cloudpickle.dumps(value)
+                dumps_by_value(value)
             except Exception:
                 culprit = f"self.{name}"
                 break
@@ -83,6 +83,17 @@ def rules(config: Config) -> Rules:
         startup_timeout_s=faults.startup_timeout_s,
         max_failures=faults.max_failures,
     )
+
+
+def log_levels() -> dict[str, int]:
+    """The levels that the user has set for the root logger and for ours, for workers to adopt."""
+    ours = [
+        name for name in list(logging.root.manager.loggerDict) if name.split(".")[0] == "elastic"
+    ]
+    levels = {name: level for name in ours if (level := logging.getLogger(name).level)}
+    if logging.root.level != logging.WARNING:  # Python's default
+        levels[logging.root.name] = logging.root.level
+    return levels
 
 
 def import_path() -> tuple[str, ...]:

@@ -1,5 +1,6 @@
-"""Steps and events on their way to the run's folder and to the callbacks."""
+"""Steps and events on their way to the run's folder, the callbacks and the log."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,32 +10,56 @@ from elastic.driver.throughput import ThroughputMeter
 from elastic.events import Event, Kind
 from elastic.membership.ledger import Ledger
 from elastic.protocol.records import StepMark, StepRecord
+from elastic.report.text import printable
 from elastic.rundir.writer import RunWriter
 from elastic.util.credentials import without_credentials
 
+logger = logging.getLogger("elastic.driver")
+logger.addHandler(logging.NullHandler())  # silent until the user configures logging
+
+_LEVELS = {"warning": logging.WARNING, "failure": logging.ERROR}
+
 
 @dataclass(frozen=True)
-class Published:
+class PublishedStep:
     mark: StepMark
     row: dict[str, Any]
 
 
+def log_event(event: Event) -> None:
+    level = _LEVELS.get(event.kind, logging.INFO)
+    logger.log(level, "%s at step %d: %s", event.kind, event.step, printable(event.message))
+
+
 class Publisher:
-    def __init__(self, writer: RunWriter, show: Callable[[Published | Event], None]) -> None:
-        self.ledger, self.meter = Ledger(), ThroughputMeter()
-        self._writer, self._show = writer, show
+    """The history and `to_callbacks` get the same steps and events, in the same order."""
+
+    def __init__(
+        self, writer: RunWriter, to_callbacks: Callable[[PublishedStep | Event], None]
+    ) -> None:
+        self.ledger = Ledger()
+        self.meter = ThroughputMeter()
+        self._writer = writer
+        self._to_callbacks = to_callbacks
         self._warned: set[str] = set()
 
     @property
     def step(self) -> int:
+        """The last published step."""
         return self.ledger.mark.step
 
+    @property
+    def lineage(self) -> int:
+        """The only lineage whose steps and checkpoints count. 0 before the first plan."""
+        return self.ledger.mark.lineage
+
     def emit(self, kind: Kind, message: str, **details: Any) -> None:
-        event = replace(
-            Event(kind, self.step, time.time(), without_credentials(message)), **details
-        )
+        """Publish an event. `details` are further fields of `Event`."""
+        event = Event(kind, self.step, time.time(), without_credentials(message))
+        event = replace(event, **details)
         self._writer.add_event(event)
-        self._show(event)
+        self._to_callbacks(event)
+        log_event(event)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -42,7 +67,7 @@ class Publisher:
             self.emit("warning", message)
 
     def publish(self, lineage: int, records: list[StepRecord]) -> list[StepRecord]:
-        """Returns those that were new."""
+        """Publish the records that are new, and return those."""
         if records := self.ledger.accept(lineage, records):
             self._writer.add_rows([record.row for record in records])
         for record in records:
@@ -50,16 +75,20 @@ class Publisher:
                 end = record.row["time"] - record.seconds
                 message = f"Training stood still for {stall_s:.2f} s"
                 self.emit("stall", message, step=record.step - 1, time=end, seconds=stall_s)
-            self._show(Published(StepMark(lineage, record.step), record.row))
+            self._to_callbacks(PublishedStep(StepMark(lineage, record.step), record.row))
         return records
 
     def restart(self, lineage: int, step: int, planned: bool) -> None:
-        """Training goes on from the checkpoint of `step`, or at 0 perhaps from the seed."""
-        first, repeats = self.ledger.mark.lineage == 0, self.step - step
+        """Begin a lineage at the checkpoint of `step`, or for 0 perhaps at the seed.
+
+        `planned` means that the last workers saved before they left.
+        """
+        is_first = self.lineage == 0
+        repeats = self.step - step
         self.ledger.restart(lineage, step)
         self._writer.rewind(step)
         self.meter.undo(repeats)
-        if first:
+        if is_first:
             return
         if planned and not repeats:
             self.emit("resume", f"Going on from the checkpoint of step {step}")

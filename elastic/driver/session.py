@@ -16,10 +16,11 @@ from elastic.control.server import serve
 from elastic.driver import preflight
 from elastic.driver.backend import Backend
 from elastic.driver.compatibility import Compatibility
-from elastic.driver.publisher import Published
+from elastic.driver.publisher import PublishedStep, Publisher, log_event
 from elastic.driver.signals import saving_on_signals
 from elastic.driver.supervisor import Supervisor
 from elastic.events import Event
+from elastic.protocol.driver import CallbacksDone, Fail, Message
 from elastic.protocol.membership import Stop
 from elastic.protocol.worker import WorkerSpec
 from elastic.report.html import write_report
@@ -37,38 +38,46 @@ _HURRY_S = 2.0
 
 
 class _Abandoned(Exception):
-    pass
+    """Ends the supervisor when the thread of `fit()` no longer waits for it."""
 
 
 class Session:
+    """The thread of `fit()` runs the callbacks, and another the supervisor."""
+
     def __init__(self, task: Task, config: Config, callbacks: Sequence[Callback]) -> None:
-        self._task, self._config, self._callbacks = task, config, callbacks
+        self._task = task
+        self._config = config
+        self._callbacks = callbacks
         self._pickled = preflight.pickled(task)
         self._location = preflight.run_location(config)
         self.folder = Folder.at(self._location)
-        self.inbox: SimpleQueue[object] = SimpleQueue()
+        self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.supervisor: Supervisor | None = None
         self.ended = threading.Event()
-        self._shown: SimpleQueue[Published | Event | BaseException | None] = SimpleQueue()
+        self._for_callbacks: SimpleQueue[PublishedStep | Event | BaseException | None] = (
+            SimpleQueue()
+        )
+        """The last item is None, or the error with which the supervisor ended."""
 
     def run(
         self, open_backend: Callable[[], AbstractContextManager[Backend]], controls: Controls
     ) -> Result:
         writer = RunWriter(self.folder, self._config, self.inbox.put, on_close=write_report)
+        publisher = Publisher(writer, self._for_callbacks.put)
         with saving_on_signals(lambda: self.inbox.put(Stop())) as take_signals_back:
             try:
                 with contextlib.ExitStack() as stack:
                     stack.callback(self.ended.set)
-                    supervisor = self._start(stack, writer, open_backend)
-                    take_signals_back()  # from Ray
+                    supervisor = self._start(stack, writer, publisher, open_backend)
+                    take_signals_back()  # Ray installs its own handlers as it starts
                     if self._config.control.enabled:
                         stack.enter_context(serve(controls, self.folder, self._config.control))
-                    finished = self._supervise(supervisor)
+                    finished = self._supervise(supervisor, publisher)
             except BaseException as error:
                 self._close_after(error, writer)
                 raise
             writer.close("finished" if finished else "stopped")
-        newest = supervisor.saves.newest
+        newest = supervisor.newest_checkpoint
         checkpoint = writer.checkpoints / str(newest) if newest else None
         history = writer.history
         return Result(
@@ -79,16 +88,19 @@ class Session:
         self,
         stack: contextlib.ExitStack,
         writer: RunWriter,
+        publisher: Publisher,
         open_backend: Callable[[], AbstractContextManager[Backend]],
     ) -> Supervisor:
-        config, compatibility = self._config, Compatibility(self._task, self._config)
+        config = self._config
+        compatibility = Compatibility(self._task, self._config)
         resumed = writer.newest()
         if resumed:
             compatibility.resume_from(resumed[1], str(self.folder))
             newest = writer.checkpoints / str(resumed[0])
             lacks_some = self._read(self.folder, lambda: checkpoints.left_out(newest))
             if not (lacks_some or config.checkpoint.exclude):
-                config = replace(config, run=replace(config.run, init_from=None))  # it may be gone
+                # The checkpoint has every weight, so the first ones may have been deleted since.
+                config = replace(config, run=replace(config.run, init_from=None))
         if source := config.run.init_from:
             self._read(Folder.at(source), lambda: checkpoints.find_weights(source))
         generation = writer.open()
@@ -98,20 +110,21 @@ class Session:
             config=config,
             rules=preflight.rules(config),
             folder=self._location,
-            probe=writer.probe,
+            fit_id=writer.fit_id,
             use_gpu=backend.use_gpu,
             wait_for_callbacks=bool(self._callbacks),
             directory=os.getcwd(),
             import_path=preflight.import_path(),
             environment=backend.environment,
             resumes=resumed is not None,
+            log_levels=preflight.log_levels(),
         )
-        supervisor = Supervisor(spec, backend, writer, compatibility, self.inbox, self._shown.put)
+        supervisor = Supervisor(spec, backend, writer, publisher, compatibility, self.inbox)
         supervisor.start(resumed[0] if resumed else None, generation)
         if resumed:
-            supervisor.emit("resume", f"Resuming {self.folder} from step {supervisor.step}")
+            publisher.emit("resume", f"Resuming {self.folder} from step {supervisor.step}")
         else:
-            supervisor.emit("start", f"Starting {self.folder}")
+            publisher.emit("start", f"Starting {self.folder}")
         self.supervisor = supervisor
         return supervisor
 
@@ -119,20 +132,20 @@ class Session:
         with storage_errors(folder):
             return within(self._config.faults.startup_timeout_s, work, "faults.startup_timeout_s")
 
-    def _supervise(self, supervisor: Supervisor) -> bool:
-        """True if the run reached its last step."""
+    def _supervise(self, supervisor: Supervisor, publisher: Publisher) -> bool:
+        """Run the supervisor and the callbacks. True if the run reached its last step."""
 
         def work() -> None:
             try:
                 supervisor.run()
                 finished = supervisor.step == supervisor.status.total_steps > 0
                 verb = "Finished" if finished else "Stopped"
-                supervisor.emit(
+                publisher.emit(
                     "finish" if finished else "stop", f"{verb} at step {supervisor.step}"
                 )
-                self._shown.put(None)
+                self._for_callbacks.put(None)
             except BaseException as error:
-                self._shown.put(error)
+                self._for_callbacks.put(error)
             finally:
                 self.ended.set()
 
@@ -141,13 +154,13 @@ class Session:
         try:
             self._serve_callbacks()
         finally:
-            self.inbox.put(_Abandoned())
-            thread.join(_HURRY_S)  # it has ended, unless a second signal found it in storage
+            self.inbox.put(Fail(_Abandoned()))
+            thread.join(_HURRY_S)  # it has ended, unless a second signal came while storage hung
         return supervisor.step == supervisor.status.total_steps > 0
 
     def _serve_callbacks(self) -> None:
         raised: Exception | None = None
-        while (item := self._shown.get()) is not None:
+        while (item := self._for_callbacks.get()) is not None:
             if isinstance(item, BaseException):
                 raise raised or item
             try:
@@ -159,8 +172,8 @@ class Session:
             except Exception as error:
                 raised = error  # the steps so far are sound, so they are saved first
                 self.inbox.put(Stop())
-            if isinstance(item, Published) and "eval_loss" in item.row:
-                self.inbox.put(item.mark)
+            if isinstance(item, PublishedStep) and "eval_loss" in item.row:
+                self.inbox.put(CallbacksDone(item.mark))
         if raised:
             raise raised
 
@@ -170,6 +183,7 @@ class Session:
         step = self.supervisor.step if self.supervisor else 0
         event = Event("failure" if failed else "stop", step, time.time(), text)
         writer.add_event(event)
+        log_event(event)
         # Neither trouble with storage nor a callback may hide the first error.
         with contextlib.suppress(Exception):
             limit_s = self._config.faults.hang_timeout_s if failed else _HURRY_S

@@ -18,7 +18,7 @@ def _exit_for(number: int) -> BaseException:
 
 @contextlib.contextmanager
 def saving_on_signals(stop: Callable[[], None]) -> Iterator[Callable[[], None]]:
-    """After a signal, the block's end raises what the signal would have.
+    """Call `stop` at the first signal. The block's end then raises what the signal would have.
 
     Yields a function that takes the signals back from a library that installed its own handler.
     """

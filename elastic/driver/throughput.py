@@ -21,8 +21,10 @@ class ThroughputMeter:
         """Running totals, one for each step of this fit()."""
 
     def add(self, record: StepRecord) -> float | None:
-        """Returns the stall before this step, if it is the first of a later generation."""
-        last, self._last, end = self._last, record, record.row["time"]
+        """Count a step. If it is the first of a later generation, return the stall before it."""
+        last = self._last
+        self._last = record
+        end = record.row["time"]
         self.loss = record.row["loss"]
         self._useful_s.append(self._useful_s[-1] + record.seconds)
         self._samples += record.samples
@@ -42,7 +44,8 @@ class ThroughputMeter:
     def samples_per_s(self) -> float:
         if len(self._recent) < 2:
             return 0.0
-        (start, before), (end, after) = self._recent[0], self._recent[-1]
+        (start, before) = self._recent[0]
+        (end, after) = self._recent[-1]
         return (after - before) / (end - start) if end > start else 0.0
 
     @property

@@ -1,4 +1,4 @@
-"""The driver's lines to the workers: one open poll each, and the standing requests."""
+"""The driver's connections to the workers: one open poll each, and the standing requests."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,15 +13,20 @@ from elastic.protocol.worker import Heartbeat, Receipt, Requests
 @dataclass
 class _Channel:
     notes: int = 0
+    """How many notes the worker has sent."""
     told_at: float = -math.inf
+    """When the worker was last sent the requests."""
     heard: bool = False
     unanswered: bool = False
+    """The last poll failed, so none is open."""
 
 
 class WorkerChannels:
     def __init__(self, backend: Backend, ledger: Ledger, beat_s: float) -> None:
         self.requests = Requests()
-        self._backend, self._ledger, self._beat_s = backend, ledger, beat_s
+        self._backend = backend
+        self._ledger = ledger
+        self._beat_s = beat_s
         self._channels: dict[int, _Channel] = {}
 
     def __contains__(self, worker: int) -> bool:
@@ -34,15 +39,16 @@ class WorkerChannels:
             self._poll(worker)
 
     def close(self, worker: int) -> None:
-        """Should it live on beyond a partition, nobody listens."""
+        """Kill the worker. If it lives on beyond a partition, nobody listens to it any more."""
         del self._channels[worker]
         self._backend.kill(worker)
 
-    def assignment(self, worker: int, assignment: Assignment) -> None:
+    def assign(self, worker: int, assignment: Assignment) -> None:
         if worker in self._channels:
             self._backend.tell(worker, assignment)
 
     def request(self, now: float, **changes: Any) -> None:
+        """Change fields of `requests`, and tell the workers if that makes a difference."""
         if (changed := replace(self.requests, **changes)) != self.requests:
             self.requests = replace(changed, number=changed.number + 1)
             for worker, channel in self._channels.items():
@@ -50,8 +56,11 @@ class WorkerChannels:
                     self._send_requests(worker, now)
 
     def acknowledge(self, heartbeat: Heartbeat, now: float) -> None:
-        worker, channel = heartbeat.status.worker, self._channels[heartbeat.status.worker]
-        channel.notes, channel.heard = channel.notes + len(heartbeat.notes), True
+        """Open the sender's next poll, and repeat the requests if it has missed the newest."""
+        worker = heartbeat.status.worker
+        channel = self._channels[worker]
+        channel.notes += len(heartbeat.notes)
+        channel.heard = True
         if heartbeat.requests < self.requests.number and now - channel.told_at > self._beat_s:
             self._send_requests(worker, now)
         self._poll(worker)
@@ -60,7 +69,7 @@ class WorkerChannels:
         if worker in self._channels:
             self._channels[worker].unanswered = True
 
-    def redial(self) -> None:
+    def poll_unanswered(self) -> None:
         for worker, channel in self._channels.items():
             if channel.unanswered:
                 self._poll(worker)
@@ -70,5 +79,6 @@ class WorkerChannels:
         self._backend.tell(worker, self.requests)
 
     def _poll(self, worker: int) -> None:
-        self._channels[worker].unanswered = False
-        self._backend.poll(worker, Receipt(self._ledger.mark, self._channels[worker].notes))
+        channel = self._channels[worker]
+        channel.unanswered = False
+        self._backend.poll(worker, Receipt(self._ledger.mark, channel.notes))

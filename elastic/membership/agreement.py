@@ -10,31 +10,35 @@ AttemptId = tuple[int, int]
 
 @dataclass(frozen=True)
 class CommitState:
+    """How far a replica got in the last step."""
+
     step: int | None
-    """None without a state."""
+    """Its last finished step, or None if it has no state."""
     applied: AttemptId | None
-    """The last verdict that it saw."""
+    """The last verdict that it applied."""
     held: AttemptId | None
     """A reduced gradient that awaits its verdict."""
 
 
-def catch_up(standings: Sequence[CommitState], rank: int) -> int | None:
-    """The rank whose verdict this one must apply to its gradient, if anybody saw that vote end."""
-    own = standings[rank]
+def catch_up(commits: Sequence[CommitState], rank: int) -> int | None:
+    """A rank that has the verdict for the gradient that `rank` holds, if any saw that vote end."""
+    own = commits[rank]
     if own.step is None or own.held is None:
         return None
-    return next((r for r, other in enumerate(standings) if other.applied == own.held), None)
+    return next((r for r, other in enumerate(commits) if other.applied == own.held), None)
 
 
 @dataclass(frozen=True)
 class Audit:
+    """A replica's state, in a form that the others can compare with theirs."""
+
     step: int
     digest: str
     hardware: str
 
 
 class NoMajority(Exception):
-    pass
+    """The replicas differ, and no state is held by more than half of them."""
 
 
 def trusted(audits: Sequence[Audit | None]) -> list[int]:

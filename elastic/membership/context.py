@@ -7,7 +7,6 @@ from elastic.protocol.membership import (
     Assignment,
     Command,
     CoordinatorSnapshot,
-    Directive,
     End,
     Kill,
     Plan,
@@ -15,33 +14,47 @@ from elastic.protocol.membership import (
     Rules,
     Tell,
 )
+from elastic.protocol.states import Directive
 
 
 class DecisionContext:
+    """What the coordinator and its planner both work on, and the commands of this decision."""
+
     def __init__(self, rules: Rules, snapshot: CoordinatorSnapshot, now: float) -> None:
-        self.rules, self.now = rules, now
+        self.rules = rules
+        self.now = now
         self.state = replace(snapshot.state)
         self.roster = Roster(
             {n: RosterEntry(n, now, assignment) for n, assignment in snapshot.assignments.items()}
         )
         for number, status in snapshot.statuses.items():
             self.roster[number].hear(status, now)
-        self.out: list[Command] = []
+        self.commands: list[Command] = []
         self.cause = "a worker was lost"
-        """Of the last failure."""
+        """What the last failure was, for the message with which the run gives up."""
         self.excused = False
         """The last loss was of a drained worker, which counts as no failure."""
         self.failed_at = -float("inf")
-        self.quarantine: dict[str, tuple[float, float]] = {}
-        """By node: until when, and for how long, its workers may not join."""
+        self._quarantines: dict[str, tuple[float, float]] = {}
+        """For each node, when its last quarantine ends, and how many seconds that lasts."""
+
+    def quarantine(self, node: str) -> None:
+        """Keep the node's workers from joining, for twice as long each time."""
+        _, last_s = self._quarantines.get(node, (0, self.rules.silence_timeout_s))
+        self._quarantines[node] = (self.now + 2 * last_s, 2 * last_s)
+
+    def is_quarantined(self, node: str) -> bool:
+        return node in self._quarantines and self.now < self._quarantines[node][0]
 
     def kill(self, worker: RosterEntry) -> None:
         del self.roster[worker.id]
         self.state.leaving -= {worker.id}
-        self.out.append(Kill(worker.id))
+        self.commands.append(Kill(worker.id))
 
     def count_failure(self) -> None:
-        excused, self.excused = self.excused, False
+        """End the run after too many failures with no new step in between."""
+        excused = self.excused
+        self.excused = False
         if excused:
             return
         self.state.failures += 1
@@ -53,9 +66,9 @@ class DecisionContext:
                 "If workers are killed for lack of memory, lower train.micro_batch_size. "
                 f"The last failure: {self.cause}"
             )
-            self.out.append(End("ClusterError", message))
+            self.commands.append(End("ClusterError", message))
 
-    def assignment(
+    def assign(
         self,
         worker: RosterEntry,
         replica: Replica | None,
@@ -67,4 +80,4 @@ class DecisionContext:
 
     def send(self, worker: RosterEntry) -> None:
         worker.told = self.now
-        self.out.append(Tell(worker.id, worker.assignment))
+        self.commands.append(Tell(worker.id, worker.assignment))

@@ -1,7 +1,7 @@
 """The coordinator's decisions: inputs in, commands out.
 
-After each batch of inputs it compares what is with what should be, so it needs no timers and no
-record of how things came to be as they are.
+After each batch of inputs the coordinator compares what is with what should be, so it needs no
+timers and no record of how things came to be as they are. It does no I/O and reads no clock.
 """
 
 from elastic.events import Kind
@@ -13,7 +13,6 @@ from elastic.protocol.membership import (
     Command,
     CoordinatorSnapshot,
     Died,
-    Directive,
     Drain,
     End,
     Input,
@@ -29,35 +28,39 @@ from elastic.protocol.membership import (
     Unanswered,
     WorkerStatus,
 )
+from elastic.protocol.states import Directive, LifecycleState
 
 
 class Coordinator:
     def __init__(self, rules: Rules, snapshot: CoordinatorSnapshot, now: float) -> None:
         self._context = context = DecisionContext(rules, snapshot, now)
-        self.rules, self.state, self.roster = rules, context.state, context.roster
+        self.rules = rules
+        self.state = context.state
+        self.roster = context.roster
         self._planner = Planner(context)
 
     def decide(self, now: float, inputs: list[Input]) -> list[Command]:
         """Call it at least once a beat, with no inputs if there are none."""
-        self._context.now, self._context.out = now, []
+        self._context.now = now
+        self._context.commands = []
         for item in inputs:
             self._take(item)
-        for blame in FailureDetector(self.rules, self.roster, self.state.plan, now).culprits():
-            if blame.cut_off:
-                _, last_s = self._context.quarantine.get(
-                    blame.worker.node, (0, self.rules.silence_timeout_s)
-                )
-                self._context.quarantine[blame.worker.node] = (now + 2 * last_s, 2 * last_s)
-            self._lose(blame.worker, "eviction", f"was evicted: {blame.reason}")
+        for eviction in FailureDetector(self.rules, self.roster, self.state.plan, now).evictions():
+            if eviction.cut_off:
+                self._context.quarantine(eviction.worker.node)
+            self._lose(eviction.worker, "eviction", f"was evicted: {eviction.reason}")
         self._form_replicas()
         self._raise_user_errors()
         self._planner.steer()
-        self._staff()
+        self._spawn_and_dismiss()
+        self._repeat_lost_assignments()
+        return self._context.commands
+
+    def _repeat_lost_assignments(self) -> None:
         for worker in self.roster.values():
             behind = worker.status and worker.status.assignment < worker.assignment.number
             if behind and worker.heard - worker.told > self.rules.beat_s:
                 self._context.send(worker)
-        return self._context.out
 
     # Inputs
 
@@ -67,7 +70,8 @@ class Coordinator:
             case WorkerStatus() if item.worker in self.roster:
                 self.roster[item.worker].hear(item, self._context.now)
                 if item.step > state.highest_step:
-                    state.highest_step, state.failures = item.step, 0
+                    state.highest_step = item.step
+                    state.failures = 0
                 if item.node in state.drained_nodes:
                     state.leaving |= {item.worker}
             case Died() if item.worker in self.roster:
@@ -95,17 +99,21 @@ class Coordinator:
     def _lose(self, worker: RosterEntry, kind: Kind, what: str) -> None:
         self._context.cause = f"Worker {worker.id} {what}"
         self._context.excused = worker.id in self.state.leaving
-        self._context.out.append(Notice(kind, self._context.cause, worker.id, worker.node or None))
+        self._context.commands.append(
+            Notice(kind, self._context.cause, worker.id, worker.node or None)
+        )
         self._context.kill(worker)
         # While nothing trains, each wave of workers that dies starting is a failure too.
         idle = not (worker.assignment.plan or self.roster.survivors(self.state.plan))
-        if idle and worker.born >= self._context.failed_at:
+        if idle and worker.spawned >= self._context.failed_at:
             self._context.count_failure()
 
     # Replicas
 
     def _form_replicas(self) -> None:
-        roster, state = self.roster, self.state
+        """End the replicas that have lost a worker, and make new ones of unassigned workers."""
+        roster = self.roster
+        state = self.state
         for replica in roster.replicas().values():
             whole = roster.is_whole(replica)
             statuses = roster.statuses(replica) if whole else ()
@@ -117,16 +125,17 @@ class Coordinator:
                     self._context.count_failure()
             if not whole:
                 for worker in roster.workers_of(replica):
-                    self._context.assignment(worker, None)
-        for workers in roster.loose(self.rules.replica_size, state.leaving):
+                    self._context.assign(worker, None)
+        for workers in roster.group_unassigned(self.rules.replica_size, state.leaving):
             replica = Replica(state.next_replica, tuple(worker.member() for worker in workers))
             state.next_replica += 1
             for worker in workers:
-                self._context.assignment(worker, replica)
+                self._context.assign(worker, replica)
 
     def _raise_user_errors(self) -> None:
         for worker in self.roster.values():
-            status, replica = worker.status, worker.assignment.replica
+            status = worker.status
+            replica = worker.assignment.replica
             if status is None or status.error is None or worker.error_since is None:
                 continue
             if replica and len(replica.members) > 1:
@@ -140,14 +149,16 @@ class Coordinator:
             if (
                 self.rules.replica_size == 1
                 or status.assignment == worker.assignment.number
-                or not status.port
+                or worker.state(self.state.plan) is LifecycleState.BOOTING
             ):
-                self._context.out.append(End(*status.error))
+                self._context.commands.append(End(*status.error))
 
     # Workers
 
-    def _staff(self) -> None:
-        state, roster = self.state, self.roster
+    def _spawn_and_dismiss(self) -> None:
+        """Bring the number of workers to the target and the spares. Members are never killed."""
+        state = self.state
+        roster = self.roster
         members = {m.id for replica in roster.survivors(state.plan) for m in replica.members}
         free = [
             w for w in roster.values() if w.id not in members and not (w.status and w.status.saving)
@@ -162,7 +173,7 @@ class Coordinator:
             new = tuple(range(state.next_worker, state.next_worker + missing))
             state.next_worker += missing
             roster.update({number: RosterEntry(number, self._context.now) for number in new})
-            self._context.out.append(Spawn(new, state.drained_nodes))
+            self._context.commands.append(Spawn(new, state.drained_nodes))
         elif missing < 0 and state.directive == Directive.RUN:
             for worker in sorted((w for w in free if w.id in roster), key=_usefulness)[:-missing]:
                 self._context.kill(worker)

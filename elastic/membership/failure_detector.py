@@ -1,10 +1,10 @@
-"""Who has to go: the culprit, never those that wait for it."""
+"""Which workers to evict: those that are silent, hung or cut off, never those that wait."""
 
 from dataclasses import dataclass
 
 from elastic.membership.roster import Roster, RosterEntry
-from elastic.protocol.membership import Directive, Plan, Rules, WorkerStatus
-from elastic.protocol.phases import OWN_WORK, STARTING, WAITING_FOR_PEERS
+from elastic.protocol.membership import Plan, Rules, WorkerStatus
+from elastic.protocol.states import OWN_WORK, STARTING, WAITING_FOR_PEERS, Directive, LifecycleState
 
 
 @dataclass(frozen=True)
@@ -12,24 +12,32 @@ class Eviction:
     worker: RosterEntry
     reason: str
     cut_off: bool = False
-    """Its node cannot reach another, so a replacement there would fare no better."""
+    """The worker's node cannot reach another, so a replacement there would fare no better."""
 
 
 class FailureDetector:
     """Looks at the roster as it is at one moment."""
 
     def __init__(self, rules: Rules, roster: Roster, plan: Plan | None, now: float) -> None:
-        self._rules, self._roster, self._now = rules, roster, now
+        self._rules = rules
+        self._roster = roster
+        self._plan = plan
+        self._now = now
         self._copies = [{m.id for m in replica.members} for replica in roster.holders(plan)]
+        """The workers of each replica that has the state."""
 
-    def culprits(self) -> list[Eviction]:
+    def evictions(self) -> list[Eviction]:
         found: dict[int, Eviction] = {}
         for worker in self._roster.values():
-            blame = self._fatal(worker) or self._silent(worker) or self._hung(worker)
-            blame = blame or self._cut(worker, found)
-            if blame and blame.worker.id not in found:
-                found[blame.worker.id] = blame
-                self._copies = [copy for copy in self._copies if blame.worker.id not in copy]
+            eviction = (
+                self._fatal(worker)
+                or self._silent(worker)
+                or self._hung(worker)
+                or self._cut_off(worker, found)
+            )
+            if eviction and eviction.worker.id not in found:
+                found[eviction.worker.id] = eviction
+                self._copies = [copy for copy in self._copies if eviction.worker.id not in copy]
         return list(found.values())
 
     def _fatal(self, worker: RosterEntry) -> Eviction | None:
@@ -38,34 +46,40 @@ class FailureDetector:
         )
 
     def _silent(self, worker: RosterEntry) -> Eviction | None:
-        rules, silence = self._rules, self._now - worker.heard
+        rules = self._rules
+        silence = self._now - worker.heard
         if worker.status is None:
             return None
-        # With its node's Ray gone too, Ray needs long to call it dead. Two witnesses are enough.
-        if worker.unanswered and self._holds_up_an_abort(worker) and self._has_understudy(worker):
+        # Ray takes long to declare a lost node dead. If both the driver and the peers have lost
+        # their connection to a worker, that is evidence enough.
+        if (
+            worker.unanswered
+            and self._holds_up_an_abort(worker)
+            and self._another_copy_answers(worker)
+        ):
             return Eviction(worker, "both its peers and the driver lost their connection to it")
         if silence <= rules.silence_timeout_s:
             return None
         # Imports and model() can hold the interpreter's lock for long.
-        phase, replica = worker.status.phase, worker.assignment.replica
-        building = replica is not None and worker.status.built != replica.id
-        starting = phase in ("boot", "restore") or building
+        building = worker.state(self._plan) is LifecycleState.BUILDING
+        starting = worker.status.phase in ("boot", "restore") or building
         if starting and silence <= rules.startup_timeout_s:
             return None
-        if silence <= rules.hang_timeout_s and self._is_needed(worker):
+        if silence <= rules.hang_timeout_s and self._is_last_copy(worker):
             return None
         return Eviction(worker, f"it did not answer for {silence:.1f} s")
 
     def _holds_up_an_abort(self, worker: RosterEntry) -> bool:
-        assignment, left = worker.assignment, worker.status.left if worker.status else 0
+        assignment = worker.assignment
+        left = worker.status.left if worker.status else 0
         return (
             assignment.plan is not None
             and assignment.directive == Directive.ABORT
             and left < assignment.plan.generation
         )
 
-    def _has_understudy(self, worker: RosterEntry) -> bool:
-        """Another copy of the state has answered since the group broke."""
+    def _another_copy_answers(self, worker: RosterEntry) -> bool:
+        """Whether another copy of the state has answered since the group broke."""
         return any(
             all(
                 not (w := self._roster[n]).unanswered and not self._holds_up_an_abort(w)
@@ -75,8 +89,8 @@ class FailureDetector:
             if worker.id not in copy
         )
 
-    def _is_needed(self, worker: RosterEntry) -> bool:
-        """It has the state, and no other copy answers."""
+    def _is_last_copy(self, worker: RosterEntry) -> bool:
+        """Whether the worker has the state, and no other copy answers."""
         recently = self._now - self._rules.silence_timeout_s / 2
         return any(worker.id in copy for copy in self._copies) and not any(
             all(self._roster[member].heard >= recently for member in copy) for copy in self._copies
@@ -95,8 +109,9 @@ class FailureDetector:
         )
 
     def _may_await_a_sibling(self, worker: RosterEntry, status: WorkerStatus) -> bool:
-        """On a mesh, waiting in a collective looks like work."""
-        replica, since = worker.assignment.replica, worker.stranded_since
+        """Whether a sibling may be to blame: on a mesh, waiting in a collective looks like work."""
+        replica = worker.assignment.replica
+        since = worker.stranded_since
         if worker.stranded:  # the sibling is gone, and the abort gets time to end the wait
             return since is None or worker.heard - since <= self._rules.silence_timeout_s
         if replica and not self._roster.is_whole(replica):
@@ -105,12 +120,12 @@ class FailureDetector:
             other = sibling.status
             if other is None or self._now - sibling.heard > 2 * self._rules.beat_s:
                 return True
-            # Who lags has entered fewer collectives.
+            # The worker that lags has entered fewer collectives.
             if other.phase in STARTING | OWN_WORK and other.collectives < status.collectives:
                 return True
         return False
 
-    def _cut(self, worker: RosterEntry, gone: dict[int, Eviction]) -> Eviction | None:
+    def _cut_off(self, worker: RosterEntry, gone: dict[int, Eviction]) -> Eviction | None:
         if worker.status is None or worker.unreachable_since is None or worker.id in gone:
             return None
         # Both must have answered well after the claim. Else one is dead, and silence will tell.
@@ -119,15 +134,18 @@ class FailureDetector:
             peer = self._roster.get(number)
             if peer and number not in gone and min(worker.heard, peer.heard) > after:
                 keeper, loser = sorted((worker, peer), key=self._dispensability)
-                return Eviction(loser, f"it and worker {keeper.id} cannot reach each other", True)
+                return Eviction(
+                    loser, f"it and worker {keeper.id} cannot reach each other", cut_off=True
+                )
         return None
 
     def _dispensability(self, worker: RosterEntry) -> tuple[bool, int]:
+        """A sort key that keeps holders of the state, and then older workers."""
         return not any(worker.id in copy for copy in self._copies), worker.id
 
 
 def is_deadlocked(rules: Rules, workers: list[RosterEntry]) -> bool:
-    """Everybody waits for somebody else, so nobody is to blame: only a new group can help."""
+    """Whether all wait for a peer. Then none is to blame, and only new groups can help."""
     limit = max(rules.hang_timeout_s, 2 * rules.silence_timeout_s)
     return all(
         w.status and w.status.phase in WAITING_FOR_PEERS and w.status.phase_s > limit

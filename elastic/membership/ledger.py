@@ -1,4 +1,4 @@
-"""How finished steps reach the history: once each, in order, and from one line only."""
+"""How finished steps reach the history: once each, in order, and from one lineage only."""
 
 from dataclasses import dataclass, field, replace
 
@@ -7,8 +7,11 @@ from elastic.protocol.records import StepMark, StepRecord
 
 @dataclass
 class Outbox:
-    """A worker's records that the driver has not confirmed. Every member keeps all of them,
-    and a joiner gets them with the state, so they live as long as the state does."""
+    """A worker's records that the driver has not confirmed.
+
+    Every member keeps all of them, and a joiner gets them with the state, so they live as long as
+    the state does.
+    """
 
     lineage: int = 0
     final: int = 0
@@ -29,6 +32,7 @@ class Outbox:
             self.records[-1] = replace(last, row=last.row | columns, complete=True)
 
     def due(self) -> list[StepRecord]:
+        """The records that may be published."""
         return [record for record in self.records if record.step <= self.final and record.complete]
 
     def confirm(self, published: StepMark) -> None:
@@ -43,11 +47,11 @@ class Ledger:
         self.mark = StepMark()
 
     def restart(self, lineage: int, step: int) -> None:
-        """From now on, whatever an older line sends is void."""
+        """From now on, whatever an older lineage sends is void."""
         self.mark = StepMark(lineage, step)
 
     def accept(self, lineage: int, records: list[StepRecord]) -> list[StepRecord]:
-        """Those that are new. Several workers may send the same ones."""
+        """Return the records that are new: several workers may send the same ones."""
         if lineage != self.mark.lineage:
             return []
         new = [record for record in records if record.step > self.mark.step]

@@ -9,7 +9,8 @@ from elastic.events import Kind
 from elastic.membership.context import DecisionContext
 from elastic.membership.failure_detector import is_deadlocked
 from elastic.membership.roster import RosterEntry, choose, in_rank_order
-from elastic.protocol.membership import Directive, End, Notice, Plan, Replica
+from elastic.protocol.membership import End, Notice, Plan, Replica
+from elastic.protocol.states import Directive
 
 GATHER_S = 2.0
 """The first plan waits this long for workers that are already starting."""
@@ -19,14 +20,18 @@ PATIENCE_S = 5.0
 
 class Planner:
     def __init__(self, context: DecisionContext) -> None:
-        self._context, self.rules = context, context.rules
-        self.state, self.roster = context.state, context.roster
+        self._context = context
+        self.rules = context.rules
+        self.state = context.state
+        self.roster = context.roster
         self._waiting_since: float | None = None
         self._explained = False
         self._enough_since: float | None = None
 
     def steer(self) -> None:
-        state, plan = self.state, self.state.plan
+        """End the current plan if it no longer fits, and begin the next once all have left it."""
+        state = self.state
+        plan = self.state.plan
         survivors = self.roster.survivors(plan)
         workers = [worker for replica in survivors for worker in self.roster.workers_of(replica)]
         wanted, train = self._wanted(survivors)
@@ -36,9 +41,8 @@ class Planner:
         left = [w.status for w in workers if w.status and w.status.left >= plan.generation]
         broken = next((status.broken for status in left if status.broken), "")
         lost = len(survivors) < len(plan.replicas)
-        if state.directive < Directive.ABORT and (
-            lost or broken or is_deadlocked(self.rules, workers)
-        ):
+        failed = lost or broken or is_deadlocked(self.rules, workers)
+        if failed and state.directive < Directive.ABORT:
             if not lost:
                 self._context.cause = f"The group broke: {broken or 'all waited for each other'}"
             self._context.count_failure()
@@ -54,7 +58,8 @@ class Planner:
 
     def _wanted(self, survivors: list[Replica]) -> tuple[list[Replica], bool]:
         """Who should be in the next plan, and whether they are enough to train."""
-        state, size = self.state, self.rules.replica_size
+        state = self.state
+        size = self.rules.replica_size
         holders = self.roster.holders(state.plan)
         members = {replica.id for replica in survivors}
         if state.stopping:
@@ -80,31 +85,35 @@ class Planner:
     def _may_join(self, replica: Replica) -> bool:
         recently = self._context.now - 3 * self.rules.beat_s
         return self.roster.is_built(replica) and all(
-            w.heard >= recently
-            and self._context.quarantine.get(w.node, (0, 0))[0] <= self._context.now
+            w.heard >= recently and not self._context.is_quarantined(w.node)
             for w in self.roster.workers_of(replica)
         )
 
     def _begin(self, wanted: list[Replica], train: bool) -> None:
-        state, last = self.state, self.state.plan
+        """Send out the next plan, or none if nobody is wanted."""
+        state = self.state
+        last = self.state.plan
         holders = {r.id for r in self.roster.holders(last)} & {r.id for r in wanted}
         before = {m.id for m in last.members} if last else set()
         if wanted and not state.began and self._more_are_coming(wanted):
             return
-        state.plan, state.directive = None, Directive.RUN
+        state.plan = None
+        state.directive = Directive.RUN
         if wanted:
-            state.generation, state.began = state.generation + 1, True
+            state.generation = state.generation + 1
+            state.began = True
             lineage = last.lineage if last and holders else state.generation
             replicas = in_rank_order(wanted)
             state.plan = Plan(state.generation, replicas, frozenset(holders), lineage, train)
             for replica in replicas:
                 for worker in self.roster.workers_of(replica):
-                    self._context.assignment(worker, replica, state.plan)
+                    self._context.assign(worker, replica, state.plan)
         self._announce(before)
         if state.plan and train:
-            self._waiting_since, self._explained = None, False
+            self._waiting_since = None
+            self._explained = False
         elif state.stopping:
-            self._context.out.append(End())
+            self._context.commands.append(End())
         elif not state.plan:
             self._wait(sum(map(self._may_join, self.roster.replicas().values())), at_once=False)
 
@@ -122,35 +131,37 @@ class Planner:
             if worker := self.roster.get(number):
                 kind: Kind = "join" if number in after else "leave"
                 verb = "joined" if number in after else "left"
-                self._context.out.append(
+                self._context.commands.append(
                     Notice(kind, f"Worker {number} {verb}", number, worker.node)
                 )
         if plan:
             count = len(after)
             message = f"Generation {plan.generation} has {count} worker{'s' * (count != 1)}"
-            self._context.out.append(Notice("regroup", message, workers=count))
+            self._context.commands.append(Notice("regroup", message, workers=count))
 
     def _wait(self, replicas: int, at_once: bool) -> None:
+        """With too few `replicas` to train: say so once, and give up at the time limit."""
         if self._waiting_since is None:
             self._waiting_since = self._context.now
-        waited, rules = self._context.now - self._waiting_since, self.rules
+        waited = self._context.now - self._waiting_since
+        rules = self.rules
         pending = sum(worker.status is None for worker in self.roster.values())
         ready = min(replicas * rules.replica_size, len(self.roster) - len(self.state.leaving))
-        state = (
+        progress = (
             f"{ready} of the {rules.min_workers} workers of scaling.min_workers are ready, "
             f"and {pending} are yet to be started by Ray"
         )
         if drained := sorted(node[:12] for node in self.state.drained_nodes):
             names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
-            state += f". Drained nodes take no workers: {names}"
+            progress += f". Drained nodes take no workers: {names}"
         if waited > rules.startup_timeout_s:
-            message = f"After {waited:.0f} s (faults.startup_timeout_s), {state}."
-            self._context.out.append(End("ClusterError", message, starved=True))
+            message = f"After {waited:.0f} s (faults.startup_timeout_s), {progress}."
+            self._context.commands.append(End("ClusterError", message, starved=True))
         elif not self._explained and (at_once or (pending and waited > PATIENCE_S)):
             self._explained = True
-            self._context.out.append(Notice("waiting", f"Waiting: {state}."))
+            self._context.commands.append(Notice("waiting", f"Waiting: {progress}."))
 
     def _set_directive(self, directive: Directive, workers: list[RosterEntry]) -> None:
         self.state.directive = directive
         for worker in workers:
-            self._context.assignment(worker, worker.assignment.replica, self.state.plan, directive)
+            self._context.assign(worker, worker.assignment.replica, self.state.plan, directive)

@@ -4,19 +4,33 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from elastic.protocol.membership import Assignment, Member, Plan, Replica, WorkerStatus
+from elastic.protocol.membership import (
+    Assignment,
+    Member,
+    Plan,
+    Replica,
+    WorkerStatus,
+    is_stranded,
+    lifecycle_state,
+)
+from elastic.protocol.states import LifecycleState
 
 
 @dataclass
 class RosterEntry:
+    """One living worker. All times are on the coordinator's clock."""
+
     id: int
-    born: float
+    spawned: float
     assignment: Assignment = field(default_factory=Assignment)
     status: WorkerStatus | None = None
-    """None while Ray has not started it."""
+    """None while the worker is pending."""
     heard: float = 0.0
+    """When its last status came."""
     told: float = 0.0
+    """When it was last sent its assignment."""
     unanswered: bool = False
+    """A poll has failed since its last status."""
     error_since: float | None = None
     unreachable_since: float | None = None
     stranded_since: float | None = None
@@ -25,23 +39,26 @@ class RosterEntry:
         def since(earlier: float | None, holds: object) -> float | None:
             return None if not holds else now if earlier is None else earlier
 
-        self.status, self.heard, self.unanswered = status, now, False
+        self.status = status
+        self.heard = now
+        self.unanswered = False
         self.error_since = since(self.error_since, status.error)
         self.unreachable_since = since(self.unreachable_since, status.unreachable)
         self.stranded_since = since(self.stranded_since, self.stranded)
 
     @property
     def stranded(self) -> bool:
-        """Its replica has ended, and it has yet to let go of it."""
-        built, replica = self.status.built if self.status else None, self.assignment.replica
-        return built is not None and (replica is None or replica.id != built)
+        return is_stranded(self.assignment, self.status)
+
+    def state(self, plan: Plan | None) -> LifecycleState:
+        return lifecycle_state(self.assignment, self.status, plan)
 
     @property
     def node(self) -> str:
         return self.status.node if self.status else ""
 
     def member(self) -> Member:
-        assert self.status is not None
+        assert self.status and self.status.port
         return Member(self.id, self.status.node, self.status.address, self.status.port)
 
 
@@ -58,17 +75,14 @@ class Roster(dict[int, RosterEntry]):
         return [worker.status for worker in self.workers_of(replica) if worker.status]
 
     def is_whole(self, replica: Replica) -> bool:
-        workers = [
-            w
-            for w in self.workers_of(replica)
-            if w.assignment.replica and w.assignment.replica.id == replica.id
-        ]
+        workers = [w for w in self.workers_of(replica) if w.assignment.is_in(replica.id)]
         return len(workers) == len(replica.members)
 
     def is_built(self, replica: Replica) -> bool:
         return all(status.built == replica.id for status in self.statuses(replica))
 
     def survivors(self, plan: Plan | None) -> list[Replica]:
+        """The plan's replicas that have lost no worker."""
         return [replica for replica in (plan.replicas if plan else ()) if self.is_whole(replica)]
 
     def holders(self, plan: Plan | None) -> list[Replica]:
@@ -79,26 +93,24 @@ class Roster(dict[int, RosterEntry]):
             if plan and all(plan.is_current(replica, s) for s in self.statuses(replica))
         ]
 
-    def loose(self, size: int, leaving: frozenset[int]) -> list[list[RosterEntry]]:
-        """Crews for new replicas, from booted workers that are in none: on one node if they fit."""
+    def group_unassigned(self, size: int, leaving: frozenset[int]) -> list[list[RosterEntry]]:
+        """The workers for each new replica: on one node, if they fit."""
         by_node: dict[str, list[RosterEntry]] = {}
+        booting = set()
         for worker in self.values():
-            status = worker.status
-            if (
-                status
-                and status.port
-                and not worker.assignment.replica
-                and worker.id not in leaving
-            ):
+            state = worker.state(plan=None)
+            if state is LifecycleState.BOOTING:
+                booting.add(worker.node)
+            elif state is LifecycleState.UNASSIGNED and worker.id not in leaving:
                 by_node.setdefault(worker.node, []).append(worker)
-        crews, rest = [], []
+        replicas = []
+        rest = []
         for workers in by_node.values():
             whole = len(workers) // size * size
-            crews += _chunks(workers[:whole], size)
+            replicas += _chunks(workers[:whole], size)
             rest += workers[whole:]
         # A worker that is still booting may yet complete a node.
-        booting = {w.node for w in self.values() if w.status and not w.status.port}
-        return crews + _chunks([worker for worker in rest if worker.node not in booting], size)
+        return replicas + _chunks([worker for worker in rest if worker.node not in booting], size)
 
 
 def _chunks(workers: list[RosterEntry], size: int) -> list[list[RosterEntry]]:
@@ -108,7 +120,10 @@ def _chunks(workers: list[RosterEntry], size: int) -> list[list[RosterEntry]]:
 def choose(
     candidates: Iterable[Replica], count: int, holders: set[int], members: set[int]
 ) -> list[Replica]:
-    """The `count` to keep. Fuller nodes go first, so that shrinking empties whole nodes."""
+    """The `count` replicas to keep: holders, members, then those on fuller nodes.
+
+    So shrinking empties whole nodes.
+    """
     candidates = list(candidates)
     crowd = Counter(replica.members[0].node for replica in candidates)
     oldest: dict[str, int] = {}

@@ -61,7 +61,8 @@ def next_trial(rates: Rates, tried: Collection[int], limits: Limits) -> int | No
         return sizes[0]
     if len(tried) >= 2 + math.log2(len(sizes)):
         return None
-    price, top = limits.min_efficiency * _worth(rates), max(rates)
+    price = limits.min_efficiency * _worth(rates)
+    top = max(rates)
     hopes = {
         size: _at_best(rates, size) - price * size
         for size in sizes
@@ -87,8 +88,8 @@ def _at_best(rates: Rates, size: int) -> float:
     """A hopeful guess between two measured sizes: more hopeful the farther from both."""
     below = max(known for known in rates if known < size)
     above = min(known for known in rates if known > size)
-    lineage = rates[below] + (rates[above] - rates[below]) * (size - below) / (above - below)
-    return min(lineage + _worth(rates) * min(size - below, above - size), _worth(rates) * size)
+    linear = rates[below] + (rates[above] - rates[below]) * (size - below) / (above - below)
+    return min(linear + _worth(rates) * min(size - below, above - size), _worth(rates) * size)
 
 
 class EfficientPolicy:
@@ -113,7 +114,9 @@ class EfficientPolicy:
     def observe(self, workers: int, samples: int, seconds: float, now: float) -> int | None:
         """Take one finished step. Returns a new target, or None to keep the present one."""
         if workers != self._workers:
-            self._workers, self._blocks, self._open = workers, [], (0, 0.0)
+            self._workers = workers
+            self._blocks = []
+            self._open = (0, 0.0)
             self._changed_at = self._as_measured_at = now
         rate = self._measure(samples, seconds)
         if not rate or workers not in self._limits.sizes:
@@ -125,7 +128,9 @@ class EfficientPolicy:
         if workers != self._target and now - self._changed_at < PATIENCE_S:
             return None
         if now - self._as_measured_at > max(self._drift_s, 30 * seconds):
-            self._rates, self._tried, self._as_measured_at = {}, set(), now
+            self._rates = {}
+            self._tried = set()
+            self._as_measured_at = now
             self._drift_s *= 2
             return self._aim(self._limits.sizes[-1], now)
         trial = next_trial(self._rates, self._tried, self._limits)
@@ -148,5 +153,6 @@ class EfficientPolicy:
     def _aim(self, target: int, now: float) -> int | None:
         if target == self._target:
             return None
-        self._target, self._changed_at = target, now
+        self._target = target
+        self._changed_at = now
         return target

@@ -1,82 +1,110 @@
-"""What passes between a worker and the driver, beside the coordinator's messages."""
+"""What passes between a worker and the driver, beside the coordinator's messages.
+
+The driver keeps one poll open to each worker. It carries a `Receipt`, and is answered by a
+`Heartbeat`. Whatever a receipt has not confirmed is sent again.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from elastic.config import Config
 from elastic.events import Kind
 from elastic.protocol.membership import Rules, WorkerStatus
 from elastic.protocol.records import CheckpointId, StepMark, StepRecord
 
+if TYPE_CHECKING:
+    from elastic.config import Config
 
-@dataclass(frozen=True)
+
+# From the driver
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
     """All that a worker starts from."""
 
     task: bytes
+    """The pickled Task."""
     config: Config
     rules: Rules
     folder: str
-    """The run's, with any credentials."""
-    probe: str
-    """Unique to this fit(): a file that the driver wrote there, which the worker must find."""
+    """The run's folder, with any credentials."""
+    fit_id: str
+    """Unique to this `fit()`. The driver has written a file of that name for workers to find."""
     use_gpu: bool
     wait_for_callbacks: bool
+    """Whether training waits after each evaluation until the callbacks have seen it."""
+    resumes: bool
     directory: str
+    """The driver's working directory."""
     import_path: tuple[str, ...]
-    environment: dict[str, str | None] = field(default_factory=dict)
-    """Variables to put back as the user had them."""
-    resumes: bool = False
+    environment: dict[str, str | None]
+    """Variables to put back as the user had them. None unsets one."""
+    log_levels: dict[str, int]
+    """The levels that the user has set in the driver, by logger."""
 
 
 @dataclass(frozen=True)
 class Requests:
-    """The driver's standing requests."""
+    """All that the driver currently asks of the workers, to be met at a step boundary."""
 
     number: int = 0
+    """Rises with each change. A worker ignores a lower one."""
     stop: bool = False
     save: int = 0
-    """The number of an open request for a checkpoint."""
+    """The number of the open request for a checkpoint, or 0."""
     released: StepMark = field(default_factory=StepMark)
-    """The last step that the callbacks have seen."""
+    """The last evaluated step that the callbacks have seen."""
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """What the driver has got so far. It comes with each poll."""
+    """What the driver has got so far, and the worker may forget."""
 
     published: StepMark = field(default_factory=StepMark)
     notes: int = 0
+    """How many of this worker's notes."""
+
+
+# From a worker
 
 
 @dataclass(frozen=True)
 class BuildSummary:
-    """What a worker built. All must agree with each other, and with a checkpoint."""
+    """What a worker has built. It must agree with the other workers', and with a checkpoint."""
 
     shape: dict[str, str]
-    """Each parameter, buffer, optimizer and dataset, described."""
+    """A description of each parameter, buffer, optimizer and dataset."""
     hyperparameters: dict[str, float]
     total_steps: int
     hardware: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckpointPart:
-    """One worker's part of a checkpoint, or why there is none."""
+    """The files that one worker has written for a checkpoint, or why it could not."""
 
     name: CheckpointId
     lineage: int
     position: int
-    files: dict[str, dict[str, Any]]
-    failure: str
+    """The worker's position in its replica."""
     request: int
-    pause_s: float
+    """The `Requests.save` that this checkpoint meets."""
     ends_generation: bool
+    """No step follows in this generation: the run ends, or has too few workers."""
     ends_run: bool
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each file's size and checksum."""
+    failure: str = ""
+    pause_s: float = 0.0
+    """How long training stood still for the checkpoint."""
 
 
 @dataclass(frozen=True)
 class WorkerEvent:
+    """An event for the run's history, which only a worker could see."""
+
     kind: Kind
     message: str
     worker: int | None = None
@@ -84,20 +112,25 @@ class WorkerEvent:
 
 @dataclass(frozen=True)
 class StorageUnusable:
-    """This worker cannot use the run's storage."""
+    """The sender cannot use the run's folder."""
 
     reason: str
 
 
 Note = BuildSummary | CheckpointPart | WorkerEvent | StorageUnusable
+"""A message that the driver must get exactly once."""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A worker's answer to a poll."""
+
     status: WorkerStatus
     urgent: bool
+    """The status has news that the coordinator should get at once."""
     requests: int
-    """The number of the last Requests that it got."""
+    """The number of the last `Requests` that the worker got."""
     lineage: int
+    """The lineage of `records`."""
     records: list[StepRecord]
     notes: list[Note]

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from elastic.config import Config
 from elastic.errors import ClusterError
+from elastic.protocol.driver import Fail, Message, Post
 from elastic.protocol.membership import (
     Assignment,
     CoordinatorLost,
@@ -34,7 +35,7 @@ from elastic.status import RunStatus
 KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 """NVLink needs to see the node's other GPUs, and a late joiner's is not known in advance."""
 _PATIENCE_S = 15.0
-"""For a worker that was sent to a node. While it waits for that one, no autoscaler sees it."""
+"""How long a worker waits for the node that it was sent to. No autoscaler sees it meanwhile."""
 
 
 @contextlib.contextmanager
@@ -45,20 +46,21 @@ def open_backend(
     # One replica more, so that a drained one's replacement can start before it leaves.
     workers = config.max_workers + scaling.spares + config.mesh.size
     with connect.connection(workers * scaling.cpus_per_worker):
-        pool = RayBackend(config, run_name, worker_class, coordinator_class)
+        backend = RayBackend(config, run_name, worker_class, coordinator_class)
         try:
-            yield pool
+            yield backend
         finally:
-            pool.close()
+            backend.close()
 
 
 class RayBackend:
-    """Implements `elastic.driver.backend.Cluster`."""
+    """Implements `elastic.driver.backend.Backend`."""
 
     def __init__(
         self, config: Config, run_name: str, worker_class: type, coordinator_class: type
     ) -> None:
-        total, chosen = ray.cluster_resources(), config.scaling.use_gpu
+        total = ray.cluster_resources()
+        chosen = config.scaling.use_gpu
         self.use_gpu = bool(total.get("GPU") if chosen == "auto" else chosen)
         self.environment = connect.users_environment()
         self.embedded = connect.is_embedded()
@@ -74,7 +76,7 @@ class RayBackend:
         self._unplaced: dict[int, Receipt | None] = {}
         """Workers that have no actor yet, with their first poll."""
         self._polls: dict[int, tuple[Receipt, threading.Lock]] = {}
-        """Each worker's first. Who takes the lock decides: its answer counts, or never will."""
+        """Each worker's first poll. Its answer and a new placement race for the lock; one wins."""
         self._lock = threading.RLock()
         self._coordinator: Any = None
         self._closed = threading.Event()
@@ -82,13 +84,15 @@ class RayBackend:
             target=self._watch_nodes, name="elastic-nodes", daemon=True
         )
         # New classes for each run: Ray remembers to which cluster it has exported one.
-        # Without task events: polls would flood Ray's control store with them.
+        # Task events are off, since polls would flood Ray's control store.
         remote: Any = partial(ray.remote, enable_task_events=False)
         self._worker_class = remote(concurrency_groups={"tell": 1})(worker_class)
         self._coordinator_class = remote(num_cpus=0)(coordinator_class)
 
-    def start(self, spec: WorkerSpec, post: Callable[[object], None]) -> None:
-        self._spec, self._rules, self._post = ray.put(spec), spec.rules, post
+    def start(self, spec: WorkerSpec, post: Post) -> None:
+        self._spec = ray.put(spec)
+        self._rules = spec.rules
+        self._post = post
         self._watcher.start()
 
     def spawn(self, workers: tuple[int, ...], avoid_nodes: frozenset[str]) -> None:
@@ -99,7 +103,7 @@ class RayBackend:
                     if sent and not self._closed.wait(_PATIENCE_S):
                         self._place_anywhere(sent, avoid_nodes)
             except Exception as error:
-                self._post(error)
+                self._post(Fail(error))
 
         with self._lock:
             self._unplaced |= dict.fromkeys(workers)
@@ -109,7 +113,7 @@ class RayBackend:
             self._place(workers, avoid_nodes, pack=False)
 
     def _place(self, workers: Sequence[int], avoid_nodes: frozenset[str], pack: bool) -> list[int]:
-        """Returns those that it sent to a certain node."""
+        """Create these workers' actors. Returns the workers that were sent to a certain node."""
         with self._lock:
             workers = tuple(number for number in workers if number in self._unplaced)
             chosen = self._placement.options(workers, avoid_nodes, pack) if workers else []
@@ -123,7 +127,7 @@ class RayBackend:
         return [n for n, own in zip(workers, chosen, strict=True) if "scheduling_strategy" in own]
 
     def _place_anywhere(self, workers: Sequence[int], avoid_nodes: frozenset[str]) -> None:
-        """Those that have not started: somebody else may have taken the room on their node."""
+        """Place anew those that have not started: others may have taken the room on their node."""
         with self._lock:
             for number in self._polls.keys() & workers:
                 receipt, claim = self._polls[number]
@@ -133,7 +137,7 @@ class RayBackend:
             self._place(workers, avoid_nodes, pack=False)
 
     def poll(self, worker: int, receipt: Receipt) -> None:
-        def failed(error: RayError) -> object:
+        def failed(error: RayError) -> Message:
             unsure = isinstance(error, ActorUnavailableError)
             return Unanswered(worker) if unsure else Died(worker, cause_of_death(error))
 
@@ -145,7 +149,7 @@ class RayBackend:
                 self._await(self._workers[worker].poll.remote(receipt), failed, claim)
 
     def tell(self, worker: int, message: Assignment | Requests) -> None:
-        # A message that is lost is sent again, when the worker's reports show that.
+        # A message that is lost is sent again, when the worker's heartbeats show that.
         if actor := self._workers.get(worker):
             self._await(actor.tell.remote(message), lambda _: None)
 
@@ -198,17 +202,21 @@ class RayBackend:
     def _await(
         self,
         answer: ray.ObjectRef,
-        failed: Callable[[RayError], object],
+        failed: Callable[[RayError], Message | None],
         claim: "threading.Lock | None" = None,
     ) -> None:
-        def done(future: Future[object]) -> None:
+        """Post a call's answer when it comes, or what `failed` makes of the actor's absence."""
+
+        def done(future: Future[Message | None]) -> None:
             if claim and not claim.acquire(blocking=False):
                 return
             error = future.exception()
             if isinstance(error, RayError) and not isinstance(error, RayTaskError):
-                self._post(failed(error))
+                message = failed(error)
             else:
-                self._post(error or future.result())
+                message = Fail(error) if error else future.result()
+            if message is not None:
+                self._post(message)
 
         answer.future().add_done_callback(done)
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from elastic.config import Config, dump_config
 from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
-from elastic.protocol.driver import CheckpointOutcome, StorageWarning
+from elastic.protocol.driver import CheckpointOutcome, Fail, Post, StorageWarning
 from elastic.protocol.records import CheckpointId
 from elastic.protocol.worker import CheckpointPart
 from elastic.rundir import checkpoints
@@ -26,7 +26,7 @@ from elastic.util.credentials import without_credentials
 from elastic.util.serial import Serial, no_answer, result_within, within
 
 T = TypeVar("T")
-_LIMIT = "faults.hang_timeout_s"
+_SETTING = "faults.hang_timeout_s"
 _LEAST_S = 30.0
 """A short limit, meant for a model's quick steps, should not fail a disk that is merely busy."""
 
@@ -42,19 +42,23 @@ def storage_errors(folder: Folder) -> Iterator[None]:
 class RunWriter:
     """Works on a thread of its own, so that slow storage delays no recovery.
 
-    Whoever waits for that thread gives up after `faults.hang_timeout_s`.
+    Whoever waits for that thread gives up after `faults.hang_timeout_s`. Making one takes the
+    folder's lease. Outcomes and errors go to `post`, and `on_close` gets the finished folder.
     """
 
     def __init__(
         self,
         folder: Folder,
         config: Config,
-        post: Callable[[object], None],
+        post: Post,
         on_close: Callable[[Folder], object],
     ) -> None:
-        self.folder, self.checkpoints = folder, folder / "checkpoints"
-        self.probe = uuid.uuid4().hex
-        self._config, self._post, self._on_close = config, post, on_close
+        self.folder = folder
+        self.checkpoints = folder / "checkpoints"
+        self.fit_id = uuid.uuid4().hex
+        self._config = config
+        self._post = post
+        self._on_close = on_close
         self._damaged: set[CheckpointId] = set()
         self._newest: CheckpointId | None = None
         self._failing = False
@@ -63,12 +67,12 @@ class RunWriter:
         self._tensorboard: TensorBoardLog | None = None
         self._limit_s = max(config.faults.hang_timeout_s, _LEAST_S)
         self._commits: deque[tuple[float, CheckpointPart, Future[None]]] = deque()
-        self._thread = Serial("elastic-archive")
+        self._thread = Serial("elastic-writer")
         taken = self._thread.submit(self._take_folder)
         try:
             with storage_errors(folder):
                 # It may first have to outlast a crashed run's lease.
-                result_within(self._limit_s + 2 * LAPSE_S, taken, _LIMIT)
+                result_within(self._limit_s + 2 * LAPSE_S, taken, _SETTING)
         except BaseException:
             self._closed.set()
             self._thread.submit(lambda: self._give_back(taken))
@@ -90,19 +94,19 @@ class RunWriter:
             self._lease.release("stopped")
 
     def open(self) -> int:
-        """Returns the last generation that wrote here."""
+        """Prepare the folder for workers. Returns the last generation that wrote to it."""
 
         def prepare() -> int:
             if not self.folder.exists("config.yaml"):
                 self._write_config()
-            (self.folder / ".probes").write(self.probe, b"")
+            (self.folder / ".probes").write(self.fit_id, b"")
             self._tensorboard = TensorBoardLog(self.folder)
             return max((name.generation for name in checkpoints.names(self.checkpoints)), default=0)
 
         return self._call(prepare)
 
     def accept_config(self) -> None:
-        """Once a worker has shown that the run fits the folder: until then the old one stays."""
+        """Replace config.yaml, once a worker has shown that the new config fits the run."""
         self._submit(self._write_config)
 
     def _write_config(self) -> None:
@@ -122,15 +126,18 @@ class RunWriter:
             return found
 
         self.flush_queue()
-        # It reads whole checkpoints, for which a worker has this long too.
+        # Verifying reads whole checkpoints, for which a worker has this long too.
         limit_s = max(self._config.faults.startup_timeout_s, _LEAST_S)
         with storage_errors(self.folder):
             return result_within(limit_s, self._thread.submit(find), "faults.startup_timeout_s")
 
     def flush_queue(self) -> None:
+        """Wait until all that was handed over so far is done."""
         self._call(lambda: None)
 
     def rewind(self, step: int) -> None:
+        """Drop the history after `step`."""
+
         def rewind() -> None:
             self.history.truncate(step)
             if self._tensorboard:
@@ -155,15 +162,13 @@ class RunWriter:
         self._commits.append((time.monotonic() + self._limit_s, parts[0], done))
 
     def fail_overdue_commits(self) -> None:
-        """Should storage come back, such a checkpoint is posted again, as whole."""
+        """Post a failure for each late manifest. If storage comes back, a success follows."""
         while self._commits:
-            deadline, written, done = self._commits[0]
+            deadline, part, done = self._commits[0]
             if not done.done():
                 if time.monotonic() < deadline:
                     return
-                self._post(
-                    CheckpointOutcome(written, no_answer(self._limit_s, _LIMIT), written.name)
-                )
+                self._post(CheckpointOutcome(part, no_answer(self._limit_s, _SETTING), part.name))
             self._commits.popleft()
 
     def _commit(self, parts: list[CheckpointPart], compatibility: dict[str, Any]) -> None:
@@ -197,10 +202,10 @@ class RunWriter:
         self._post(CheckpointOutcome(parts[0], without_credentials(failure), name))
 
     def close(self, state: State, error: str = "") -> None:
-        """Raises if the history cannot be stored."""
+        """Store all, and give up the lease. Raises if the history cannot be stored."""
         self._closed.set()
         with storage_errors(self.folder):
-            within(self._limit_s, lambda: self._close(state, error), _LIMIT)
+            within(self._limit_s, lambda: self._close(state, error), _SETTING)
 
     def _close(self, state: State, error: str) -> None:
         self._beats.join()
@@ -212,7 +217,8 @@ class RunWriter:
                 self._tensorboard.close()
             self.folder.delete(".probes")
         except OSError as failure:
-            state, error = "failed", error or without_credentials(str(failure))
+            state = "failed"
+            error = error or without_credentials(str(failure))
             raise
         finally:
             self._lease.release(state, error)
@@ -223,9 +229,9 @@ class RunWriter:
             try:
                 self._lease.renew()
             except OSError:
-                pass  # the flush says so
+                pass  # the next flush reports it
             except (ConfigError, CheckpointError) as error:
-                self._post(error)
+                self._post(Fail(error))
                 return
             if self._flushing is None or self._flushing.done():
                 self._flushing = self._submit(self._flush)
@@ -249,10 +255,10 @@ class RunWriter:
                 with storage_errors(self.folder):
                     work()
             except Exception as error:
-                self._post(error)
+                self._post(Fail(error))
 
         return self._thread.submit(guarded)
 
     def _call(self, work: Callable[[], T]) -> T:
         with storage_errors(self.folder):
-            return result_within(self._limit_s, self._thread.submit(work), _LIMIT)
+            return result_within(self._limit_s, self._thread.submit(work), _SETTING)

@@ -1,1 +1,1 @@
-"""Snapshots of the training state: between peers, and as checkpoints."""
+"""The training state, and its snapshots: between peers, and as checkpoints."""

@@ -10,7 +10,7 @@ Changes = dict[int, tuple[torch.dtype, tuple[int, ...], bytes]]
 
 
 class Buffers:
-    """Those in the state dict. The others are caches, which a module manages itself."""
+    """The committed values of the state dict's buffers. Others are caches, left to their module."""
 
     def __init__(self, model: nn.Module) -> None:
         self._homes = [
@@ -32,8 +32,9 @@ class Buffers:
         self._committed = self.copy()
 
     def restore(self) -> None:
-        """Undo what a forward pass did."""
-        targets, sources = [], []
+        """Put the committed values back, undoing what a forward pass did."""
+        targets = []
+        sources = []
         for (module, name), kept in zip(self._homes, self._committed, strict=True):
             buffer = getattr(module, name)
             if (live := local(buffer)).shape == kept.shape and live.dtype == kept.dtype:

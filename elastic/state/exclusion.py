@@ -1,21 +1,17 @@
 """`checkpoint.exclude`: a checkpoint leaves out only what a worker would build again."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 import torch
 
 from elastic.comm.generation import GenerationGroups, meet
 from elastic.comm.shards import local, split_dims
 from elastic.errors import ConfigError
+from elastic.protocol.phases import PhaseTracker
 from elastic.state.snapshot import digest_of, model_tensors
-
-if TYPE_CHECKING:
-    from elastic.step.context import StepContext
+from elastic.state.train_state import TrainState
 
 _CHUNK = 1 << 22
 _ROUNDING = 1e-7
@@ -27,31 +23,34 @@ def is_excluded(key: str, patterns: Sequence[str]) -> bool:
 
 
 class Exclusions:
-    """Siblings make it together, from a model as it was built."""
+    """The excluded weights as they were built. Siblings make theirs together."""
 
-    def __init__(self, context: StepContext) -> None:
-        patterns = context.config.checkpoint.exclude
-        built = {key: t for key, t in model_tensors(context).items() if is_excluded(key, patterns)}
+    def __init__(self, state: TrainState, patterns: Sequence[str], phases: PhaseTracker) -> None:
+        self._state = state
+        self._phases = phases
+        built = {key: t for key, t in model_tensors(state).items() if is_excluded(key, patterns)}
         self._digests = {key: digest_of(local(tensor)) for key, tensor in built.items()}
-        self._magnitudes = _magnitudes(context, built)
+        self._magnitudes = _magnitudes(state, built, phases)
 
-    def agree(self, context: StepContext, groups: GenerationGroups) -> dict[str, float]:
-        """The keys to leave out, each with its magnitude. Every member calls it."""
+    def agree(self, groups: GenerationGroups) -> dict[str, float]:
+        """The keys that are still as built, each with its magnitude. All members call it."""
         if not self._digests:
             return {}
         changed = []
         if groups.rank == 0:
-            context.phases.enter("audit")
-            now = model_tensors(context)
+            self._phases.enter("audit")
+            now = model_tensors(self._state)
             changed = [k for k, built in self._digests.items() if digest_of(local(now[k])) != built]
-        context.phases.enter("vote")
+        self._phases.enter("vote")
         on_any_shard = {key for part in groups.vote(changed)[0] for key in part}
         return {key: value for key, value in self._magnitudes.items() if key not in on_any_shard}
 
 
-def check_rebuilt(context: StepContext, left_out: Mapping[str, float], checkpoint: str) -> None:
-    """Before a restore: is what the checkpoint lacks the same in this newly built model?"""
-    if problem := mismatch(_magnitudes(context, left_out), left_out, checkpoint):
+def check_rebuilt(
+    state: TrainState, left_out: Mapping[str, float], checkpoint: str, phases: PhaseTracker
+) -> None:
+    """Before a restore: raise unless this new model has the weights that the checkpoint lacks."""
+    if problem := mismatch(_magnitudes(state, left_out, phases), left_out, checkpoint):
         raise ConfigError(
             f"{problem} Resume with the run.init_from and the model() that the run began with."
         )
@@ -68,18 +67,19 @@ def mismatch(rebuilt: Mapping[str, float], left_out: Mapping[str, float], checkp
 
 
 def magnitude(tensor: torch.Tensor) -> float:
-    """The sum of its finite absolute values, which unlike a digest adds up over shards."""
+    """The sum of the finite absolute values, which unlike a digest adds up over shards."""
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     chunks = tensor.reshape(-1).split(_CHUNK)
     return sum(chunk.to(wide).abs().nan_to_num_(0.0, 0.0).sum().item() for chunk in chunks)
 
 
-def _magnitudes(context: StepContext, keys: Collection[str]) -> dict[str, float]:
+def _magnitudes(state: TrainState, keys: Collection[str], phases: PhaseTracker) -> dict[str, float]:
     if not keys:
         return {}
-    tensors, own = model_tensors(context), dict.fromkeys(keys, 0.0)
+    tensors = model_tensors(state)
+    own = dict.fromkeys(keys, 0.0)
     for key in keys:
-        if context.mesh.owns(split_dims(tensors[key])):
+        if state.mesh.owns(split_dims(tensors[key])):
             own[key] = magnitude(local(tensors[key]))
-    parts = meet(context.mesh.siblings, context.phases, own)
+    parts = meet(state.mesh.siblings, phases, own)
     return {key: sum(part[key] for part in parts) for key in keys}

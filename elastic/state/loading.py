@@ -1,32 +1,29 @@
 """Reading checkpoints onto any mesh: each worker takes just the regions that it holds."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from elastic.comm.shards import is_sharded, local, region
 from elastic.errors import CheckpointError, ConfigError
+from elastic.protocol.phases import PhaseTracker
 from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder
 from elastic.state.codec import decode
 from elastic.state.exclusion import check_rebuilt
 from elastic.state.snapshot import MODEL, install, layouts
+from elastic.state.train_state import TrainState
 from elastic.util.credentials import without_credentials
-
-if TYPE_CHECKING:
-    from elastic.step.context import StepContext
 
 
 def read_tensors(
     folder: Folder, files: Iterable[str], like: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """By snapshot key. Where `like` has a sharded tensor, its region; else the whole."""
+    """Tensors by snapshot key: whole, or this worker's region where `like` has a sharded one."""
     tensors: dict[str, torch.Tensor] = {}
     for name in files:
         prefix = (
@@ -67,12 +64,12 @@ def _check_shape(key: str, shape: Any, like: torch.Tensor, folder: Folder) -> No
         )
 
 
-def restore(context: StepContext, checkpoint: Folder) -> None:
-    """The driver has verified the files."""
+def restore(state: TrainState, checkpoint: Folder, phases: PhaseTracker) -> None:
+    """Install a checkpoint that the driver has verified. Siblings call it together."""
     tree = json.loads(checkpoint.read("state.json"))
-    check_rebuilt(context, tree.get("left_out", {}), str(checkpoint))
+    check_rebuilt(state, tree.get("left_out", {}), str(checkpoint), phases)
     files = checkpoints.tensor_files(checkpoint, ("model", "training"))
-    install(context, tree, read_tensors(checkpoint, files, layouts(context, tree)))
+    install(state, tree, read_tensors(checkpoint, files, layouts(state, tree)))
 
 
 def _read_weights(

@@ -17,13 +17,13 @@ class Optimizers:
         self.schedulers: list[Any] = []
         owned = {id(p) for optimizer in self.all for p in members(optimizer)}
         self.parameters = {name: p for name, p in model.named_parameters() if id(p) in owned}
-        """In the model's order, not the optimizers', which may come from a set."""
+        """These are in the model's order, since an optimizer's may come from a set."""
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
-        self._landing: dict[torch.Tensor, torch.Tensor] = {}
+        self._host_gradients: dict[torch.Tensor, torch.Tensor] = {}
         if offload:
             self._offload()
         self.names = {self._copies.get(p, p): name for name, p in self.parameters.items()}
-        """Of the tensors that the optimizers step."""
+        """The name of each tensor that is stepped: a parameter, or its copy on the CPU."""
         for optimizer in self.all:
             for group in optimizer.param_groups:
                 if (
@@ -33,13 +33,13 @@ class Optimizers:
                     group["foreach"] = False  # CUDA's default, which cannot mix the two kinds
 
     def _offload(self) -> None:
-        """All pinning happens here, before the worker joins and anybody waits for it."""
+        """Hand the optimizers CPU copies. Pinning is slow, so it precedes the join."""
         parameters = list(self.parameters.values())
         for parameter, copy in zip(parameters, _host_room(parameters), strict=True):
             local(copy).copy_(local(parameter))
             self._copies[parameter] = copy.requires_grad_(parameter.requires_grad)
         trained = [p for p in parameters if p.requires_grad and local(p).is_cuda]
-        self._landing = dict(zip(trained, _host_room(trained), strict=True))
+        self._host_gradients = dict(zip(trained, _host_room(trained), strict=True))
         for optimizer in self.all:
             for group in optimizer.param_groups:
                 group["params"] = [self._copies[p] for p in group["params"]]
@@ -74,16 +74,16 @@ class Optimizers:
                     gradient.cpu() if gradient is not None and gradient.is_sparse else gradient
                 )
                 continue
-            if parameter not in self._landing:  # it was thawed
-                self._landing[parameter] = _on_host(gradient)
-            copy.grad = self._landing[parameter]
+            if parameter not in self._host_gradients:  # it was thawed
+                self._host_gradients[parameter] = _on_host(gradient)
+            copy.grad = self._host_gradients[parameter]
             local(copy.grad).copy_(local(gradient), non_blocking=True)
             device = local(gradient).device
         if device:
             torch.cuda.current_stream(device).synchronize()
 
     def refresh_copies(self) -> None:
-        """After anything but `step` changed the weights."""
+        """Update the CPU copies, after anything but `step` has changed the weights."""
         for parameter, copy in self._copies.items():
             local(copy).copy_(local(parameter))
 

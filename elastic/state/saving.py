@@ -16,15 +16,14 @@ from elastic.comm.mesh import Mesh
 from elastic.protocol.phases import PhaseTracker
 from elastic.rundir.checkpoints import checksum
 from elastic.rundir.storage import Folder
-from elastic.state.exclusion import Exclusions
 from elastic.state.pinned import HostBlock
 from elastic.state.snapshot import MODEL, Piece, Snapshot
 
 Files = dict[str, dict[str, Any]]
 """Each file's size and checksum."""
 Done = Callable[[Files, str, float], None]
-"""Gets the files, or none and the reason, and the seconds that training stood still. It is called
-from another thread."""
+"""Called on the saver's thread with the files, the failure if any, and how long training stood
+still."""
 
 
 class Saver:
@@ -34,25 +33,24 @@ class Saver:
     is pinned only after the first write, so that no step waits for that.
     """
 
-    exclusions: Exclusions
-    """Of the model that the worker built last."""
-
     def __init__(
         self, device: torch.device, before_copy: Callable[[], object] = lambda: None
     ) -> None:
         self._before_copy = before_copy
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._copies: dict[str, torch.Tensor] = {}
-        self._idle, self._copied = threading.Event(), threading.Event()
+        self._idle = threading.Event()
+        self._copied = threading.Event()
         self._idle.set()
         self._copied.set()
         self._pause_s = 0.0
 
     def wait(self, timeout_s: float) -> bool:
+        """Wait for the write under way, if any. False if it outlasts the timeout."""
         return self._idle.wait(timeout_s)
 
     def wait_for_copy(self, phases: PhaseTracker) -> float:
-        """Call it before weights or optimizer state change. Returns how long it took."""
+        """Call it before weights or optimizer state change. Returns the seconds waited."""
         if self._copied.is_set():
             return 0.0
         phases.enter("update")  # should the copy hang, this worker is to blame
@@ -71,7 +69,9 @@ class Saver:
         done: Done,
         last: bool = False,
     ) -> None:
-        began, dropped = time.perf_counter(), {MODEL + key for key in left_out}
+        """Begin to write, once `wait` has returned True. No checkpoint follows the `last`."""
+        began = time.perf_counter()
+        dropped = {MODEL + key for key in left_out}
         pieces = {key: p for key, p in snapshot.pieces.items() if p.owned and key not in dropped}
         sources = [p.tensor if p.steady else p.tensor.clone() for p in pieces.values()]
         block = self._make_room(pieces)
@@ -86,11 +86,13 @@ class Saver:
                     self._before_copy()
                     _copy([piece.tensor for piece in copies.values()], sources, self._stream)
                 finally:
-                    sources.clear()  # the learner may be dropped while storage is slow
+                    sources.clear()  # the model may be dropped while storage is slow
                     self._copied.set()
-                files, failure = _write(copy, folder, mesh), ""
+                files = _write(copy, folder, mesh)
+                failure = ""
             except Exception as error:
-                files, failure = {}, str(error) or repr(error)
+                files = {}
+                failure = str(error) or repr(error)
             try:
                 done(files, failure, self._pause_s)
                 if self._stream and not last:
@@ -105,7 +107,7 @@ class Saver:
         threading.Thread(target=work, name="elastic-saver", daemon=True).start()
 
     def _make_room(self, pieces: dict[str, Piece]) -> HostBlock:
-        """For the tensors that have none of their size yet. Only address space is taken here."""
+        """Reserve address space for each tensor that has no copy of its shape and dtype yet."""
         lacking = {
             key: torch.empty(live.shape, dtype=live.dtype, device="meta")
             for key, live in ((key, piece.tensor) for key, piece in pieces.items())

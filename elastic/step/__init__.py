@@ -1,1 +1,1 @@
-"""One training step: compute, reduce, vote, update."""
+"""One training step: compute, reduce, vote, clip, update. Start with `step.train_step`."""

@@ -15,7 +15,7 @@ _EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 
 def chunk_norm(chunk: torch.Tensor, order: float) -> torch.Tensor:
-    """In float64. Rows first: a float32 sum over millions of elements loses digits."""
+    """The norm in float64, by way of rows: a float32 sum of millions of elements loses digits."""
     if chunk.numel() == 0:
         return torch.zeros((), dtype=torch.float64, device=chunk.device)
     if chunk.numel() % ROW == 0 and chunk.is_contiguous() and chunk.element_size() >= 4:
@@ -108,7 +108,7 @@ def _mesh_norm(mesh: Any, tensors: list[Any], order: float) -> torch.Tensor:
             norms.append(chunk_norm(part, order).to(zero.device))
     norm = vector_norm(torch.stack(norms), order).reshape(1)
     for dim in range(mesh.ndim):
-        # Gathered, not reduced: every rank then adds the same numbers in the same order.
+        # With a gather, unlike an allreduce, every rank adds the same numbers in the same order.
         gathered = [torch.empty_like(norm) for _ in range(mesh.size(dim))]
         dist.all_gather(gathered, norm, mesh.get_group(dim))
         norm = vector_norm(torch.cat(gathered), order).reshape(1)

@@ -1,6 +1,6 @@
 """Forward and backward over this worker's micro-batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 
@@ -11,32 +11,70 @@ from elastic.data.batches import to_device
 from elastic.data.source import MicroBatchId
 from elastic.errors import TaskError
 from elastic.step.context import StepContext
-from elastic.step.loss_stats import Computed, PendingLoss, checked_loss
+from elastic.step.loss_stats import Attempt, PendingLoss, checked_loss
 from elastic.step.loss_weight import Number, split
 from elastic.step.precision import autocast
+from elastic.step.reduce.buckets import Bucket
+
+_GUESSED_STEPS = 64
+
+
+def compute(
+    context: StepContext, groups: GenerationGroups, step: int, shares: tuple[range, ...]
+) -> Attempt:
+    """Add the gradients of this replica's share of the leaves to `context.gradients`."""
+    share = shares[groups.rank]
+    earlier = context.attempt
+    kept = context.gradients.begin(share, shares[-1].stop, again=earlier is not None)
+    context.reducer.begin()
+    attempt = context.attempt = earlier.only(kept) if earlier else Attempt()
+    leaves = [leaf for leaf in share if leaf not in kept]
+    count = context.source.sampler.micro_batches(step)
+    wanted = micro_batch_ids(context, step, leaves, count, training=True)
+    send_early = partial(context.reducer.send_early, groups, shares) if groups.size > 1 else None
+    versions = _versions(context)
+    for leaf, index, loss in forward_passes(context, leaves, wanted, _guess_next(context, wanted)):
+        used = _add_gradient(context, leaf, loss, send_early if leaf == share[-1] else None)
+        if index is not None:
+            attempt.losses[index] = loss.detached()
+            attempt.used[index] = used
+        if index == 0:
+            attempt.buffers = context.state.buffers.copy()
+        if context.mesh.size == 1:  # on a mesh, leaving early would strand the siblings
+            groups.control.check()
+    _check_parameters(context, versions)
+    return attempt
 
 
 def micro_batch_ids(
-    context: StepContext, step: int, share: Sequence[int], count: int, training: bool
+    context: StepContext, step: int, leaves: Sequence[int], count: int, training: bool
 ) -> list[MicroBatchId]:
-    """This worker's micro-batch of each leaf. Past the last of `count`, that one stands in."""
-    shard, rank = context.mesh.shard, context.mesh.shard_rank
-    return [MicroBatchId(step, min(leaf * shard + rank, count - 1), training) for leaf in share]
+    """This worker's micro-batch of each leaf.
+
+    Where a leaf reaches past the step's `count` micro-batches, the last one stands in: all shard
+    ranks must run the model.
+    """
+    mesh = context.mesh
+    return [
+        MicroBatchId(step, min(leaf * mesh.shard + mesh.shard_rank, count - 1), training)
+        for leaf in leaves
+    ]
 
 
 def forward_passes(
     context: StepContext,
-    share: Sequence[int],
+    leaves: Sequence[int],
     wanted: list[MicroBatchId],
     then: Iterable[MicroBatchId] = (),
 ) -> Iterator[tuple[int, int | None, PendingLoss]]:
-    """(leaf, micro-batch, outcome) for each leaf. A stand-in has no number, and weighs nothing.
+    """Yields (leaf, micro-batch's index, loss). A stand-in has no index, and weighs nothing.
 
-    The module buffers are put back before the next one.
+    The model's buffers are put back before each next pass. `then` is what to prefetch afterwards.
     """
-    mesh, config = context.mesh, context.config
+    mesh = context.mesh
+    config = context.config
     batches = context.loader.batches(wanted, then)
-    for leaf, batch_id in zip(share, wanted, strict=True):
+    for leaf, batch_id in zip(leaves, wanted, strict=True):
         context.phases.enter("load")
         batch, samples = next(batches)
         context.phases.enter("compute" if batch_id.training else "evaluate")
@@ -45,64 +83,37 @@ def forward_passes(
         batch_id.seed(config.run.seed, "loss")
         sharded = context.sharding.forward_pass() if context.sharding else nullcontext()
         with autocast(config.train.precision, mesh.device), sharded:
-            outcome = checked_loss(context.task.loss(context.model, batch), samples)
+            loss = checked_loss(context.task.loss(context.state.model, batch), samples)
         if batch_id.micro_batch == leaf * mesh.shard + mesh.shard_rank:
-            yield leaf, batch_id.micro_batch, outcome
+            yield leaf, batch_id.micro_batch, loss
         else:
-            yield leaf, None, outcome._replace(weight=0.0)
-        context.buffers.restore()
+            yield leaf, None, loss._replace(weight=0.0)
+        context.state.buffers.restore()
 
 
-def compute(
-    context: StepContext, groups: GenerationGroups, step: int, shares: tuple[range, ...]
-) -> Computed:
-    sampler, earlier = context.source.sampler, context.attempt
-    kept = context.gradients.begin(groups, shares, again=earlier is not None)
-    computed = context.attempt = earlier.only(kept) if earlier else Computed()
-    share = [leaf for leaf in shares[groups.rank] if leaf not in kept]
-    wanted = micro_batch_ids(context, step, share, sampler.micro_batches(step), True)
-    versions = _versions(context)
-    for leaf, index, outcome in forward_passes(context, share, wanted, _guess(context, wanted)):
-        used = _add_gradient(context, leaf, outcome)
-        if index is not None:
-            computed.outcomes[index], computed.used[index] = outcome.detached(), used
-        if index == 0:
-            computed.buffers = context.buffers.copy()
-        if context.mesh.size == 1:  # on a mesh the siblings would be left in a collective
-            groups.control.check()
-    if (now := _versions(context)) != versions:
-        name = next(n for n, a, b in zip(context.parameters, versions, now, strict=True) if a != b)
-        raise TaskError(
-            f"loss() changed the parameter {name} in place, so the workers' weights would "
-            "drift apart. Change weights in after_update() instead."
-        )
-    if name := context.thawed():
-        raise TaskError(
-            f"loss() thawed {name}, whose gradient the workers would not reduce in this step. "
-            "Call requires_grad_() in after_update() instead."
-        )
-    return computed
+def _add_gradient(
+    context: StepContext, leaf: int, loss: PendingLoss, on_full: Callable[[Bucket], None] | None
+) -> int:
+    """Returns the bits of the parameters that the leaf used."""
+    factor, power = split(loss.weight)
+    backward = partial(run_backward, context, loss, factor)
+    sharding = context.sharding
+    if sharding:
+        power = sharding.begin_leaf(power)
+    used = context.gradients.add(leaf, power, backward, context.read_gradient, on_full)
+    return used & ~sharding.unused_bits(context.gradients.slots) if sharding else used
 
 
-def _add_gradient(context: StepContext, leaf: int, outcome: PendingLoss) -> int:
-    factor, power = split(outcome.weight)
-    backward = partial(run_backward, context, outcome, factor)
-    if context.sharding is None:
-        return context.gradients.add(leaf, power, backward, context.read_gradient)
-    power = context.sharding.begin_leaf(power)
-    used = context.gradients.add(leaf, power, backward, context.read_gradient)
-    return used & ~context.sharding.unused_bits(context.gradients.slots)
-
-
-def run_backward(context: StepContext, outcome: PendingLoss, factor: Number) -> None:
+def run_backward(context: StepContext, loss: PendingLoss, factor: Number) -> None:
+    """Backward of the scaled loss times `factor`. Shard ranks run it even for a factor of 0."""
     collective = context.mesh.shard > 1
-    if outcome.loss.requires_grad:
+    if loss.value.requires_grad:
         if collective or isinstance(factor, torch.Tensor) or factor:
-            scale = factor * context.loss_scale.scale
+            scale = factor * context.state.loss_scale.scale
             unit = not isinstance(scale, torch.Tensor) and scale == 1
-            # In at least float32, where any loss scale fits.
-            loss = outcome.loss.to(torch.promote_types(outcome.loss.dtype, torch.float32))
-            (loss if unit else loss * scale).backward()
+            # Any loss scale fits in float32.
+            value = loss.value.to(torch.promote_types(loss.value.dtype, torch.float32))
+            (value if unit else value * scale).backward()
     elif collective or float(factor):
         raise TaskError(
             "loss() returned a value that depends on no trainable parameter. Look for .detach(), "
@@ -111,12 +122,30 @@ def run_backward(context: StepContext, outcome: PendingLoss, factor: Number) -> 
         )
 
 
-def _guess(context: StepContext, wanted: list[MicroBatchId]) -> Iterator[MicroBatchId]:
-    """The next steps most likely deal this worker the same micro-batches."""
-    for step in range(context.step + 2, min(context.step + 64, context.source.total_steps) + 1):
+def _guess_next(context: StepContext, wanted: list[MicroBatchId]) -> Iterator[MicroBatchId]:
+    """What to prefetch: the next steps most likely give this worker the same micro-batches."""
+    finished = context.state.step
+    for step in range(finished + 2, min(finished + _GUESSED_STEPS, context.source.total_steps) + 1):
         count = context.source.sampler.micro_batches(step)
-        yield from (p._replace(step=step) for p in wanted if p.micro_batch < count)
+        yield from (each._replace(step=step) for each in wanted if each.micro_batch < count)
 
 
-def _versions(context: StepContext) -> list[int]:
-    return [parameter._version for parameter in context.parameters.values()]
+def _versions(context: StepContext) -> dict[str, int]:
+    return {name: parameter._version for name, parameter in context.state.parameters.items()}
+
+
+def _check_parameters(context: StepContext, versions: dict[str, int]) -> None:
+    """`loss()` runs for other micro-batches on each worker, so it must change no parameter."""
+    if (now := _versions(context)) != versions:
+        name = next(name for name in versions if now[name] != versions[name])
+        raise TaskError(
+            f"loss() changed the parameter {name} in place, so the workers' weights would "
+            "drift apart. Change weights in after_update() instead."
+        )
+    parameters = context.state.optimizers.parameters.items()
+    for (name, parameter), trainable in zip(parameters, context.trainable, strict=True):
+        if not trainable and parameter.grad is not None:
+            raise TaskError(
+                f"loss() thawed {name}, whose gradient the workers would not reduce in this step. "
+                "Call requires_grad_() in after_update() instead."
+            )

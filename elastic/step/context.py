@@ -1,21 +1,20 @@
-"""What one worker trains: its part of a replica's model, and all that goes with it."""
+"""What a step needs beside the training state."""
+
+from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
 
-from elastic.comm.mesh import Mesh
 from elastic.config import Config
 from elastic.data.loader import Loader
 from elastic.protocol.phases import PhaseTracker
-from elastic.state.buffers import Buffers
-from elastic.state.optimizers import Optimizers
-from elastic.step.anatomy import Anatomy
-from elastic.step.loss_stats import Computed
-from elastic.step.precision import LossScale
-from elastic.step.reduce.accumulator import Gradients
+from elastic.state.train_state import TrainState
+from elastic.step.loss_stats import Attempt
+from elastic.step.reduce.accumulator import GradientAccumulator
+from elastic.step.reduce.reducer import GradientReducer
 from elastic.step.reduce.sparse import sparse_parameters
+from elastic.step.task_checks import StructureCheck
 from elastic.step.vote import Verdict
 from elastic.task import Task
 
@@ -24,91 +23,96 @@ if TYPE_CHECKING:
 
 
 class StepContext:
+    """The Task, its data, the gradient buffers and the step under way. None of it is saved.
+
+    A worker builds one for each replica that it is part of, and keeps it across generations.
+    Only the training thread uses it.
+    """
+
     def __init__(
         self,
+        state: TrainState,
         task: Task,
         config: Config,
         loader: Loader,
-        mesh: Mesh,
-        model: nn.Module,
-        optimizers: Optimizers,
-        sharding: "Sharding | None",
+        sharding: Sharding | None,
         phases: PhaseTracker,
     ) -> None:
-        self.task, self.config, self.loader, self.mesh = task, config, loader, mesh
-        self.model, self.optimizers, self.sharding, self.phases = (
-            model,
-            optimizers,
-            sharding,
-            phases,
-        )
+        self.state = state
+        self.mesh = state.mesh
+        self.task = task
+        self.config = config
+        self.loader = loader
         self.source = loader.source
-        self.parameters = dict(model.named_parameters())
-        self.buffers = Buffers(model)
-        self.anatomy = Anatomy(model, optimizers)
-        self.loss_scale = LossScale.initial(config.train.precision)
-        self.step = 0
-        """The last finished step."""
-        self.skips = 0
-        """Skipped steps in a row."""
-        self.verdict: Verdict | None = None
-        """Of the last step that it finished itself."""
+        self.sharding = sharding
+        self.phases = phases
+        self.structure = StructureCheck(state.model, state.optimizers)
+        self.attempt: Attempt | None = None
+        """The step under way. If a peer is lost before any sum is changed, a part of it is kept."""
         self.held: tuple[int, int] | None = None
         """(generation, step) of a reduced gradient that awaits its verdict."""
-        self.attempt: Computed | None = None
-        """The step under way. If a peer is lost before any sum is changed, it is of use again."""
-        self.trainable = self._flags()
-        """Which of the optimizers' parameters are trained. The buckets follow from it."""
-        self.gradients = self._lay_out()
+        self.last_verdict: Verdict | None = None
+        """The verdict of the last step that this worker committed, for peers that missed it."""
+        self.trainable = state.trainable()
+        """The parameters for which the buckets are laid out."""
+        self.gradients = self._new_accumulator()
+        self.reducer = GradientReducer(self.gradients, self.mesh)
 
-    def _flags(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self.optimizers.parameters.values()]
-
-    def _lay_out(self) -> Gradients:
-        gradients = Gradients(
-            [p for p in self.optimizers.parameters.values() if p.requires_grad],
-            sparse_parameters(self.model, self.optimizers.all),
+    def _new_accumulator(self) -> GradientAccumulator:
+        optimizers = self.state.optimizers
+        accumulator = GradientAccumulator(
+            [p for p in optimizers.parameters.values() if p.requires_grad],
+            sparse_parameters(self.state.model, optimizers.all),
             self.mesh,
-            self.config.train.deterministic,
+            ordered=self.config.train.deterministic,
         )
-        gradients.reserve(self.leaves(self.source.sampler.micro_batches(1)))
-        return gradients
-
-    def refresh(self) -> None:
-        """Catch up with changes from outside the step: `after_update`, or a snapshot."""
-        self.buffers.commit()
-        self.optimizers.refresh_copies()
-        if (flags := self._flags()) != self.trainable:
-            self.trainable = flags
-            self.gradients.close()
-            del self.gradients  # its buffers go before the new ones come
-            self.gradients = self._lay_out()
-
-    def thawed(self) -> str:
-        """The name of a parameter that has a gradient, though it was frozen when the step began."""
-        flagged = zip(self.optimizers.parameters.items(), self.trainable, strict=True)
-        return next((n for (n, p), trained in flagged if not trained and p.grad is not None), "")
+        accumulator.reserve(self.leaves_of_step(1))
+        return accumulator
 
     def leaves(self, micro_batches: int) -> int:
-        """A leaf of the tree is one micro-batch for each shard rank."""
+        """A leaf of the tree of sums is one micro-batch for each shard rank."""
         return -(-micro_batches // self.mesh.shard)
 
-    def clear_gradients(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
+    def leaves_of_step(self, step: int) -> int:
+        return self.leaves(self.source.sampler.micro_batches(step))
 
     def read_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         return self.sharding.read_gradient(parameter) if self.sharding else parameter.grad
 
+    def refresh(self) -> None:
+        """Follow a change to the model from outside the step: `after_update`, or a snapshot."""
+        self.state.refresh_copies()
+        if (trainable := self.state.trainable()) != self.trainable:
+            self.trainable = trainable
+            self.close()
+            del self.gradients, self.reducer  # the old buffers go before the new ones come
+            self.gradients = self._new_accumulator()
+            self.reducer = GradientReducer(self.gradients, self.mesh)
+
+    def reset(self) -> None:
+        """Call it once a snapshot has replaced the state: no earlier attempt fits that."""
+        self.last_verdict = None
+        self.attempt = None
+        self.drop_held()
+        self.refresh()
+
     def drop_held(self) -> None:
-        """No verdict will come for the held gradient. A peer's abort may have made it garbage."""
+        """Give up on a verdict for the held gradient, which a peer's abort may have garbled."""
         if self.held is not None:
             self.held = None
             self.gradients.wipe()
 
     def abandon_step(self) -> None:
-        """Back to the last committed step. A held gradient stays: its verdict may yet come."""
-        if self.held is None and not self.gradients.discard():
+        """Go back to the last committed step, once the broken groups are closed.
+
+        A held gradient stays, since a peer may yet pass on its verdict.
+        """
+        if self.held is None and not self.reducer.abandon():
+            self.gradients.wipe()
             self.attempt = None
-        self.buffers.restore()
-        self.clear_gradients()
+        self.state.buffers.restore()
+        self.state.clear_gradients()
+
+    def close(self) -> None:
+        self.reducer.close()
+        self.gradients.close()

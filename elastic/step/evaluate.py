@@ -19,25 +19,25 @@ from elastic.util.seeds import seed_all
 
 @torch.no_grad()
 def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]:
-    """The `eval_*` columns of the last finished step."""
+    """The `eval_*` columns of the last finished step. All members call it together."""
     assert context.source.eval_sampler is not None
     count = context.source.eval_sampler.micro_batches(1)
     share = balanced_shares(context.leaves(count), (1.0,) * groups.size)[groups.rank]
     wants_outputs = overrides(context.task, "eval_metrics")
-    context.source.announce(context.step, training=False)
-    modes = [(module, module.training) for module in context.model.modules()]
-    context.model.eval()
+    context.source.announce(context.state.step, training=False)
+    modes = [(module, module.training) for module in context.state.model.modules()]
+    context.state.model.eval()
     own = {}
     try:
-        wanted = micro_batch_ids(context, context.step, share, count, training=False)
-        for _, index, outcome in forward_passes(context, share, wanted):
-            outputs = _on_cpu(outcome.outputs or {}) if wants_outputs else {}
+        wanted = micro_batch_ids(context, context.state.step, share, count, training=False)
+        for _, index, loss in forward_passes(context, share, wanted):
+            outputs = _on_cpu(loss.outputs or {}) if wants_outputs else {}
             if index is not None and context.mesh.tensor_rank == 0:
-                own[index] = (outcome.read(), outputs)
+                own[index] = (loss.read(), outputs)
             if context.mesh.size == 1:
                 groups.control.check()
     finally:
-        context.model.train()
+        context.state.model.train()
         for module, training in modes:
             module.training = training
     if context.sharding:
@@ -67,7 +67,7 @@ def _on_cpu(outputs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(value, torch.Tensor):
             return value
         whole: Any = value
-        # A copy: pickling a view would send all the memory behind it.
+        # Pickling a view would send all the memory behind it, so this is always a copy.
         return (whole.full_tensor() if is_sharded(value) else value).to("cpu", copy=True)
 
     return {name: moved(value) for name, value in outputs.items()}

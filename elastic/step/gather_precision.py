@@ -34,19 +34,20 @@ _DATA = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
 class _Gathered:
     parameter: Tensor
     unit: Any
-    """The FSDP2 module that gathers it."""
+    """The FSDP2 module that gathers the parameter."""
     version: int
 
 
 class WeightCasts(TorchFunctionMode):
-    """Around a forward pass. It casts a product's weights in autocast's place, to the same bits.
+    """Active during a forward pass: casts a product's weights before autocast, to the same bits.
 
     A weight that it does not recognise is left to autocast, which costs only memory.
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self._dtype, self._device = dtype, device.type
+        self._dtype = dtype
+        self._device = device.type
         self._gathered: dict[int, _Gathered] = {}
         self._written: set[int] = set()
         """What a forward pass may have changed through `.data`, which the next gather undoes."""
@@ -57,7 +58,7 @@ class WeightCasts(TorchFunctionMode):
             skip_code(WeightCasts.__torch_function__.__code__)
 
     def watch(self, parameter: Tensor, unit: nn.Module) -> None:
-        """Each time that `unit` has gathered this parameter for a forward pass."""
+        """Call it each time that `unit` has gathered this parameter for a forward pass."""
         self._gathered[id(parameter)] = _Gathered(parameter, unit, parameter._version)
 
     def __torch_function__(
@@ -97,7 +98,7 @@ class WeightCasts(TorchFunctionMode):
         return known is not None and key not in self._written and known.version == value._version
 
     def _free_until(self, nodes: list[Any], cast: Tensor, source: Tensor) -> None:
-        """The first of these autograd nodes to run fills `cast` again."""
+        """Free the memory of `cast`, until the first of these autograd nodes runs."""
         unit = self._gathered[id(_base(source))].unit
         pending = [(local(cast), local(source))]  # emptied, so that the cast dies with its node
         storage = pending[0][0].untyped_storage()
@@ -106,7 +107,7 @@ class WeightCasts(TorchFunctionMode):
         storage.resize_(0)
 
     def _recast(self, value: Any) -> Any:
-        """The compiler then saves the parameter, and casts it again in backward."""
+        """Cast a weight so that compiled code saves the original, and casts again in backward."""
         weight = isinstance(value, nn.Parameter) and value.dtype == torch.float32
         if weight and value.dim() > 1 and self._autocasts():
             return checkpoint(lambda w: w.to(self._dtype), value, use_reentrant=False)
@@ -116,7 +117,7 @@ class WeightCasts(TorchFunctionMode):
 def _refill(pending: list[tuple[Tensor, Tensor]], nbytes: int, unit: Any, _: Any) -> None:
     while pending:
         cast, source = pending.pop()
-        # As when a gradient does not come through the unit's output, where FSDP2 waits for it.
+        # FSDP2 gathers again only when a gradient comes through the unit's output.
         if freed := source.numel() and not source.untyped_storage().nbytes():
             unit.unshard()
         cast.untyped_storage().resize_(nbytes)
@@ -130,5 +131,5 @@ def _base(tensor: Tensor) -> Tensor:
 
 
 def _is_transformed() -> bool:
-    """Inside `torch.func`, where an output's autograd node is not the one that saves the cast."""
+    """True inside `torch.func`, where another node than the output's saves the cast."""
     return torch._C._are_functorch_transforms_active()

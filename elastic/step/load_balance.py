@@ -1,4 +1,4 @@
-"""Who computes which leaves. It cannot change the result, so a slow replica just gets fewer."""
+"""Which replica computes which leaves. That cannot change the result, so a slow one gets fewer."""
 
 import heapq
 from collections import deque
@@ -8,16 +8,18 @@ from itertools import accumulate
 from statistics import median
 
 _WINDOW = 6
-"""A new deal must have paid in each of this many steps, so that noise moves no work."""
-_WORTH_S, _WORTH_SHARE = 0.002, 0.1
-"""A new deal must save this much of a step, and this share of it."""
+"""New shares must have paid in each of this many steps, so that noise moves no work."""
+_WORTH_S = 0.002
+_WORTH_SHARE = 0.1
+"""New shares must save this much of a step, and this share of it."""
 
 
 @lru_cache(maxsize=64)
 def balanced_shares(leaves: int, costs: tuple[float, ...]) -> tuple[range, ...]:
     """Adjacent ranges of leaves, sized so that the last replica finishes earliest.
 
-    Each gets one before any gets two, which keeps its speed measured.
+    `costs` are each replica's seconds for a leaf. Each gets one leaf before any gets two,
+    which keeps its speed measured.
     """
     counts = [int(rank < leaves) for rank in range(len(costs))]
     finishes = [(2 * cost, rank) for rank, cost in enumerate(costs)]
@@ -30,7 +32,7 @@ def balanced_shares(leaves: int, costs: tuple[float, ...]) -> tuple[range, ...]:
 
 
 class LoadBalancer:
-    """Every member has one, fed the same timings from the vote, so all deal alike."""
+    """Every member has one, fed the same timings from the vote, so all choose the same shares."""
 
     def __init__(self, replicas: int) -> None:
         self._costs = (1.0,) * replicas
@@ -40,7 +42,7 @@ class LoadBalancer:
         return balanced_shares(leaves, self._costs)
 
     def observe(self, leaves: int, seconds: Sequence[float]) -> bool:
-        """Take each replica's compute time in a step. True if the deal changes."""
+        """Take each replica's compute time in a step. True if the shares change."""
         if not 1 < len(seconds) < leaves:
             return False
         current = self.shares(leaves)

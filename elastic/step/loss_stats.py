@@ -16,7 +16,7 @@ RESERVED = {"step", "epoch", "loss", "grad_norm", "lr", "skipped", "workers", "t
 
 
 class LossStats(NamedTuple):
-    """One micro-batch's numbers."""
+    """The weight, loss and metrics of a micro-batch, or their mean over several."""
 
     weight: float
     loss: float
@@ -24,35 +24,35 @@ class LossStats(NamedTuple):
 
 
 class PendingLoss(NamedTuple):
-    """The same while they may still be on the device, where reading them would mean waiting."""
+    """A micro-batch's `Loss`, perhaps still on the device, where reading it would mean waiting."""
 
     weight: Number
-    loss: torch.Tensor
+    value: torch.Tensor
     metrics: Mapping[str, Any]
     outputs: Mapping[str, Any] | None
 
     def detached(self) -> "PendingLoss":
-        return self._replace(loss=self.loss.detach(), outputs=None)
+        return self._replace(value=self.value.detach(), outputs=None)
 
     def read(self) -> LossStats:
         return LossStats(
-            _valid(float(self.weight)), self.loss.item(), scalars(self.metrics, "Loss.metrics")
+            _valid(float(self.weight)), self.value.item(), scalars(self.metrics, "Loss.metrics")
         )
 
 
 @dataclass
-class Computed:
-    """What a worker's micro-batches of one step gave, beside their gradients."""
+class Attempt:
+    """What a worker's micro-batches gave in one attempt at a step, beside their gradients."""
 
-    outcomes: dict[int, PendingLoss] = field(default_factory=dict)
+    losses: dict[int, PendingLoss] = field(default_factory=dict)
     used: dict[int, int] = field(default_factory=dict)
-    """The bits of the parameters that each one gave a gradient."""
+    """The bits of the parameters that each micro-batch gave a gradient."""
     buffers: list[torch.Tensor] | None = None
-    """As micro-batch 0 left them."""
+    """The model's buffers as micro-batch 0 left them, if this worker ran it."""
 
-    def only(self, micro_batches: range) -> "Computed":
-        return Computed(
-            {index: self.outcomes[index] for index in micro_batches},
+    def only(self, micro_batches: range) -> "Attempt":
+        return Attempt(
+            {index: self.losses[index] for index in micro_batches},
             {index: self.used[index] for index in micro_batches},
             self.buffers if 0 in micro_batches else None,
         )
@@ -125,7 +125,7 @@ def scalars(values: Mapping[str, Any], what: str) -> dict[str, float]:
 
 
 def mean(losses: Iterable[LossStats]) -> LossStats:
-    """Give them in the order of their micro-batches: the order of a sum shows in its bits."""
+    """The weighted mean. Give the micro-batches in order: the order of a sum shows in its bits."""
     weight = loss = 0.0
     sums: dict[str, float] = {}
     weights: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""Weighting a micro-batch's gradient without a trace of who did it.
+"""Weighting a micro-batch's gradient so that the bits do not depend on the worker.
 
 A weight is split into a factor below two, which goes into backward, and a power of two, which is
 applied afterwards. So backward sees a loss of a mean's size, and the later product is exact:
@@ -25,7 +25,7 @@ def split(weight: Number) -> tuple[Number, Number]:
 
 
 def weighted(gradient: torch.Tensor, power: Number) -> torch.Tensor:
-    """Nothing for a weight of 0, even where the gradient is NaN."""
+    """The gradient times `power`. A power of 0 gives -0.0, even where the gradient is NaN."""
     if isinstance(power, torch.Tensor):
         return torch.where(power > 0, gradient * power, -0.0)
     return gradient * power if power else torch.full_like(gradient, -0.0)

@@ -50,6 +50,8 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class Sharding:
+    """Takes over the collectives of FSDP2's modules, and notes which parameters a leaf uses."""
+
     def __init__(self, model: nn.Module, mesh: Mesh, precision: str) -> None:
         self._mesh = mesh
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
@@ -100,7 +102,10 @@ class Sharding:
             self._used.add(key)
 
     def begin_leaf(self, power: Number) -> Number:
-        """Returns what is left of the power to apply once the shard ranks' parts are summed."""
+        """Call it before a leaf's backward. Returns the power that the caller has yet to apply.
+
+        Shard ranks have different weights, so each applies its own before their parts are summed.
+        """
         self._used.clear()
         self._power = power
         return 1.0 if self._mesh.shard > 1 else power
@@ -118,7 +123,7 @@ class Sharding:
             gradient = local(gradient)
         if self._mesh.shard == 1 or "shard" in split_dims(parameter):
             return gradient
-        # FSDP2 does not manage this one, so it is summed here.
+        # FSDP2 does not manage this parameter, so it is summed here.
         self._watched[id(parameter)] = parameter
         self._note_use(id(parameter), gradient)
         own = torch.zeros_like(local(parameter)) if gradient is None else gradient.to_dense()
@@ -139,7 +144,7 @@ class Sharding:
     def _all_gather(
         self, dtype: torch.dtype, output: torch.Tensor, part: torch.Tensor, group: Any
     ) -> None:
-        """float32 parameters travel as `dtype`."""
+        """An all-gather in which float32 parameters travel as `dtype`."""
         narrows = output.dtype == torch.float32 != dtype
         sent = part.to(dtype) if narrows else part
         received = torch.empty_like(output, dtype=dtype) if narrows else output
@@ -148,7 +153,7 @@ class Sharding:
             output.copy_(received)
 
     def reshard(self) -> None:
-        """After forward passes without a backward, the root still holds whole parameters."""
+        """Free the whole parameters that the root keeps after a forward pass without backward."""
         for unit in self._units:
             unit.reshard()
 

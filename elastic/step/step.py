@@ -1,8 +1,15 @@
-"""A step. The same function runs on one worker as on a hundred."""
+"""One training step. The same function runs on one worker as on a hundred.
+
+A step is a transaction. Until its vote has ended it changes nothing in the training state, so a
+broken group can interrupt it anywhere, and `StepContext.abandon_step` leaves no trace. A vote ends
+for one worker only if all have entered it with the whole reduced gradient. From there on each
+worker commits by itself, to the same bits as the others.
+"""
 
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,132 +20,178 @@ from elastic.step.clip import chunk_norm, clip_factor, read_norm
 from elastic.step.compute import compute
 from elastic.step.context import StepContext
 from elastic.step.load_balance import LoadBalancer
+from elastic.step.loss_stats import Attempt
 from elastic.step.stopwatch import Stopwatch
-from elastic.step.vote import Ballot, BoundaryRequest, Verdict, count
+from elastic.step.vote import Ballot, BoundaryRequest, Verdict, count_ballots
 from elastic.task import overrides
 from elastic.util.seeds import seed_all
 
 
-def prepare_step(
+@dataclass(frozen=True)
+class FinishedStep:
+    verdict: Verdict
+    row: dict[str, Any]
+    """The step's row of the history."""
+
+
+def train_step(
     context: StepContext,
     groups: GenerationGroups,
     balancer: LoadBalancer,
-    request: Callable[[], BoundaryRequest],
-) -> Verdict:
-    """Compute, reduce and vote. Nothing of the training state changes until `commit_step`."""
-    step, began = context.step + 1, time.perf_counter()
-    gradients, norm_type = context.gradients, context.config.train.clip_norm_type
-    shares = balancer.shares(context.leaves(context.source.sampler.micro_batches(step)))
-    context.drop_held()
+    boundary_request: Callable[[], BoundaryRequest],
+    before_commit: Callable[[], None],
+    verdict: Verdict | None = None,
+) -> FinishedStep:
+    """Take the next step. All members call it together, on their training threads.
+
+    It raises `GroupBroken`, with the state unchanged, if a peer is lost before the vote ends.
+    A worker that missed only the vote's end calls it again, alone, with a peer's `verdict`.
+    """
+    state = context.state
+    train = context.config.train
+    step = state.step + 1
     context.source.announce(step)
 
-    # 1. Compute this worker's micro-batches. Buckets start to go out during the last backward.
-    stopwatch = Stopwatch(context.mesh.device)
-    computed = compute(context, groups, step, shares)
-    stopwatch.stop()
+    while verdict is None or verdict.redo:
+        began = time.perf_counter()
+        shares = balancer.shares(context.leaves_of_step(step))
+        context.drop_held()
 
-    # 2. Reduce, bucket by bucket, in an order that follows from the model alone.
-    context.phases.enter("reduce")
-    gradients.reduce()
+        # 1. Compute this worker's micro-batches. Buckets start to go out during the last backward.
+        stopwatch = Stopwatch(context.mesh.device)
+        attempt = compute(context, groups, step, shares)
+        stopwatch.stop()
 
-    # 3. Make sure that the reduction has truly ended, so that nothing queues up behind a stuck
-    #    one. Then take this worker's part of the norm.
-    groups.data.confirm()
-    chunks = gradients.totals()[groups.rank :: groups.size]
-    norms = [chunk_norm(chunk, norm_type) for chunk, _ in chunks]
-    parts = [
-        part
-        for norm, (chunk, counted) in zip(norms, chunks, strict=True)
-        if not math.isfinite(part := read_norm(norm, chunk, norm_type)) or counted
+        # 2. Reduce the gradients, bucket by bucket, in an order that follows from the model alone.
+        context.phases.enter("reduce")
+        context.reducer.finish(groups, shares)
+        groups.data.confirm()  # so that no later work queues up behind a stuck reduction
+
+        # 3. Take this worker's part of the mesh-global norm.
+        norms = _own_norms(context, groups)
+
+        # 4. Vote. If any member sees the vote end, every member holds the right gradient.
+        ballot = _ballot(context, attempt, norms, stopwatch, began, boundary_request)
+        context.held = (groups.generation, step)
+        context.attempt = None
+        context.phases.enter("vote")
+        verdict = count_ballots(
+            groups.vote(ballot),
+            generation=groups.generation,
+            step=step,
+            loss_scale=state.loss_scale.scale,
+            norm_type=train.clip_norm_type,
+        )
+        if verdict.redo:
+            context.gradients.stop_streaming()
+
+    before_commit()
+    context.phases.enter("update")
+    row = _history_row(context, verdict)  # before the schedulers change the learning rate
+    if verdict.skipped:
+        _skip(context, verdict)
+    else:
+        # 5. Unscale once, normalise and clip by the mesh-global norm, all in one pass over each
+        #    gradient, however many optimizers there are. Then clip by value.
+        clipped = clip_factor(verdict.norm, train.clip_norm)
+        factor = clipped / verdict.stats.weight / state.loss_scale.scale
+        for chunk, _ in context.gradients.totals():
+            chunk.mul_(factor)
+            if train.clip_value is not None:
+                chunk.clamp_(-train.clip_value, train.clip_value)
+
+        # 6. Step the optimizers, the schedulers and the loss scale.
+        seed_all(context.config.run.seed, "update", step)
+        context.gradients.attach(verdict.used)
+        state.optimizers.step()
+        state.clear_gradients()
+        state.loss_scale.advance()
+        state.skips = 0
+        state.buffers.apply(verdict.buffers[context.mesh.tensor_rank])
+        _after_update(context, step)
+
+    state.step = step
+    context.last_verdict = verdict
+    context.held = None
+    return FinishedStep(verdict, row)
+
+
+def _own_norms(context: StepContext, groups: GenerationGroups) -> list[float]:
+    """The norms of the chunks that fall to this worker: the replicas take turns.
+
+    A chunk that a sibling counts is reported only if it is not finite here.
+    """
+    norm_type = context.config.train.clip_norm_type
+    chunks = context.gradients.totals()[groups.rank :: groups.size]
+    pending = [chunk_norm(chunk, norm_type) for chunk, _ in chunks]  # all queued before any wait
+    return [
+        value
+        for norm, (chunk, counted) in zip(pending, chunks, strict=True)
+        if not math.isfinite(value := read_norm(norm, chunk, norm_type)) or counted
     ]
 
-    # 4. Vote. If anybody sees it end, everybody holds the right gradient.
-    losses = {index: outcome.read() for index, outcome in computed.outcomes.items()}
+
+def _ballot(
+    context: StepContext,
+    attempt: Attempt,
+    norms: list[float],
+    stopwatch: Stopwatch,
+    began: float,
+    boundary_request: Callable[[], BoundaryRequest],
+) -> Ballot:
+    losses = {index: loss.read() for index, loss in attempt.losses.items()}
     used = 0
     for index, stats in losses.items():
-        used |= computed.used[index] if stats.weight else 0
+        used |= attempt.used[index] if stats.weight else 0
     buffers = None
-    if computed.buffers is not None:
-        buffers = context.buffers.changes(computed.buffers) if losses[0].weight else {}
-    ballot = Ballot(
+    if attempt.buffers is not None:
+        buffers = context.state.buffers.changes(attempt.buffers) if losses[0].weight else {}
+    return Ballot(
         losses=losses if context.mesh.tensor_rank == 0 else {},
         used=used,
-        norms=parts,
+        norms=norms,
         buffers=buffers,
-        redo=gradients.arrived_twice,
+        redo=context.gradients.arrived_twice,
         compute_s=stopwatch.seconds(),
         step_s=time.perf_counter() - began,
         time=time.time(),
-        request=request(),
+        request=boundary_request(),
     )
-    context.held, context.attempt = (groups.generation, step), None
-    context.phases.enter("vote")
-    verdict = count(
-        groups.generation, step, groups.vote(ballot), context.loss_scale.scale, norm_type
-    )
-    if verdict.redo:
-        gradients.streaming = gradients.arrived_twice = False
-        return prepare_step(context, groups, balancer, request)
-    return verdict
 
 
-def commit_step(context: StepContext, verdict: Verdict) -> dict[str, Any]:
-    """Finish the step with the gradient that this worker holds. Returns its row of the history."""
-    context.phases.enter("update")
-    row = {
+def _history_row(context: StepContext, verdict: Verdict) -> dict[str, Any]:
+    return {
         "step": verdict.step,
         "epoch": context.source.sampler.epoch(verdict.step),
         "loss": verdict.stats.loss,
         "grad_norm": verdict.norm,
-        "lr": context.optimizers.lr,
+        "lr": context.state.optimizers.lr,
         "skipped": verdict.skipped,
         "workers": verdict.workers,
         "time": verdict.time,
         **verdict.stats.metrics,
     }
-    if verdict.skipped:
-        _skip(context, verdict)
-    else:
-        _update(context, verdict)
-    context.step, context.verdict, context.held = verdict.step, verdict, None
-    return row
 
 
-def _update(context: StepContext, verdict: Verdict) -> None:
-    train = context.config.train
-
-    # 5. Unscale, normalise and clip by the mesh-global norm in one pass; then clip by value.
-    #    Each gradient is touched once, however many optimizers there are.
-    clipped = clip_factor(verdict.norm, train.clip_norm)
-    factor = clipped / verdict.stats.weight / context.loss_scale.scale
-    for chunk, _ in context.gradients.totals():
-        chunk.mul_(factor)
-        if train.clip_value is not None:
-            chunk.clamp_(-train.clip_value, train.clip_value)
-
-    # 6. Step the optimizers, then the schedulers and the loss scale.
-    seed_all(context.config.run.seed, "update", verdict.step)
-    context.gradients.attach(verdict.used)
-    context.optimizers.step()
-    context.clear_gradients()
-    context.loss_scale.advance()
-    context.skips = 0
-    context.buffers.apply(verdict.buffers[context.mesh.tensor_rank])
+def _after_update(context: StepContext, step: int) -> None:
     if custom := overrides(context.task, "after_update"):
+        context.phases.end_range()  # a Task may restart its profiler there
         with torch.no_grad():
-            context.task.after_update(context.model)
-    context.anatomy.check(verdict.step)
+            context.task.after_update(context.state.model)
+    context.structure.check(step)
     if custom:
         context.refresh()
 
 
 def _skip(context: StepContext, verdict: Verdict) -> None:
-    context.clear_gradients()
-    if not (verdict.overflow and context.loss_scale.scale > 1):
-        context.skips += 1
+    state = context.state
+    state.clear_gradients()
+    # An overflow that a lower loss scale may cure is routine, and does not count.
+    if not (verdict.overflow and state.loss_scale.scale > 1):
+        state.skips += 1
     if verdict.overflow:
-        context.loss_scale.back_off()
-    if context.skips >= context.config.train.max_skipped_steps:
+        state.loss_scale.back_off()
+    if state.skips >= context.config.train.max_skipped_steps:
         cause = (
             f"the gradient was not finite (NaN or infinity; the loss is {verdict.stats.loss}). "
             "Check the data, lower the learning rate, or use bf16 rather than fp16"
@@ -146,6 +199,6 @@ def _skip(context: StepContext, verdict: Verdict) -> None:
             else "every micro-batch had a Loss.weight of 0. Check the labels"
         )
         raise TaskError(
-            f"{context.skips} steps in a row were skipped, up to step {verdict.step}: {cause}. "
+            f"{state.skips} steps in a row were skipped, up to step {verdict.step}: {cause}. "
             "The limit is train.max_skipped_steps."
         )

@@ -19,7 +19,7 @@ class Stopwatch:
             self._events[1].record()
 
     def seconds(self) -> float:
-        """Only once the stream has finished."""
+        """The time from creation to `stop`. Call it only once the device has got that far."""
         if self._events:
             return self._events[0].elapsed_time(self._events[1]) / 1000
         return self._ended - self._began

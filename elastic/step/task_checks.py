@@ -1,11 +1,10 @@
-"""Checking what a Task's methods return, so that a mistake is named before the first step."""
+"""Checking what a Task builds, so that a mistake is named before it can spoil a run."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 from torch.optim import Optimizer
 
@@ -13,10 +12,8 @@ from elastic.comm.mesh import Mesh
 from elastic.comm.shards import is_sharded
 from elastic.config import Config
 from elastic.errors import ConfigError, TaskError
-from elastic.protocol.worker import BuildSummary
 from elastic.state.exclusion import is_excluded
-from elastic.state.optimizers import members
-from elastic.step.context import StepContext
+from elastic.state.optimizers import Optimizers, members
 from elastic.task import Task, overrides
 
 
@@ -57,7 +54,10 @@ def checked_model(model: Any) -> nn.Module:
     return model
 
 
-def checked_plan(task: Task, model: Any, tied: list[list[str]], config: Config) -> nn.Module:
+def checked_parallelized(
+    task: Task, model: Any, tied: list[list[str]], config: Config
+) -> nn.Module:
+    """`model` is what `parallelize()` returned, and `tied` the names that shared a weight."""
     if config.mesh.tensor > 1 and not overrides(task, "parallelize"):
         raise ConfigError(
             f"mesh.tensor is {config.mesh.tensor}, but the Task has no parallelize(model, mesh) "
@@ -147,45 +147,45 @@ def check_exclusions(model: nn.Module, patterns: Sequence[str]) -> None:
             )
 
 
-def describe(context: StepContext, hardware: str) -> BuildSummary:
-    source, optimizers = context.source, context.optimizers
-    shape: dict[str, str] = {}
-    for name, dataset in (("dataset", source.dataset), ("eval_dataset", source.eval_dataset)):
-        content = getattr(dataset, "elastic_fingerprint", "")
-        size = "none" if dataset is None else f"{len(dataset)} samples"
-        shape[f"{name}()"] = f"{size}, content {content}" if content else size
-    for index, (name, parameter) in enumerate(context.parameters.items()):
-        dtype = str(parameter.dtype).removeprefix("torch.")
-        shape[f"parameter {name}"] = f"{dtype}{list(parameter.shape)} at position {index}"
-    for key in context.model.state_dict().keys() - context.parameters.keys():
-        shape[f"state {key}"] = "present"
-    hyperparameters: dict[str, float] = {}
-    for index, optimizer in enumerate(optimizers.all):
-        groups = [sorted(optimizers.names[p] for p in g["params"]) for g in optimizer.param_groups]
-        members_digest = xxhash.xxh3_64_hexdigest(repr(groups).encode())[:8]
-        sizes = [len(group) for group in groups]
-        shape[f"optimizer {index}"] = (
-            f"{type(optimizer).__name__} over {sizes} parameters ({members_digest})"
-        )
-        for number, group in enumerate(optimizer.param_groups):
-            where = f" (optimizer {index}, group {number})" if index or number else ""
-            given = {**group, "lr": group.get("initial_lr", group.get("lr"))}
-            hyperparameters |= {
-                key + where: value
-                for key, value in given.items()
-                if isinstance(value, float) and key != "initial_lr"
-            }
-    for index, scheduler in enumerate(optimizers.schedulers):
-        hyperparameters |= dict(_settings(scheduler.state_dict(), str(index)))
-    shape["schedulers"] = ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none"
-    return BuildSummary(shape, hyperparameters, source.total_steps, hardware)
+class StructureCheck:
+    """A joiner or a resume builds the model and optimizers anew, so their parts must not change."""
 
+    def __init__(self, model: nn.Module, optimizers: Optimizers) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._keys = set(model.state_dict())
+        self._sizes = self._optimizer_sizes()
+        self._modules = list(model.modules())
+        self._names = self._own_names()
 
-def _settings(state: Any, number: str) -> Iterator[tuple[str, float]]:
-    """The numbers in a new scheduler's state, such as its length, and in those that it holds."""
-    for key, value in state.items() if isinstance(state, dict) else ():
-        if isinstance(value, int | float) and not str(key).startswith("_"):
-            yield f"{key} (scheduler {number})", value
-        elif key == "_schedulers":
-            for index, inner in enumerate(value):
-                yield from _settings(inner, f"{number}.{index}")
+    def check(self, step: int) -> None:
+        if self._optimizer_sizes() != self._sizes:
+            raise TaskError(
+                f"In step {step} an optimizer's parameters changed, which a new worker could not "
+                "follow. Give it the frozen ones too in optimizer(), and thaw them in "
+                "after_update()."
+            )
+        if self._own_names() == self._names:
+            return
+        keys = set(self._model.state_dict())
+        if changed := sorted(keys - self._keys) or sorted(self._keys - keys):
+            raise TaskError(
+                f"In step {step} the model {'gained' if changed[0] in keys else 'lost'} "
+                f"{changed[0]}, which a new worker or a resume could not follow. Make every "
+                "parameter and buffer in model(); a buffer may change its shape later."
+            )
+        self._modules = list(self._model.modules())
+        self._names = self._own_names()
+
+    def _optimizer_sizes(self) -> list[int]:
+        return [len(members(optimizer)) for optimizer in self._optimizers.all]
+
+    def _own_names(self) -> list[str]:
+        """These change whenever the state dict's keys do, and are far cheaper to list."""
+        return [
+            name
+            for module in self._modules
+            for parts in (module._parameters, module._buffers, module._modules)
+            for name, part in parts.items()
+            if part is not None
+        ]

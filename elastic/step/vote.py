@@ -11,7 +11,7 @@ from elastic.step.loss_stats import LossStats, mean
 
 
 class BoundaryRequest(NamedTuple):
-    """What a worker would like to happen at the next step boundary. One wish binds all."""
+    """What a worker would like to happen at the next step boundary. It binds all members."""
 
     pause: bool = False
     stop: bool = False
@@ -26,15 +26,18 @@ class BoundaryRequest(NamedTuple):
 
 
 class Ballot(NamedTuple):
+    """What one worker knows of a step, once its gradient is reduced."""
+
     losses: dict[int, LossStats]
-    """By micro-batch."""
+    """The losses of its micro-batches, by index."""
     used: int
     """The bits of the parameters that got a gradient."""
     norms: list[float]
-    """Of this worker's chunks of the reduced gradient, still scaled and weighted."""
+    """The norms of its chunks of the reduced gradient, still scaled and weighted."""
     buffers: Changes | None
-    """What micro-batch 0 left, from the workers that ran it."""
+    """The buffers that micro-batch 0 changed, if this worker ran it."""
     redo: bool
+    """Its sums are void: see `GradientAccumulator.arrived_twice`."""
     compute_s: float
     step_s: float
     time: float
@@ -50,13 +53,13 @@ class Verdict:
     workers: int
     stats: LossStats
     norm: float
-    """Of the mean gradient, unscaled. Not finite after an overflow anywhere."""
+    """The norm of the unscaled mean gradient. It is not finite after an overflow anywhere."""
     used: int
     buffers: list[Changes]
-    """By tensor rank."""
+    """The changed buffers, by tensor rank."""
     redo: bool
     compute_s: list[float]
-    """By replica."""
+    """Each replica's time for its micro-batches."""
     step_s: float
     time: float
     request: BoundaryRequest
@@ -70,9 +73,10 @@ class Verdict:
         return self.overflow or self.stats.weight == 0
 
 
-def count(
-    generation: int, step: int, replicas: list[list[Ballot]], scale: float, norm_type: float
+def count_ballots(
+    replicas: list[list[Ballot]], *, generation: int, step: int, loss_scale: float, norm_type: float
 ) -> Verdict:
+    """Every member counts the same ballots, in the same order, to the same verdict."""
     ballots = [ballot for replica in replicas for ballot in replica]
     losses: dict[int, LossStats] = {}
     used = 0
@@ -86,7 +90,7 @@ def count(
         step=step,
         workers=len(ballots),
         stats=stats,
-        norm=norm / scale / stats.weight if stats.weight else 0.0,
+        norm=norm / loss_scale / stats.weight if stats.weight else 0.0,
         used=used,
         buffers=[ballot.buffers for ballot in ballots if ballot.buffers is not None],
         redo=any(ballot.redo for ballot in ballots),

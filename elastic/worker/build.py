@@ -1,4 +1,4 @@
-"""From a Task to a Learner at step 0."""
+"""From a Task to its training state at step 0."""
 
 import functools
 from typing import Any
@@ -14,9 +14,11 @@ from elastic.protocol.worker import WorkerEvent, WorkerSpec
 from elastic.state.loading import initialize
 from elastic.state.optimizers import Optimizers
 from elastic.state.snapshot import capture
+from elastic.state.train_state import TrainState
 from elastic.step import task_checks
 from elastic.step.compute import forward_passes, micro_batch_ids, run_backward
 from elastic.step.context import StepContext
+from elastic.step.precision import initial_loss_scale
 from elastic.task import Task, method_of
 from elastic.util.seeds import seed_all
 from elastic.worker.mailbox import Mailbox
@@ -26,7 +28,9 @@ from elastic.worker.materialize import Blueprint, ties
 def build(
     task: Task, spec: WorkerSpec, loader: Loader, mesh: Mesh, mailbox: Mailbox
 ) -> StepContext:
-    config, seed = spec.config, spec.config.run.seed
+    """Siblings call it together. Each of the Task's methods runs under a seed of its own."""
+    config = spec.config
+    seed = spec.config.run.seed
     loader.source.announce(0)
     seed_all(seed, "model")
     model = task_checks.checked_model(method_of(task, "model")())
@@ -36,9 +40,10 @@ def build(
         from elastic.step.sharding import Sharding, apply_fsdp  # slow to import
 
         tied = ties(model)
-        meet(mesh.siblings, mailbox.phases)  # here, not under a backend's limit for connecting
+        # A slow sibling is awaited here, where no backend's limit for connecting applies.
+        meet(mesh.siblings, mailbox.phases)
         seed_all(seed, "parallelize")
-        model = task_checks.checked_plan(
+        model = task_checks.checked_parallelized(
             task, task.parallelize(model, mesh.device_mesh), tied, config
         )
         if mesh.shard > 1:
@@ -61,8 +66,9 @@ def build(
         seed_all(seed, "scheduler")
         if (scheduler := method_of(task, "scheduler")(optimizer)) is not None:
             optimizers.schedulers.append(task_checks.checked_scheduler(scheduler))
-    context = StepContext(task, config, loader, mesh, model, optimizers, sharding, mailbox.phases)
-    capture(context)  # state that cannot be saved should show now, not at the first checkpoint
+    state = TrainState(model, optimizers, initial_loss_scale(config.train.precision), mesh)
+    context = StepContext(state, task, config, loader, sharding, mailbox.phases)
+    capture(state)  # state that cannot be saved should show now, not at the first checkpoint
     if config.train.compile:
         _compile(context)
     return context
@@ -83,25 +89,22 @@ def _initialize(
 
 
 def _compile(context: StepContext) -> None:
-    """One throw-away pass compiles before the worker joins."""
-    _compile_forward(context.model)
-    phases, context.phases = (
-        context.phases,
-        PhaseTracker(),
-    )  # compiling counts as starting, not as a hang
+    """Run one throw-away pass, so that compiling is over before the worker joins."""
+    _compile_forward(context.state.model)
+    phases = context.phases
+    context.phases = PhaseTracker()  # the worker stays in "build", with its longer time limit
     context.source.announce(1)
-    wanted = micro_batch_ids(
-        context, 1, range(1), context.source.sampler.micro_batches(1), training=True
-    )
-    for _, _, outcome in forward_passes(context, range(1), wanted):
-        if outcome.loss.requires_grad:
-            run_backward(context, outcome, 1.0)
-    context.clear_gradients()
+    count = context.source.sampler.micro_batches(1)
+    wanted = micro_batch_ids(context, 1, range(1), count, training=True)
+    for _, _, loss in forward_passes(context, range(1), wanted):
+        if loss.value.requires_grad:
+            run_backward(context, loss, 1.0)
+    context.state.clear_gradients()
     context.phases = phases
 
 
 def _compile_forward(module: nn.Module) -> None:
-    """In place, so that key names stay. `Module.compile` would skip torch's own containers."""
+    """Compile in place, so that key names stay. `Module.compile` would skip torch's containers."""
     if type(module).forward is nn.Module.forward:  # loss() calls its children
         for child in module.children():
             _compile_forward(child)

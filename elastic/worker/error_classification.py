@@ -13,7 +13,7 @@ from elastic.worker.mailbox import Mailbox
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 _STICKY = ("CUDA error", "CUDNN_STATUS_EXECUTION_FAILED", "CUBLAS_STATUS_EXECUTION_FAILED")
 _DEVICE_ASSERT = "device-side assert triggered"
-"""In full: torch's advice under any CUDA error speaks of "device-side assertions"."""
+"""The whole phrase, since torch's advice under any CUDA error names "device-side assertions"."""
 _TRANSPORT = re.compile(
     r"gloo/transport|NCCL ([Ee]rror|timeout|communicator was aborted|Async Error|"
     r"operation timed out|\w+ failed)"
@@ -21,12 +21,12 @@ _TRANSPORT = re.compile(
 
 
 def lost_sibling(error: BaseException) -> bool:
-    """A sibling's death surfaces in torch's own collectives, inside the user's code."""
+    """Whether a collective of torch's failed, which is how a sibling's death reaches user code."""
     return isinstance(error, RuntimeError) and bool(_TRANSPORT.search(str(error)))
 
 
 def asserted_on_device(error: BaseException) -> bool:
-    """A kernel's assert surfaces in some later call, and cuBLAS or NCCL put it in other words."""
+    """Whether a kernel failed an assert. cuBLAS and NCCL report that in other words."""
     torch = sys.modules.get("torch")
     if _DEVICE_ASSERT not in str(error) and torch and torch.cuda.is_initialized():
         try:
@@ -37,6 +37,7 @@ def asserted_on_device(error: BaseException) -> bool:
 
 
 def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> None:
+    """Put the error into the status: as `error` if it is the Task's, else as `fatal`."""
     phase, _ = mailbox.phases.read()
     text = without_credentials("".join(traceback.format_exception(error)).rstrip())
     runtime = str(error) if isinstance(error, RuntimeError) else ""

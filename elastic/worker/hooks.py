@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from elastic.protocol.membership import Member
-from elastic.protocol.phases import Phase
+from elastic.protocol.states import Phase
 from elastic.worker.mailbox import Mailbox
 
 if TYPE_CHECKING:

@@ -25,12 +25,13 @@ _LACKS_KERNEL = re.compile(
 
 
 class DeterministicKernels:
-    """One for a process, which keeps it for as long as it trains."""
+    """Sets torch's mode for the whole process, which must keep this object while it trains."""
 
     def __init__(self) -> None:
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.benchmark = False
         torch.backends.cuda.enable_cudnn_sdp(False)  # as strict mode does
         self._library = torch.library.Library("aten", "IMPL")
         with if_still_there("torch", "Attention on a GPU may give other bits in each run."):
@@ -46,9 +47,10 @@ class DeterministicKernels:
         self._listen()
 
     def new_warnings(self) -> list[str]:
-        """One for each operation without a deterministic kernel that ran since the last call."""
+        """A warning for each operation that ran without a deterministic kernel, each only once."""
         self._listen()
-        names, self._told = self._lacking[self._told :], len(self._lacking)
+        names = self._lacking[self._told :]
+        self._told = len(self._lacking)
         return [
             f"torch has no deterministic kernel for {name}, so the weights may equal an "
             "undisturbed run's only up to rounding"
@@ -56,7 +58,7 @@ class DeterministicKernels:
         ]
 
     def _listen(self) -> None:
-        """Again and again, since a Task or its libraries may silence or redirect all warnings."""
+        """Hook into `warnings` anew: a Task or its libraries may have silenced or redirected it."""
         if not warnings.filters or warnings.filters[0] is not self._filter:
             warnings.filterwarnings("always", _LACKS_KERNEL.pattern)
             self._filter = warnings.filters[0]

@@ -1,10 +1,10 @@
-"""Where a worker's training thread and its callers' threads meet."""
+"""Where a worker's training thread meets the threads that serve the driver's calls."""
 
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from elastic.membership.ledger import Outbox
@@ -17,42 +17,55 @@ BATCH_S = 0.05
 """Records gather this long, so that fast steps do not each cost a call."""
 
 
+@dataclass(frozen=True, eq=False)
+class _Abort:
+    is_due: Callable[[], bool]
+    call: Callable[[], None]
+
+
 class Mailbox:
-    def __init__(self, status: WorkerStatus, beat_s: float) -> None:
+    """The newest messages from the driver, and what the next heartbeat will say.
+
+    Any thread may read the public fields. The messages and the status are immutable, and are
+    replaced whole. `diagnostics` gives further fields of the status, at each heartbeat.
+    """
+
+    def __init__(
+        self, status: WorkerStatus, beat_s: float, diagnostics: Callable[[], dict[str, Any]]
+    ) -> None:
         self.phases = PhaseTracker()
         self.status = status
         self.assignment = Assignment()
         self.requests = Requests()
         self.outbox = Outbox()
         self.step = 0
+        """The last finished step."""
         self.pause_s = 0.0
         """Time since the last step that went into evaluation, callbacks and saves."""
         self.sends_records = True
-        """While all is well, one member's copy is enough."""
-        self.observe: Callable[[], dict[str, Any]] = dict
-        """Further fields of the status, read at each report."""
+        """All members keep the steps' records, but while all is well only one sends them."""
         self._beat_s = beat_s
+        self._diagnostics = diagnostics
         self._changed = threading.Condition()
         self._urgent = True
         self._notes: list[Note] = []
         self._notes_confirmed = 0
-        self._tripwires: list[tuple[Callable[[Assignment], bool], Callable[[], None]]] = []
+        self._aborts: list[_Abort] = []
 
-    # From the driver
+    # The driver's calls, each on a thread of its own
 
     def tell(self, message: Assignment | Requests) -> None:
+        """Keep the message, unless a newer one has overtaken it."""
         with self._changed:
             if isinstance(message, Assignment):
-                self.assignment = max(
-                    self.assignment, message, key=lambda assignment: assignment.number
-                )
+                self.assignment = max(self.assignment, message, key=lambda each: each.number)
             else:
-                self.requests = max(self.requests, message, key=lambda requests: requests.number)
+                self.requests = max(self.requests, message, key=lambda each: each.number)
             self._changed.notify_all()
-        self._trip()
+        self._run_due_aborts()
 
     def poll(self, receipt: Receipt) -> Heartbeat:
-        """Returns at once with news, soon with records, and after a beat in any case."""
+        """A long poll: it returns at once with news, soon with records, else after one beat."""
         deadline = time.monotonic() + self._beat_s
         with self._changed:
             self.outbox.confirm(receipt.published)
@@ -62,7 +75,8 @@ class Mailbox:
                 self._changed.wait(min(left, BATCH_S) if self.sends_records else left)
                 if self.sends_records and self.outbox.due():
                     break
-            urgent, self._urgent = self._urgent, False
+            urgent = self._urgent
+            self._urgent = False
             phase, phase_s = self.phases.read()
             status = replace(
                 self.status,
@@ -70,27 +84,29 @@ class Mailbox:
                 step=self.step,
                 phase=phase,
                 phase_s=phase_s,
-                **self.observe(),
+                **self._diagnostics(),
             )
-            records = self.outbox.due() if self.sends_records or self._notes else []
             return Heartbeat(
-                status,
-                urgent,
-                self.requests.number,
-                self.outbox.lineage,
-                records,
-                list(self._notes),
+                status=status,
+                urgent=urgent,
+                requests=self.requests.number,
+                lineage=self.outbox.lineage,
+                # A note may report a checkpoint, which must not reach the driver before its steps.
+                records=self.outbox.due() if self.sends_records or self._notes else [],
+                notes=list(self._notes),
             )
 
-    # From the worker's own threads
+    # The worker's own threads
 
     def update(self, **fields: Any) -> None:
+        """Change fields of the status, if any are given, and send a heartbeat at once."""
         with self._changed:
             self.status = replace(self.status, **fields)
             self._urgent = True
             self._changed.notify_all()
 
     def note(self, note: Note) -> None:
+        """Send a note to the driver, which gets each exactly once and in order."""
         with self._changed:
             self._notes.append(note)
             self._changed.notify_all()
@@ -101,40 +117,41 @@ class Mailbox:
             yield self.outbox
 
     def adopt(self, outbox: Outbox, step: int, generation: int) -> None:
-        """This worker now has the state, and the records that go with it."""
+        """Record that this worker has got the state, with the records that belong to it."""
         with self._changed:
-            self.outbox, self.step = outbox, step
+            self.outbox = outbox
+            self.step = step
             self.update(holds=generation)
 
     def record(self, record: StepRecord) -> None:
+        """Add a finished step. Its vote has made the step before it final."""
         with self._changed:
             self.outbox.settle(record.step - 1)
             self.outbox.records.append(record)
-            self.step, self.pause_s = record.step, 0.0
+            self.step = record.step
+            self.pause_s = 0.0
 
     def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
         with self._changed:
             self._changed.wait_for(condition, timeout_s)
 
     @contextlib.contextmanager
-    def tripwire(
-        self, when: Callable[[Assignment], bool], abort: Callable[[], None]
-    ) -> Iterator[None]:
-        """Within this block, the first order that meets `when` calls `abort`."""
-        wire = (when, abort)
+    def aborting_when(self, is_due: Callable[[], bool], call: Callable[[], None]) -> Iterator[None]:
+        """Within this block, run `call` once, as soon as a message makes `is_due` true."""
+        abort = _Abort(is_due, call)
         with self._changed:
-            self._tripwires.append(wire)
-        self._trip()
+            self._aborts.append(abort)
+        self._run_due_aborts()
         try:
             yield
         finally:
             with self._changed, contextlib.suppress(ValueError):
-                self._tripwires.remove(wire)
+                self._aborts.remove(abort)
 
-    def _trip(self) -> None:
+    def _run_due_aborts(self) -> None:
         with self._changed:
-            tripped = [wire for wire in self._tripwires if wire[0](self.assignment)]
-            self._tripwires = [wire for wire in self._tripwires if wire not in tripped]
-        # Each on its own thread: aborting one NCCL group can wait for a kernel of another.
-        for _, abort in tripped:
-            threading.Thread(target=abort, name="elastic-abort", daemon=True).start()
+            due = [abort for abort in self._aborts if abort.is_due()]
+            self._aborts = [abort for abort in self._aborts if abort not in due]
+        # Each gets its own thread: aborting one NCCL group can wait for a kernel of another.
+        for abort in due:
+            threading.Thread(target=abort.call, name="elastic-abort", daemon=True).start()

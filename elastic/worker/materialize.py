@@ -1,6 +1,6 @@
 """Giving memory and values to a model that was built on the meta device.
 
-It happens layer by layer: each is initialised whole, and the worker keeps its own part. So the
+Each layer in turn is initialised whole, and the worker keeps its own part. So the
 model is never whole anywhere, and the initial weights are the same on every mesh.
 """
 
@@ -77,7 +77,7 @@ class Blueprint:
     def _initialized(
         self, module: nn.Module, prefix: str, seed: int
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """The tensors that get values."""
+        """Initialise one layer at a time, and yield each tensor that got values."""
         # A layer's initialiser may reach into its children (attention's does). The root's cannot.
         with_children = module is not self._model and bool(_own_initializer(module))
         if not with_children:
@@ -113,7 +113,7 @@ def _filler(tensor: torch.Tensor) -> float:
 
 
 def _untouched(tensor: torch.Tensor, written: bool) -> bool:
-    """`written` alone would miss an initialiser that goes through `.data`."""
+    """Whether the filler is still there. `written` alone would miss a write through `.data`."""
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().any())
     return not written and bool(tensor.eq(_filler(tensor)).all())

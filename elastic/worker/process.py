@@ -15,12 +15,15 @@ from elastic.protocol.worker import WorkerSpec
 if TYPE_CHECKING:
     import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_BLOCK, _WARM_FACTOR, _WARM_MOST = 1 << 20, 8, 128 << 20
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_BLOCK = 1 << 20
+_WARM_FACTOR = 8
+_WARM_MOST = 128 << 20
 
 
 def enter_users_world(spec: WorkerSpec) -> None:
-    """The Task sees the variables, modules and relative paths that it would in the driver."""
+    """Give the Task the variables, modules and relative paths that it would have in the driver."""
     for name, value in spec.environment.items():
         if value is None:
             os.environ.pop(name, None)
@@ -29,7 +32,7 @@ def enter_users_world(spec: WorkerSpec) -> None:
     sys.path += [path for path in spec.import_path if path not in sys.path and os.path.exists(path)]
     if os.path.isdir(spec.directory):
         os.chdir(spec.directory)
-    # Before torch loads: it logs a stack trace for every connection that a dead peer drops.
+    # torch reads this as it loads. It would log a stack trace for each connection that drops.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
     if wants_deterministic_kernels(spec.config):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -37,10 +40,10 @@ def enter_users_world(spec: WorkerSpec) -> None:
 
 
 def import_torch() -> None:
-    """With the collector off, which would spend a quarter of the time on objects that all stay."""
+    """Import with the collector off: it would spend a quarter of the time on lasting objects."""
     gc.disable()
     try:
-        importlib.import_module("torch._dynamo")  # every optimizer does, when it is made
+        importlib.import_module("torch._dynamo")  # making any optimizer imports it
         gc.freeze()
     finally:
         gc.enable()
@@ -52,9 +55,9 @@ def wants_deterministic_kernels(config: Config) -> bool:
 
 
 def tune_allocator(sharded: bool) -> None:
-    """glibc gives a step's activations back to the kernel, and the next step faults them in.
+    """Stop glibc from returning a step's activations, which the next step would fault in again.
 
-    On a mesh that is the lesser evil: gathered parameters would riddle a heap that keeps them.
+    On a mesh, large blocks are still returned: gathered parameters would fragment the heap.
     """
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
@@ -91,7 +94,7 @@ def prepare_torch(config: Config, gpu: int | None) -> "torch.device":
 
 
 def hardware(device: "torch.device") -> str:
-    """Workers that differ in this may round differently."""
+    """Names the chip and the libraries. Workers that differ in them may round differently."""
     import torch
 
     chip = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"

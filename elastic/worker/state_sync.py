@@ -1,7 +1,6 @@
 """Bringing all members to one state: at the start of a generation, and at each audit."""
 
 import copy
-from collections.abc import Callable
 
 from elastic.comm.generation import GenerationGroups
 from elastic.comm.shards import local
@@ -17,27 +16,26 @@ from elastic.worker.mailbox import Mailbox
 from elastic.worker.process import hardware
 
 
-def finish_last_step(
-    mailbox: Mailbox,
-    context: StepContext,
-    groups: GenerationGroups,
-    commit: Callable[[Verdict], None],
-) -> None:
-    """If any member saw the last vote end, those that missed it apply the gradient they hold."""
-    holds, verdict = mailbox.status.holds is not None, context.verdict
-    standing = CommitState(None, None, None)
-    if holds:
+def missed_verdict(
+    mailbox: Mailbox, context: StepContext, groups: GenerationGroups
+) -> Verdict | None:
+    """The verdict for this worker's held gradient, if any member saw that step's vote end.
+
+    All members call it together, at the start of a generation.
+    """
+    verdict = context.last_verdict
+    own = CommitState(step=None, applied=None, held=None)
+    if mailbox.status.holds is not None:
         applied = (verdict.generation, verdict.step) if verdict else None
-        standing = CommitState(context.step, applied, context.held)
+        own = CommitState(step=context.state.step, applied=applied, held=context.held)
     mailbox.phases.enter("vote")
-    standings = [replica[0] for replica in groups.vote(standing)]
-    witnesses = [catch_up(standings, rank) for rank in range(groups.size)]
-    if any(witness is not None for witness in witnesses):
-        verdicts = groups.vote(verdict if groups.rank in witnesses else None)
-        if (witness := witnesses[groups.rank]) is not None:
-            passed_on = verdicts[witness][0]
-            assert passed_on is not None
-            commit(passed_on)
+    commits = [replica[0] for replica in groups.vote(own)]
+    witnesses = [catch_up(commits, rank) for rank in range(groups.size)]
+    if all(witness is None for witness in witnesses):
+        return None
+    verdicts = groups.vote(verdict if groups.rank in witnesses else None)
+    witness = witnesses[groups.rank]
+    return None if witness is None else verdicts[witness][0]
 
 
 def audit(
@@ -47,7 +45,11 @@ def audit(
     plan: Plan,
     lone_holder: bool = False,
 ) -> None:
-    """Compare digests. Joiners, and replicas that differ from the majority, get its state."""
+    """Give the majority's state to joiners, and to replicas that differ from it.
+
+    All members call it together. A second round of digests checks what was handed over. With a
+    `lone_holder` the first round needs none, since there is nothing to compare.
+    """
     for digests in (groups.size > 1 and not lone_holder, True):
         audits = _compare(mailbox, context, groups, digests)
         try:
@@ -58,7 +60,7 @@ def audit(
         if not takers:
             return
         if groups.rank == donors[0] and context.mesh.position == 0:
-            _name_the_drifted(mailbox, plan, audits, donors[0], takers)
+            _report_drift(mailbox, plan, audits, donors[0], takers)
         _hand_over(mailbox, context, groups, donors, takers)
     raise ClusterError(
         "A worker's state differs from the one that it was just given. Some state_dict() of the "
@@ -72,8 +74,8 @@ def _compare(
     own = None
     if mailbox.status.holds is not None:
         mailbox.phases.enter("audit")
-        summary = digest(capture(context)) if digests else ""
-        own = Audit(context.step, summary, hardware(context.mesh.device))
+        summary = digest(capture(context.state)) if digests else ""
+        own = Audit(context.state.step, summary, hardware(context.mesh.device))
     mailbox.phases.enter("vote")
     return [_of_replica(parts) for parts in groups.vote(own)]
 
@@ -95,14 +97,17 @@ def _hand_over(
     takers: list[int],
 ) -> None:
     mailbox.phases.enter("transfer")
-    snapshot, room = None, {}
+    snapshot = None
+    room = {}
     if groups.rank in takers:
         mailbox.update(holds=None)
-        for optimizer in context.optimizers.all:
+        for optimizer in context.state.optimizers.all:
             optimizer.state.clear()  # makes room for what comes
-        room = {MODEL + name: local(parameter) for name, parameter in context.parameters.items()}
+        room = {
+            MODEL + name: local(parameter) for name, parameter in context.state.parameters.items()
+        }
     else:
-        snapshot = capture(context)
+        snapshot = capture(context.state)
     with mailbox.editing_outbox() as outbox:
         records = copy.copy(outbox)
         records.records = list(outbox.records)
@@ -113,11 +118,12 @@ def _hand_over(
     if received:
         tree, parts, records = received
         mailbox.phases.enter("update")
-        install(context, tree, parts)
-        mailbox.adopt(records, context.step, groups.generation)
+        install(context.state, tree, parts)
+        context.reset()
+        mailbox.adopt(records, context.state.step, groups.generation)
 
 
-def _name_the_drifted(
+def _report_drift(
     mailbox: Mailbox, plan: Plan, audits: list[Audit | None], donor: int, takers: list[int]
 ) -> None:
     right = audits[donor]

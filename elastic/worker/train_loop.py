@@ -1,241 +1,242 @@
-"""One worker's part in one plan: steps, and what happens between them."""
+"""One worker's part in one generation: steps, and what happens between them."""
 
 import time
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 
 from elastic.comm.generation import GenerationGroups
-from elastic.errors import CheckpointError
 from elastic.membership.ledger import Outbox
-from elastic.protocol.membership import Directive, Plan
+from elastic.protocol.membership import Plan
 from elastic.protocol.records import CheckpointId, StepMark, StepRecord
+from elastic.protocol.states import Directive
 from elastic.protocol.worker import CheckpointPart, WorkerEvent, WorkerSpec
-from elastic.rundir.storage import Folder
-from elastic.state.loading import restore
-from elastic.state.saving import Files, Saver
-from elastic.state.snapshot import capture
 from elastic.step.context import StepContext
 from elastic.step.evaluate import evaluate
 from elastic.step.load_balance import LoadBalancer
-from elastic.step.step import commit_step, prepare_step
+from elastic.step.step import train_step
 from elastic.step.vote import BoundaryRequest, Verdict
-from elastic.worker.kernels import DeterministicKernels
+from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.mailbox import Mailbox
-from elastic.worker.state_sync import audit, finish_last_step
+from elastic.worker.state_sync import audit, missed_verdict
 
 
 class TrainLoop:
-    """All members take the same branches here, since each follows from the step or a vote."""
+    """Runs on the training thread of every member.
+
+    All members take the same branches here, since each follows from the step or from a vote.
+    `new_warnings` is asked at each step boundary for warnings to pass on to the driver.
+    """
 
     def __init__(
         self,
         spec: WorkerSpec,
         mailbox: Mailbox,
         context: StepContext,
-        groups: GenerationGroups,
+        checkpointer: Checkpointer,
         plan: Plan,
-        saver: Saver,
-        folder: Folder,
-        kernels: DeterministicKernels | None,
+        groups: GenerationGroups,
+        new_warnings: Callable[[], list[str]],
     ) -> None:
-        self._spec, self._mailbox, self._context, self._groups = spec, mailbox, context, groups
-        self._plan, self._saver, self._checkpoints = plan, saver, folder / "checkpoints"
-        self._kernels = kernels
+        self._spec = spec
+        self._mailbox = mailbox
+        self._context = context
+        self._state = context.state
+        self._checkpointer = checkpointer
+        self._plan = plan
+        self._groups = groups
+        self._new_warnings = new_warnings
         self._balancer = LoadBalancer(groups.size)
+        self._is_first = groups.rank == 0 and context.mesh.position == 0
+        """The first worker speaks for all, where one message to the driver is enough."""
         self._linked_for: list[bool] | None = None
-        self._leads = groups.rank == 0 and context.mesh.position == 0
+        """The trainable parameters for whose buckets the peers are connected."""
+        self._copy_wait_s = 0.0
         self._saves = 0
-        self._served = 0
-        """The last request for a checkpoint that was met."""
+        self._served_request = 0
+        """The number of the last request for a checkpoint that was met."""
         self._saved_step: int | None = None
 
     def run(self) -> None:
-        """Until a pause, the end of the run, or `GroupBroken`."""
-        mailbox, context, groups = self._mailbox, self._context, self._groups
-        if not self._plan.holders and groups.rank == 0:
-            self._restore()
-        finish_last_step(mailbox, context, groups, self._commit)
-        self._audit(lone_holder=len(self._plan.holders) <= 1)
-        if not self._plan.holders:
-            self._saved_step = context.step
-        request, owed = self._close()
-        mailbox.sends_records = self._leads
-        leaves = context.leaves(context.source.sampler.micro_batches(1))
-        mailbox.update(share=len(self._balancer.shares(leaves)[groups.rank]) / leaves)
-        while self._cross_boundary(request, owed):
+        """Train until a pause, the end of the run, or `GroupBroken`."""
+        self._synchronize()
+        request, owes_evaluation = self._settle()
+        self._mailbox.sends_records = self._is_first
+        self._report_share(self._context.leaves_of_step(1))
+        while self._cross_boundary(request, owes_evaluation):
             self._link()
-            verdict = prepare_step(context, groups, self._balancer, self._request)
-            self._commit(verdict)
+            verdict = self._step()
             self._rebalance(verdict)
-            if context.step % self._spec.config.faults.audit_every_steps == 0 and groups.size > 1:
+            audit_is_due = verdict.step % self._spec.config.faults.audit_every_steps == 0
+            if audit_is_due and self._groups.size > 1:
                 self._audit()
-            request, owed = verdict.request, self._evaluates(context.step)
+            request = verdict.request
+            owes_evaluation = self._evaluates(verdict.step)
 
-    def _link(self) -> None:
-        """Before the first step, and when the buckets have changed."""
-        context, groups = self._context, self._groups
-        if (
-            groups.data is groups.control
-            or groups.size == 1
-            or self._linked_for == context.trainable
-        ):
-            return
-        self._mailbox.phases.enter("vote")
-        groups.vote(None)  # now nobody is late
-        self._mailbox.phases.enter("form")
-        context.gradients.link(groups)
-        self._mailbox.phases.enter("vote")
-        groups.vote(None)  # siblings go into the forward pass together, or not at all
-        self._linked_for = context.trainable
-
-    def _restore(self) -> None:
-        self._mailbox.phases.enter("restore")
-        if self._plan.checkpoint:
-            checkpoint = self._checkpoints / self._plan.checkpoint
-            try:
-                restore(self._context, checkpoint)
-            except OSError as error:
-                raise CheckpointError(f"Cannot read {checkpoint}: {error}") from None
-        step = self._context.step
-        self._mailbox.adopt(Outbox(self._plan.lineage, step), step, self._plan.generation)
+    def _synchronize(self) -> None:
+        """Give every member the same state: the holders', or else a checkpoint's."""
+        plan = self._plan
+        if not plan.holders and self._groups.rank == 0:
+            self._mailbox.phases.enter("restore")
+            if plan.checkpoint:
+                self._checkpointer.restore(plan.checkpoint)
+            step = self._state.step
+            self._mailbox.adopt(Outbox(plan.lineage, step), step, plan.generation)
+        if verdict := missed_verdict(self._mailbox, self._context, self._groups):
+            self._step(verdict)
+        self._audit(lone_holder=len(plan.holders) <= 1)
+        if not plan.holders:
+            self._saved_step = self._state.step
 
     def _audit(self, lone_holder: bool = False) -> None:
-        self._saver.wait_for_copy(self._mailbox.phases)  # it may replace the state
+        self._checkpointer.wait_for_copy()  # an audit may replace the state
         audit(self._mailbox, self._context, self._groups, self._plan, lone_holder)
 
-    def _commit(self, verdict: Verdict) -> None:
-        waited_s = self._saver.wait_for_copy(self._mailbox.phases)
-        self._context.source.announce(verdict.step)
-        row = commit_step(self._context, verdict)
-        samples = len(self._context.source.sampler.positions(verdict.step))
-        complete = not self._evaluates(verdict.step)
+    def _link(self) -> None:
+        """Connect NCCL's peers before the first step, and whenever the buckets have changed."""
+        groups = self._groups
+        trainable = self._context.trainable
+        if groups.data is groups.control or groups.size == 1 or self._linked_for == trainable:
+            return
+        self._mailbox.phases.enter("vote")
+        groups.vote(None)  # linking has a short time limit, so nobody may come late
+        self._mailbox.phases.enter("form")
+        self._context.reducer.link(groups)
+        self._mailbox.phases.enter("vote")
+        groups.vote(None)  # siblings go into the forward pass together, or not at all
+        self._linked_for = trainable
+
+    # Steps
+
+    def _step(self, verdict: Verdict | None = None) -> Verdict:
+        """Take a step, or finish the last one with a peer's `verdict`, and record it."""
+        finished = train_step(
+            self._context,
+            self._groups,
+            self._balancer,
+            boundary_request=self._boundary_request,
+            before_commit=self._wait_for_copy,
+            verdict=verdict,
+        )
+        verdict = finished.verdict
         self._mailbox.record(
             StepRecord(
-                verdict.step,
-                verdict.generation,
-                row,
-                samples,
-                verdict.step_s,
-                self._mailbox.pause_s,
-                complete,
+                step=verdict.step,
+                generation=verdict.generation,
+                row=finished.row,
+                samples=len(self._context.source.sampler.positions(verdict.step)),
+                seconds=verdict.step_s,
+                pause_s=self._mailbox.pause_s,
+                complete=not self._evaluates(verdict.step),
             )
         )
-        self._mailbox.pause_s = waited_s
+        self._mailbox.pause_s = self._copy_wait_s
+        return verdict
 
-    def _evaluates(self, step: int) -> bool:
-        source, every = self._context.source, self._spec.config.train.eval_every_steps
-        due = step == source.total_steps or (every is not None and step % every == 0)
-        return due and step > 0 and source.eval_sampler is not None
+    def _wait_for_copy(self) -> None:
+        self._copy_wait_s = self._checkpointer.wait_for_copy()
 
-    def _request(self) -> BoundaryRequest:
-        requests, step = self._mailbox.requests, self._context.step
-        hold = self._spec.wait_for_callbacks and requests.released < StepMark(
-            self._plan.lineage, step
-        )
+    def _rebalance(self, verdict: Verdict) -> None:
+        leaves = self._context.leaves_of_step(verdict.step)
+        if not self._balancer.observe(leaves, verdict.compute_s):
+            return
+        self._report_share(leaves)
+        if self._is_first:
+            shares = zip(self._plan.replicas, self._balancer.shares(leaves), strict=True)
+            counts = ", ".join(f"worker {r.members[0].id}: {len(share)}" for r, share in shares)
+            message = f"Micro-batches are now dealt by speed ({counts})"
+            self._mailbox.note(WorkerEvent("rebalance", message))
+
+    def _report_share(self, leaves: int) -> None:
+        self._mailbox.update(share=len(self._balancer.shares(leaves)[self._groups.rank]) / leaves)
+
+    # Step boundaries
+
+    def _boundary_request(self) -> BoundaryRequest:
+        """What the coordinator and the driver want of this worker at the next boundary."""
+        requests = self._mailbox.requests
+        unseen = requests.released < StepMark(self._plan.lineage, self._state.step)
         return BoundaryRequest(
-            self._mailbox.assignment.directive > Directive.RUN, requests.stop, hold, requests.save
+            pause=self._mailbox.assignment.directive > Directive.RUN,
+            stop=requests.stop,
+            hold=self._spec.wait_for_callbacks and unseen,
+            save=requests.save,
         )
 
-    def _close(self) -> tuple[BoundaryRequest, bool]:
-        """A vote that makes the last step final. Also: does anybody still owe its evaluation?"""
+    def _settle(self) -> tuple[BoundaryRequest, bool]:
+        """Hold a vote that makes the last step final.
+
+        Returns all members' request, and whether any of them still owes that step's evaluation.
+        """
+        outbox = self._mailbox.outbox
         self._mailbox.phases.enter("vote")
-        replicas = self._groups.vote((self._request(), self._mailbox.outbox.owes_evaluation))
+        replicas = self._groups.vote((self._boundary_request(), outbox.owes_evaluation))
         requests, owed = zip(*(ballot for replica in replicas for ballot in replica), strict=True)
-        self._mailbox.outbox.settle(self._context.step)
+        outbox.settle(self._state.step)
         return BoundaryRequest.of_all(requests), any(owed)
 
     def _cross_boundary(self, request: BoundaryRequest, owes_evaluation: bool) -> bool:
         """Evaluate, wait for callbacks and save, as due. False if the generation ends here."""
-        context, began = self._context, time.perf_counter()
+        began = time.perf_counter()
+        step = self._state.step
         if owes_evaluation:
-            columns = evaluate(context, self._groups)
+            columns = evaluate(self._context, self._groups)
             with self._mailbox.editing_outbox() as outbox:
                 outbox.add_evaluation(columns)
-                outbox.settle(context.step)
-        for warning in self._kernels.new_warnings() if self._kernels else ():
+                outbox.settle(step)
+        for warning in self._new_warnings():
             self._mailbox.note(WorkerEvent("warning", warning))
-        gated = self._spec.wait_for_callbacks and self._plan.train and self._evaluates(context.step)
-        while True:
+        gated = self._spec.wait_for_callbacks and self._plan.train and self._evaluates(step)
+        while True:  # callbacks may ask for several checkpoints before they let training go on
             if gated:
                 request = self._await_callbacks()
             held = gated and request.hold
-            last = request.stop or (context.step >= context.source.total_steps and not held)
-            parks = last or not self._plan.train
-            if last and self._groups.size > 1:
+            ends_run = request.stop or (step >= self._context.source.total_steps and not held)
+            ends_training = ends_run or not self._plan.train
+            if ends_run and self._groups.size > 1:
                 self._audit()
-            saves = parks or request.save > self._served or self._periodic_save_is_due()
+            requested = request.save > self._served_request
+            saves = ends_training or requested or self._periodic_save_is_due()
             if saves or request.pause:
-                self._close()
+                self._settle()
             if saves:
-                self._save(request.save, parks, last)
-            if parks or request.pause or not held:
+                self._save(request.save, ends_training, ends_run)
+            if ends_training or request.pause or not held:
                 self._mailbox.pause_s += time.perf_counter() - began
-                return not (parks or request.pause)
+                return not (ends_training or request.pause)
+
+    def _evaluates(self, step: int) -> bool:
+        source = self._context.source
+        every = self._spec.config.train.eval_every_steps
+        due = step == source.total_steps or (every is not None and step % every == 0)
+        return due and step > 0 and source.eval_sampler is not None
 
     def _await_callbacks(self) -> BoundaryRequest:
+        """Wait until the callbacks have seen the evaluation, or something else is asked."""
+
         def woken() -> bool:
-            request = self._request()
-            ordered = request.pause or self._mailbox.assignment.plan is None
-            return not request.hold or ordered or request.stop or request.save > self._served
+            request = self._boundary_request()
+            leaves = request.pause or request.stop or self._mailbox.assignment.plan is None
+            return not request.hold or leaves or request.save > self._served_request
 
         self._mailbox.phases.enter("callbacks")
-        self._mailbox.update()  # the evaluation's record is wanted now
+        self._mailbox.update()  # sends the evaluation's record at once
         self._mailbox.wait_until(woken)
-        return self._close()[0]
+        return self._settle()[0]
 
     def _periodic_save_is_due(self) -> bool:
-        every, step = self._spec.config.checkpoint.every_steps, self._context.step
+        every = self._spec.config.checkpoint.every_steps
+        step = self._state.step
         return every is not None and step % every == 0 and step not in (0, self._saved_step)
 
     def _save(self, request: int, ends_generation: bool, ends_run: bool) -> None:
-        mailbox, context = self._mailbox, self._context
-        self._served, self._saved_step = max(self._served, request), context.step
+        self._served_request = max(self._served_request, request)
+        self._saved_step = self._state.step
         self._saves += 1
-        left_out = self._saver.exclusions.agree(context, self._groups)
-        if self._groups.rank > 0:
-            return
-        mailbox.phases.enter("save")
-        began, limit_s = time.perf_counter(), self._spec.rules.hang_timeout_s
-        name = CheckpointId(self._plan.generation, self._saves, context.step)
-        written = CheckpointPart(
-            name,
-            self._plan.lineage,
-            context.mesh.position,
-            {},
-            "",
-            request,
-            0.0,
-            ends_generation,
-            ends_run,
+        part = CheckpointPart(
+            name=CheckpointId(self._plan.generation, self._saves, self._state.step),
+            lineage=self._plan.lineage,
+            position=self._context.mesh.position,
+            request=request,
+            ends_generation=ends_generation,
+            ends_run=ends_run,
         )
-        too_slow = f"storage took over {limit_s:.0f} s (faults.hang_timeout_s) for one checkpoint"
-        if not self._saver.wait(limit_s):
-            mailbox.note(replace(written, failure=too_slow))
-            return
-        snapshot = capture(context)
-        written = replace(written, pause_s=time.perf_counter() - began)
-        mailbox.update(saving=True)
-        done = partial(_done, mailbox, written)
-        folder = self._checkpoints / str(name)
-        self._saver.start(snapshot, left_out, folder, context.mesh, done, last=ends_run)
-        if ends_run and not self._saver.wait(limit_s):
-            mailbox.note(replace(written, failure=too_slow))
-
-    def _rebalance(self, verdict: Verdict) -> None:
-        leaves = self._context.leaves(self._context.source.sampler.micro_batches(verdict.step))
-        if self._balancer.observe(leaves, verdict.compute_s):
-            dealt = self._balancer.shares(leaves)
-            self._mailbox.update(share=len(dealt[self._groups.rank]) / leaves)
-            if self._leads:
-                shares = zip(self._plan.replicas, dealt, strict=True)
-                counts = ", ".join(f"worker {r.members[0].id}: {len(share)}" for r, share in shares)
-                self._mailbox.note(
-                    WorkerEvent("rebalance", f"Micro-batches are now dealt by speed ({counts})")
-                )
-
-
-def _done(
-    mailbox: Mailbox, written: CheckpointPart, files: Files, failure: str, pause_s: float
-) -> None:
-    mailbox.note(replace(written, files=files, failure=failure, pause_s=written.pause_s + pause_s))
-    mailbox.update(saving=False)
+        self._checkpointer.save(part, self._groups)

@@ -19,6 +19,9 @@ def test_a_spare_that_comes_back_trains_only_once_it_has_the_current_state(holds
     snapshot = CoordinatorSnapshot(
         CoordinatorState(2, plan=plan),
         {n: Assignment(1, replicas[n], plan) for n in (0, 1)},
-        {0: WorkerStatus(0, built=0, holds=1), 1: WorkerStatus(1, built=1, holds=holds)},
+        {
+            0: WorkerStatus(0, port=1, built=0, holds=1),
+            1: WorkerStatus(1, port=1, built=1, holds=holds),
+        },
     )
     assert [worker.state for worker in worker_infos(snapshot)] == ["training", state]

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from elastic import Loss, TaskError
+from elastic.state.loss_scale import GROWTH_INTERVAL, LossScale
 from elastic.step import loss_weight, precision
 from tests.support.faults import Fault, settled
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
@@ -162,8 +163,8 @@ def test_a_weight_that_stays_on_the_device_splits_as_a_number_does(weight):
 
 
 def test_the_scale_grows_after_good_steps_and_halves_after_an_overflow():
-    scale = precision.LossScale(True, 8.0)
-    for _ in range(precision.GROWTH_INTERVAL):
+    scale = LossScale(True, 8.0)
+    for _ in range(GROWTH_INTERVAL):
         assert scale.scale == 8
         scale.advance()
     assert scale.scale == 16

@@ -1,4 +1,4 @@
-"""Where each gradient lies in flat buffers. It follows from the model alone."""
+"""Where each gradient lies in flat buffers. The layout follows from the model alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from elastic.comm.mesh import Mesh
 from elastic.comm.shards import local, split_dims
 
 ALIGN = 16
-"""Elements: at least 64 bytes, since alignment changes some kernels' results."""
+"""Gradients start at multiples of this many elements: alignment changes some kernels' results."""
 ROW = 256
 """A bucket is a whole number of rows, over which its norm is taken."""
 BUCKET_BYTES = {"cpu": 2 << 20, "cuda": 25 << 20}
@@ -17,9 +17,11 @@ BUCKET_BYTES = {"cpu": 2 << 20, "cuda": 25 << 20}
 
 @dataclass(frozen=True, eq=False)
 class Slot:
+    """One parameter's place in a bucket."""
+
     parameter: torch.Tensor
     bit: int
-    """Marks it in a set of parameters that got a gradient."""
+    """Stands for the parameter in a bit set, such as that of those with a gradient."""
     bucket: "Bucket"
     offset: int
     shape: torch.Size
@@ -31,6 +33,8 @@ class Slot:
 
 @dataclass(eq=False)
 class Bucket:
+    """Gradients that share a flat buffer, and are reduced together."""
+
     dtype: torch.dtype
     counted: bool
     """False where a sibling holds the same elements and counts them in the norm."""
@@ -43,7 +47,7 @@ class Bucket:
 
 
 def sum_dtype(parameter: torch.Tensor) -> torch.dtype:
-    """Sums weighted by token counts would overflow half precision."""
+    """At least float32: sums weighted by token counts would overflow half precision."""
     return torch.promote_types(parameter.dtype, torch.float32)
 
 

@@ -14,10 +14,11 @@ class OverlapThread:
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         # A new thread is on device 0, and would open a context on another worker's GPU.
         bind = partial(torch.cuda.set_device, device) if self._stream else None
-        self._thread = ThreadPoolExecutor(1, "elastic-courier", bind)
+        self._thread = ThreadPoolExecutor(1, "elastic-reduce", bind)
         self._jobs: list[Future[None]] = []
 
     def submit(self, job: Callable[[], None]) -> None:
+        """Run the job after the earlier ones, and after the caller's work on the device so far."""
         ready = torch.cuda.current_stream(self._device).record_event() if self._stream else None
         previous = self._jobs[-1] if self._jobs else None
         self._jobs.append(self._thread.submit(self._run, job, ready, previous))
@@ -42,6 +43,7 @@ class OverlapThread:
             self.discard()
 
     def discard(self) -> None:
+        """Wait for the jobs to end, however they do."""
         wait(self._jobs)
         self._jobs = []
         if self._stream:

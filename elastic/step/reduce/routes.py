@@ -1,7 +1,7 @@
 """Who sends which slice of a bucket to whom. Pure arithmetic, the same on every worker.
 
-A reduction has two stages. In each, holders send slices of their subtrees to owners, who join
-them along the tree; the result goes back the same way. The first stage stays within a node, so
+A reduction has two hops. In each, holders send slices of their subtrees to owners, who join
+them along the tree; the result goes back the same way. The first hop stays within a node, so
 that a node's subtrees are merged before they cross the network.
 """
 
@@ -28,20 +28,23 @@ class Link:
 
 @dataclass(frozen=True)
 class Hop:
+    """One worker's part in one hop of a bucket's reduction."""
+
     held: range
     """The elements that this worker brings."""
     owned: range
-    """The elements that it sums."""
+    """The elements that this worker sums."""
     to_owners: tuple[Link, ...]
     from_holders: tuple[Link, ...]
-    """In the order of the leaves. Both lists may name the worker itself."""
+    """These are in the order of the leaves. Both lists may name the worker itself."""
 
 
 @lru_cache(maxsize=1024)
 def hops(
     rank: int, nodes: tuple[str, ...], shares: tuple[range, ...], elements: int
 ) -> tuple[Hop, ...]:
-    leaves, whole = shares[-1].stop, range(elements)
+    leaves = shares[-1].stop
+    whole = range(elements)
     trees = [subtrees(share, leaves) for share in shares]
     hosts = [list(ranks) for _, ranks in groupby(range(len(nodes)), nodes.__getitem__)]
     home = next(host for host in hosts if rank in host)
@@ -52,7 +55,7 @@ def hops(
     if len(hosts) > 1:
         holders = {}
         for host in hosts:
-            merged = joined((node for peer in host for node in trees[peer]), leaves)
+            merged = joined((tree for peer in host for tree in trees[peer]), leaves)
             holders |= {peer: (part, merged) for peer, part in _slices(host, elements).items()}
         # In this order, what a worker owns lies within what it holds, if the nodes are alike.
         places = sorted((i / len(host), peer) for host in hosts for i, peer in enumerate(host))
@@ -61,7 +64,7 @@ def hops(
 
 
 def peers(rank: int, nodes: tuple[str, ...], lengths: Iterable[int]) -> set[int]:
-    """With whom this worker exchanges buckets of these lengths, however the leaves are dealt."""
+    """With whom this worker exchanges buckets of these lengths, whatever the shares."""
     shares = tuple(range(leaf, leaf + 1) for leaf in range(len(nodes)))
     route = (hop for length in lengths for hop in hops(rank, nodes, shares, length))
     return {link.peer for hop in route for link in hop.to_owners + hop.from_holders} - {rank}
@@ -76,7 +79,8 @@ def _slices(ranks: list[int], elements: int) -> dict[int, range]:
 def _hop(
     rank: int, holders: dict[int, tuple[range, tuple[Subtree, ...]]], owners: dict[int, range]
 ) -> Hop:
-    (held, trees), owned = holders[rank], owners[rank]
+    (held, trees) = holders[rank]
+    owned = owners[rank]
     to_owners = [_link(peer, held, part, trees) for peer, part in owners.items()]
     from_holders = [_link(peer, owned, *holding) for peer, holding in holders.items()]
     return Hop(

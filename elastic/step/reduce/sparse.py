@@ -16,7 +16,7 @@ Rows = tuple[torch.Tensor, torch.Tensor]
 
 
 def sparse_parameters(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> set[int]:
-    """Their ids. A table that another layer shares gets a dense gradient."""
+    """The ids of sparse tables. A table that another layer shares gets a dense gradient."""
     sparse: set[int] = set()
     dense: set[int] = set()
     for module in model.modules():
@@ -34,17 +34,19 @@ class SparseSum:
     """One parameter's gradient, summed along the same tree as the dense ones."""
 
     def __init__(self, bit: int, parameter: torch.Tensor) -> None:
-        self.bit, self.parameter = bit, parameter
+        self.bit = bit
+        self.parameter = parameter
         self.begin(0)
 
     def begin(self, leaves: int) -> None:
         self._leaves = leaves
-        self.nodes: list[Subtree] = []
+        self.subtrees: list[Subtree] = []
         self.sums: list[Rows | None] = []
 
     def take(self, leaf: int, power: Number) -> bool:
         """Move the parameter's gradient into the sum. False if it has none."""
-        gradient, self.parameter.grad = self.parameter.grad, None
+        gradient = self.parameter.grad
+        self.parameter.grad = None
         rows = None
         if gradient is not None and float(power) > 0:
             gradient = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
@@ -53,8 +55,8 @@ class SparseSum:
         self.add((leaf, leaf + 1), rows)
         return rows is not None
 
-    def add(self, node: Subtree, rows: Rows | None) -> None:
-        for _ in range(push(self.nodes, node, self._leaves)):
+    def add(self, subtree: Subtree, rows: Rows | None) -> None:
+        for _ in range(push(self.subtrees, subtree, self._leaves)):
             rows = _plus(self.sums.pop(), rows)
         self.sums.append(rows)
 
@@ -81,8 +83,8 @@ def reduce_sparse(group: Group, sums: Sequence[SparseSum], leaves: int) -> None:
         return
     own = [
         [
-            (node, rows and tuple(part.cpu().numpy() for part in rows))
-            for node, rows in zip(each.nodes, each.sums, strict=True)
+            (subtree, rows and tuple(part.cpu().numpy() for part in rows))
+            for subtree, rows in zip(each.subtrees, each.sums, strict=True)
         ]
         for each in sums
     ]
@@ -90,9 +92,9 @@ def reduce_sparse(group: Group, sums: Sequence[SparseSum], leaves: int) -> None:
     for index, each in enumerate(sums):
         each.begin(leaves)
         for replica in replicas:
-            for node, arrays in replica[index]:
+            for subtree, arrays in replica[index]:
                 parts = [torch.tensor(a, device=each.parameter.device) for a in arrays or ()]
-                each.add(node, (parts[0], parts[1]) if parts else None)
+                each.add(subtree, (parts[0], parts[1]) if parts else None)
 
 
 def _plus(left: Rows | None, right: Rows | None) -> Rows | None:

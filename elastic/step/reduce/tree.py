@@ -1,6 +1,6 @@
 """The fixed binary tree along which a step's gradients are added.
 
-Its leaves are the micro-batches. A node is an aligned range of them: [k * 2^n, (k + 1) * 2^n),
+Its leaves are the micro-batches. A subtree is an aligned range of them: [k * 2^n, (k + 1) * 2^n),
 cut off at the last leaf. Floating-point addition commutes, so a sum that follows the tree has
 the same bits whoever computes which part of it.
 """
@@ -11,31 +11,32 @@ from functools import lru_cache
 Subtree = tuple[int, int]
 
 
-def push(stack: list[Subtree], node: Subtree, leaves: int) -> int:
-    """Add the next node to the stack, join siblings, and return how many joins that took."""
+def push(stack: list[Subtree], subtree: Subtree, leaves: int) -> int:
+    """Add the next subtree to the stack, join siblings, and return how many joins that took."""
     joins = 0
-    while stack and _are_siblings(stack[-1], node, leaves):
-        node = (stack.pop()[0], node[1])
+    while stack and _are_siblings(stack[-1], subtree, leaves):
+        subtree = (stack.pop()[0], subtree[1])
         joins += 1
-    stack.append(node)
+    stack.append(subtree)
     return joins
 
 
 def _are_siblings(left: Subtree, right: Subtree, leaves: int) -> bool:
-    start, width = left[0], left[1] - left[0]
+    start = left[0]
+    width = left[1] - left[0]
     return start % (2 * width) == 0 and right[1] == min(start + 2 * width, leaves)
 
 
-def joined(nodes: Iterable[Subtree], leaves: int) -> tuple[Subtree, ...]:
-    """What remains of adjacent nodes once all siblings among them are joined."""
+def joined(parts: Iterable[Subtree], leaves: int) -> tuple[Subtree, ...]:
+    """What remains of adjacent subtrees once all siblings among them are joined."""
     stack: list[Subtree] = []
-    for node in nodes:
-        push(stack, node, leaves)
+    for subtree in parts:
+        push(stack, subtree, leaves)
     return tuple(stack)
 
 
 def buffers_needed(share: range, leaves: int) -> int:
-    """To sum these leaves in order. A leaf with a sibling is added to it, and needs none."""
+    """How many buffers it takes to sum these leaves in order. A right sibling needs none."""
     stack: list[Subtree] = []
     most = 0
     for leaf in share:
@@ -46,5 +47,5 @@ def buffers_needed(share: range, leaves: int) -> int:
 
 @lru_cache(maxsize=4096)
 def subtrees(share: range, leaves: int) -> tuple[Subtree, ...]:
-    """The fewest nodes that cover a worker's share of the leaves."""
+    """The fewest subtrees that cover a worker's share of the leaves."""
     return joined(((leaf, leaf + 1) for leaf in share), leaves)

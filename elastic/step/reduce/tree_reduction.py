@@ -8,11 +8,11 @@ from elastic.step.reduce.tree import Subtree, push
 
 
 class TreeReduction:
-    """Adds along the fixed tree. It keeps its receive buffers from bucket to bucket."""
+    """An allreduce that adds along the fixed tree. Its receive buffers serve all buckets."""
 
     def __init__(self) -> None:
         self.has_written = False
-        """Whether it has changed the caller's sums since the caller last reset this."""
+        """Whether the caller's sums have been changed since the caller last reset this flag."""
         self._scratch: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def __call__(
@@ -47,28 +47,30 @@ class TreeReduction:
         leaves: int,
     ) -> list[torch.Tensor]:
         """`sums` span the elements held. Returns the joined subtrees of the elements owned."""
-        held, owned = hop.held.start, hop.owned.start
+        held = hop.held.start
+        owned = hop.owned.start
         sends = [
             (link.peer, sums[index][link.start - held : link.stop - held])
             for link in hop.to_owners
             if link.peer != groups.rank
             for index in range(len(link.subtrees))
         ]
-        count = len({node for link in hop.from_holders for node in link.subtrees})
+        count = len({subtree for link in hop.from_holders for subtree in link.subtrees})
         spare = iter(self._spare(number, count, len(hop.owned), like))
         parts: dict[Subtree, torch.Tensor] = {}
-        in_place, receives = set(), []
+        in_place = set()
+        receives = []
         for link in hop.from_holders:
-            for index, node in enumerate(link.subtrees):
+            for index, subtree in enumerate(link.subtrees):
                 if link.peer == groups.rank:
                     own = sums[index][link.start - held : link.stop - held]
                     if len(own) == len(hop.owned):
-                        parts[node] = own
-                        in_place.add(node)
+                        parts[subtree] = own
+                        in_place.add(subtree)
                         continue
-                if node not in parts:
-                    parts[node] = next(spare)
-                target = parts[node][link.start - owned : link.stop - owned]
+                if subtree not in parts:
+                    parts[subtree] = next(spare)
+                target = parts[subtree][link.start - owned : link.stop - owned]
                 if link.peer == groups.rank:
                     target.copy_(own)
                 else:
@@ -86,11 +88,12 @@ class TreeReduction:
 
 def _join(parts: dict[Subtree, torch.Tensor], own: set[Subtree], leaves: int) -> list[torch.Tensor]:
     """Join siblings, into this worker's first buffer where it can: that saves a last copy."""
-    nodes: list[Subtree] = []
+    subtrees: list[Subtree] = []
     stack: list[tuple[torch.Tensor, bool]] = []
-    for node in sorted(parts):
-        right, right_own = parts[node], node in own
-        for _ in range(push(nodes, node, leaves)):
+    for subtree in sorted(parts):
+        right = parts[subtree]
+        right_own = subtree in own
+        for _ in range(push(subtrees, subtree, leaves)):
             left, left_own = stack.pop()
             right = right.add_(left) if right_own and not left_own else left.add_(right)
             right_own |= left_own
