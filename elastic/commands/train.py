@@ -1,5 +1,6 @@
 """`elastic train`: run the Task that a config names."""
 
+import logging
 from argparse import Namespace
 from typing import Any
 
@@ -14,6 +15,12 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="for example train.steps=500"
     )
+    parser.add_argument(
+        "--log-level",
+        type=str.upper,
+        choices=["DEBUG", "INFO", "WARNING", "ERROR"],
+        help="also write the trainer's log to stderr; DEBUG has each worker's phases",
+    )
     parser.set_defaults(run=run)
 
 
@@ -21,6 +28,9 @@ def run(args: Namespace) -> int:
     from elastic.commands.target import build_task
     from elastic.config import load_config
 
+    if args.log_level:
+        logging.basicConfig()
+        logging.getLogger("elastic").setLevel(args.log_level)
     config = load_config(args.config, args.overrides)
     task = build_task(config.task)
 
