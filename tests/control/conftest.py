@@ -1,26 +1,33 @@
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
+from elastic import Callback
 from elastic.config import ControlConfig
 from elastic.control.server import serve
-from elastic.errors import ConfigError
+from elastic.errors import ConfigError, ElasticError
 from elastic.rundir.lease import Lease
 from elastic.rundir.storage import Folder
 from elastic.status import RunStatus, WorkerInfo
+from tests.support.faults import settled, until
+from tests.support.local import LocalTrainer
+from tests.support.tasks import Regression
 
 
 class Recorder:
-    """`Controls` that note what they were asked."""
+    """`Controls` that note each request and give fixed answers, for tests of the transport.
+
+    They judge nothing. What a run accepts or refuses is tested on a real one, in `training`.
+    """
 
     def __init__(self):
         self.calls = []
         self.saving = threading.Semaphore(0)
         self.may_save = threading.Event()
         self.may_save.set()
-        self.on_stop = lambda: None
         self.now = RunStatus(
             "training", "", 120, 500, 2.25, 1234.5, 3, 3, 0.4, 0.97,
             workers=(
@@ -37,20 +44,11 @@ class Recorder:
         return self.now
 
     def scale(self, workers):
-        if not 1 <= workers <= 3:
-            raise ConfigError(f"{workers} is not from 1 to 3")
         self.calls.append(("scale", workers))
 
     def drain(self, target):
-        found = [
-            w.id
-            for w in self.now.workers
-            if w.id == target or (isinstance(target, str) and w.node.startswith(target))
-        ]
-        if not found:
-            raise ConfigError(f"no worker or node {target}")
         self.calls.append(("drain", target))
-        return found
+        return [0, 2]
 
     def checkpoint(self, timeout_s=None):
         self.saving.release()
@@ -59,7 +57,6 @@ class Recorder:
 
     def stop(self):
         self.calls.append(("stop",))
-        self.on_stop()
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +87,44 @@ def lease(run):
 def live(controls, run, lease):
     with serve(controls, run, ControlConfig()):
         yield run
+
+
+class Training(Callback):
+    """A real `fit()` on a thread, with two workers on a node each. It trains until stopped."""
+
+    NODES = ("12345678" + "a" * 48, "b" * 56)
+
+    def __init__(self):
+        self.stepped = threading.Event()
+
+    def on_step(self, record):
+        self.stepped.set()
+
+    def start(self, pool, config):
+        nodes = dict(enumerate(self.NODES))
+        trainer = LocalTrainer(Regression(), config, [self], node_of=lambda w: nodes.get(w, "c"))
+        self.fitting = pool.submit(trainer.fit)
+        until(lambda: self.stepped.is_set() or self.fitting.done(), "a step")
+        assert not self.fitting.done(), self.fitting.result()
+        self.run = Folder.at(trainer.path)
+        settled(2)(trainer)
+
+    def stop(self):
+        with contextlib.suppress(ElasticError):  # it has ended already
+            self.trainer.stop()
+        return self.fitting.result()
+
+    def requests(self):
+        """Ends the run, and returns the messages of the scale and drain requests that it took."""
+        return [event.message for event in self.stop().events if event.kind in ("scale", "drain")]
+
+
+@pytest.fixture
+def training(configure):
+    training = Training()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            training.start(pool, configure((1, 2), train={"steps": 10**8}))
+            yield training
+        finally:
+            training.stop()
