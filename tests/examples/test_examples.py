@@ -11,6 +11,9 @@ from tests.support.dying import dying
 from tests.support.faults import events
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
+from tests.support.tiny_gpt2 import save_tiny_gpt2
+
+pytestmark = pytest.mark.usefixtures("warm_libraries")
 
 
 @pytest.fixture
@@ -57,9 +60,18 @@ def test_recommender(across_a_kill):
     assert auc > 0.8
 
 
-def test_lora(across_a_kill):
+@pytest.mark.parametrize(
+    ("tiny", "most_bytes"),
+    [(True, 1e5), pytest.param(False, 10e6, marks=pytest.mark.slow)],
+    ids=["tiny", "distilgpt2"],
+)
+def test_lora(across_a_kill, tmp_path, monkeypatch, tiny, most_bytes):
+    if tiny:  # `from_pretrained` prefers a local folder to the Hub's model of the same name
+        save_tiny_gpt2(tmp_path / lora.BASE, positions=4096)
+        monkeypatch.chdir(tmp_path)
     result, reference = across_a_kill(lora.Lora(), lora.CONFIG, after=1, steps=3)
     assert_matches(result, reference, tolerance=2e-4)
     trained = {key for key, value in reference.model.named_parameters() if value.requires_grad}
     assert set(load_weights(result.path)) == trained
-    assert sum(file.stat().st_size for file in Path(result.checkpoint.path).iterdir()) < 10e6
+    saved = sum(file.stat().st_size for file in Path(result.checkpoint.path).iterdir())
+    assert saved < most_bytes < sum(value.nbytes for value in reference.model.parameters())

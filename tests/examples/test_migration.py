@@ -1,9 +1,9 @@
-"""The scripts run as their readers would run them, and before and after learn as much."""
+"""The migration scripts learn, and as much after the move to a Task as before it."""
 
 import os
 import re
+import runpy
 import secrets
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +15,8 @@ import torch
 from elastic.ray_backend.connect import embedded_ray
 from elastic.util.environment import environment
 from examples.digits import make_model
+from tests.support.local import LocalTrainer
+from tests.support.ports import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -26,8 +28,14 @@ def ray_address():
         yield ray.get_runtime_context().gcs_address
 
 
+def printed_accuracy(output):
+    return float(re.search(r"^accuracy (\S+)", output, re.M)[1])
+
+
 @pytest.fixture
 def accuracy_of(ray_address, tmp_path):
+    """Runs a script as its reader would: in a process of its own, on Ray."""
+
     def run(script, *launcher):
         done = subprocess.run(
             [sys.executable, *launcher, EXAMPLES / script],
@@ -38,23 +46,26 @@ def accuracy_of(ray_address, tmp_path):
             timeout=250,
         )
         assert done.returncode == 0, done.stderr
-        return float(re.search(r"^accuracy (\S+)", done.stdout, re.M)[1])
+        return printed_accuracy(done.stdout)
 
     return run
 
 
-def test_the_moved_scripts_learn(accuracy_of, tmp_path):
-    assert accuracy_of("ddp_after.py") > 0.85
+@pytest.mark.usefixtures("warm_libraries")
+def test_the_moved_scripts_learn(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("elastic.ElasticTrainer", LocalTrainer)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    for script in ("ddp_after.py", "ray_train_after.py"):
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        assert printed_accuracy(capsys.readouterr().out) > 0.85
     make_model().load_state_dict(torch.load(tmp_path / "model.pt"))
-    assert accuracy_of("ray_train_after.py") > 0.85
 
 
 @pytest.mark.slow
 def test_from_ddp(accuracy_of, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
-    before = accuracy_of("ddp_before.py", *torchrun.split(), f"--master-port={port}")
+    before = accuracy_of("ddp_before.py", *torchrun.split(), f"--master-port={free_port()}")
     (tmp_path / "model.pt").unlink()
     assert accuracy_of("ddp_after.py") == pytest.approx(before, abs=0.04)
     assert before > 0.85

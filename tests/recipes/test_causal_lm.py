@@ -14,16 +14,18 @@ from elastic.recipes.causal_lm import save_pretrained
 from tests.support.dying import dying
 from tests.support.faults import events
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
+from tests.support.tiny_gpt2 import PRETRAINED, save_tiny_gpt2
 
 transformers = pytest.importorskip("transformers")
 
-BASE = "distilbert/distilgpt2"
+pytestmark = pytest.mark.usefixtures("warm_libraries")
+
 TRAIN = {"steps": 4, "global_batch_size": 4, "micro_batch_size": 2, "clip_norm": 1.0}
 
 
 @pytest.fixture
 def text(tmp_path, monkeypatch):
-    """Python's documentation, a paragraph to a line. Its runs leave gigabytes, which go after."""
+    """Python's documentation, a paragraph to a line. Removes the runs, which can be large."""
     monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / "cache"))
     paragraphs = [" ".join(part.split()) for part in topics["specialnames"].split("\n\n")]
     lines = [json.dumps({"text": paragraph}) + "\n" for paragraph in paragraphs[:200]]
@@ -34,11 +36,18 @@ def text(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tiny(tmp_path):
-    config = transformers.GPT2Config(n_layer=2, n_embd=8, n_head=2, n_positions=32)
-    torch.manual_seed(0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
-    transformers.AutoTokenizer.from_pretrained(BASE).save_pretrained(tmp_path / "tiny")
-    return tmp_path / "tiny"
+    return save_tiny_gpt2(tmp_path / "tiny")
+
+
+@pytest.fixture(params=["tiny", pytest.param("distilgpt2", marks=pytest.mark.slow)])
+def base(request):
+    return request.getfixturevalue("tiny") if request.param == "tiny" else PRETRAINED
+
+
+@pytest.fixture
+def lr(base):
+    """Random weights need larger steps than the default, which is for fine-tuning."""
+    return 5e-5 if base == PRETRAINED else 2e-2
 
 
 def opened(task):
@@ -62,33 +71,31 @@ def perplexity(model_or_folder, task):
     return math.exp(model(**as_transformers_pads(list(task.eval_dataset()))).loss)
 
 
-def test_distilgpt2_improves_and_ends_with_the_same_bits_after_a_kill(fit, text, tmp_path):
-    task = CausalLM(BASE, text, context=24, max_eval_samples=16)
+def test_a_model_improves_and_ends_with_the_same_bits_after_a_kill(fit, text, base, lr, tmp_path):
+    task = CausalLM(base, text, context=24, lr=lr, max_eval_samples=16)
     calm = fit(task, 1, train=TRAIN)
     disturbed = fit(dying(task, 0, after=1), 2, train=TRAIN)
     assert [event.worker for event in events(disturbed, "death")] == [0]
     assert_same_bits(disturbed, calm)
 
     assert main(["export", disturbed.path, str(tmp_path / "out")]) == 0
-    before, after = perplexity(BASE, opened(task)), perplexity(tmp_path / "out", task)
+    before, after = perplexity(base, opened(task)), perplexity(tmp_path / "out", task)
     print(f"held-out perplexity {before:.1f} -> {after:.1f}")
     assert after == pytest.approx(disturbed.metrics["eval_perplexity"], rel=1e-4)
     assert after < 0.95 * before
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("Hi")["input_ids"] == [
-        17250
-    ]
+    exported, original = map(transformers.AutoTokenizer.from_pretrained, (tmp_path / "out", base))
+    assert exported("Hi there")["input_ids"] == original("Hi there")["input_ids"] != []
 
 
-@pytest.mark.slow
-def test_distilgpt2_follows_the_loss_curve_of_the_transformers_trainer(fit, text, tmp_path):
-    task = CausalLM(BASE, text, context=24, dropout=0, weight_decay=0.1, eval_fraction=0)
+def test_a_model_follows_the_loss_curve_of_the_transformers_trainer(fit, text, base, lr, tmp_path):
+    task = CausalLM(base, text, context=24, lr=lr, dropout=0, weight_decay=0.1, eval_fraction=0)
     history = fit(task, 1, train=TRAIN | {"shuffle": False}).history.to_pydict()
 
     off = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
     samples = opened(task).dataset()
     assert len({len(samples[index]) for index in range(4)}) > 1
     trainer = transformers.Trainer(
-        transformers.AutoModelForCausalLM.from_pretrained(BASE, **off),
+        transformers.AutoModelForCausalLM.from_pretrained(base, **off),
         transformers.TrainingArguments(
             str(tmp_path / "theirs"),
             max_steps=4,
@@ -143,10 +150,12 @@ def test_mistakes_are_named(text, tiny, tmp_path):
 
 
 def test_a_base_fills_in_only_weights_that_were_excluded_or_tied(tiny, tmp_path):
-    weights = transformers.AutoModelForCausalLM.from_pretrained(tiny).state_dict()
-    second = [key for key in weights if ".h.1." in key]
-    for key in [*second, "lm_head.weight"]:
-        del weights[key]
+    original = transformers.AutoModelForCausalLM.from_pretrained(tiny).state_dict()
+    second = [key for key in original if ".h.1." in key]
+    weights = {key: original[key] + 1 for key in original.keys() - {*second, "lm_head.weight"}}
     with pytest.raises(CheckpointError, match=r"lack transformer\.h\.1\..*--base"):
         save_pretrained(str(tiny), weights, str(tmp_path / "out"))
     save_pretrained(str(tiny), weights, str(tmp_path / "out"), excluded=second)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    expected = original | weights | {"lm_head.weight": weights["transformer.wte.weight"]}
+    torch.testing.assert_close(saved, expected, rtol=0, atol=0)

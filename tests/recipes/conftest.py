@@ -1,0 +1,1 @@
+from tests.support.libraries import warm_libraries  # noqa: F401

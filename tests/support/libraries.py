@@ -1,0 +1,31 @@
+"""A second fork server, for Tasks that import scikit-learn, transformers or peft.
+
+Each worker would spend seconds on those imports. In the first server they would slow down every
+other test's start and forks.
+"""
+
+import contextlib
+from multiprocessing import forkserver
+from pathlib import Path
+
+import pytest
+
+_SERVER = forkserver.ForkServer()
+_SERVER.set_forkserver_preload(
+    [
+        "sklearn.datasets",
+        "sklearn.metrics",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.auto.tokenization_auto",
+        "peft",
+        "tests.support.warm",  # last, since it freezes what has been imported
+    ]
+)
+
+
+@pytest.fixture
+def warm_libraries(monkeypatch):
+    """This test's `LocalTrainer` workers fork from the second server."""
+    with contextlib.chdir(Path(__file__).parents[2]):  # where the server finds `tests`
+        _SERVER.ensure_running()
+    monkeypatch.setattr(forkserver, "connect_to_new_process", _SERVER.connect_to_new_process)
