@@ -17,16 +17,17 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from elastic.ray_backend.connect import quiet_environment
-from tests.support import faults
+from tests.support import faults, raylets
+from tests.support.ports import agent_ports, free_port
 
 NODES = 3
 _HEAD_ID = "f" * 51 + "00000"  # what the provider calls its head
-# Orphans stay below this process, so that the end finds all that the cluster started and no more.
+# Orphans stay below this process, so that `close` finds all that the cluster started and no more.
 _KEEPER = """
 import ctypes, os, subprocess, sys
 PR_SET_CHILD_SUBREAPER = 36
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
-code = subprocess.call([sys.executable, "-m", "ray.scripts.scripts", *sys.argv[1:]])
+code = subprocess.call([sys.executable, "raylets.py", *sys.argv[1:]])
 print("ray start exited with", code, flush=True)
 try:
     while True:
@@ -39,10 +40,9 @@ except ChildProcessError:
 until = partial(faults.until, timeout_s=240, every_s=0.3)
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in held]
+def _listens(port):
+    with socket.socket() as caller:
+        return caller.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Autoscaled:
@@ -50,7 +50,8 @@ class Autoscaled:
 
     def __init__(self):
         self.home = Path(tempfile.mkdtemp(prefix="ray"))  # short: socket paths hold 107 bytes
-        gcs, dashboard, agent, client, self._metrics_port = free_ports(5)
+        gcs, dashboard, client = (free_port() for _ in range(3))
+        self._ports = agent_ports()
         self.gcs, self.url = f"127.0.0.1:{gcs}", f"http://127.0.0.1:{dashboard}"
         self._token = secrets.token_hex(32)
         (self.home / "token").write_text(self._token)
@@ -68,16 +69,19 @@ class Autoscaled:
             "num-cpus": 0,
             "port": gcs,
             "dashboard-port": dashboard,
-            "dashboard-agent-listen-port": agent,
             "ray-client-server-port": client,
-            "metrics-export-port": self._metrics_port,
+            "dashboard-agent-grpc-port": self._ports["metrics_agent_port"],
+            "dashboard-agent-listen-port": self._ports["dashboard_agent_listen_port"],
+            "metrics-export-port": self._ports["metrics_export_port"],
+            "runtime-env-agent-port": self._ports["runtime_env_agent_port"],
             "min-worker-port": 0,
             "max-worker-port": 0,
             "object-store-memory": 100_000_000,
             "autoscaling-config": self.home / "autoscaler.yaml",
         }
         start = ["start", "--head", *(f"--{k}={v}" for k, v in options.items())]
-        shutil.copy(Path(__file__).with_name("local_nodes.py"), self.home)
+        for module in (Path(__file__).with_name("local_nodes.py"), raylets.__file__):
+            shutil.copy(module, self.home)
         head = {
             "PYTHONPATH": os.pathsep.join([str(self.home), os.environ.get("PYTHONPATH", "")]),
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
@@ -85,9 +89,10 @@ class Autoscaled:
             "RAY_enable_autoscaler_v2": "1",
             "RAY_CLOUD_INSTANCE_ID": _HEAD_ID,
             "RAY_OVERRIDE_NODE_ID_FOR_TESTING": _HEAD_ID,
-            "RAY_worker_niceness": "0",  # at Ray's 15, workers starve on a busy test machine
+            "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside other tests
             "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "200",
             "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "200",
+            "RAY_agent_register_timeout_ms": "200000",
             "RAY_metrics_report_interval_ms": "1000",
         }
         with open(self.home / "head.log", "w") as log:
@@ -100,11 +105,12 @@ class Autoscaled:
                 stderr=log,
             )
 
-    def failure_to_start(self):
-        """Waits for the head. Returns its log if it did not come up."""
+    def wait_until_up(self):
+        """Until the head takes jobs. `ray start` returns before the agents that run them listen."""
         log = self.home / "head.log"
         until(lambda: "ray start exited" in log.read_text(), "the head")
-        return None if "ray start exited with 0" in log.read_text() else log.read_text()
+        assert "ray start exited with 0" in log.read_text(), log.read_text()
+        until(lambda: all(map(_listens, self._ports.values())), "the head's agents")
 
     def close(self):
         def gone():
@@ -132,7 +138,8 @@ class Autoscaled:
 
     def metrics(self, run):
         """What Prometheus would scrape of this run from the head."""
-        text = self._request("GET", f"http://127.0.0.1:{self._metrics_port}/metrics").text
+        port = self._ports["metrics_export_port"]
+        text = self._request("GET", f"http://127.0.0.1:{port}/metrics").text
         return {
             sample.name: sample.value
             for family in text_string_to_metric_families(text)
@@ -196,6 +203,7 @@ def _config(gcs):
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
             "launch_multiple": True,
+            "agent_ports": [agent_ports() for _ in range(10 * NODES)],
         },
         "head_node_type": "ray.head.default",
         "available_node_types": {

@@ -115,7 +115,6 @@ def test_a_job_grows_shrinks_and_loses_a_node_with_the_bits_of_one_worker(autosc
     metrics = scraped(autoscaler, job.run.name)
     assert (metrics["total_steps"], metrics["target_workers"]) == (STEPS, 3)
     assert min(metrics[name] for name in ("step", "loss", "samples_per_second", "generation")) > 0
-    assert metrics["stall_seconds"] >= 0
     assert 0 < metrics["goodput"] < 1
 
     for refused in (["scale", 4], ["scale", 0], ["drain", 99], ["drain", "no-such-node"]):
@@ -125,10 +124,16 @@ def test_a_job_grows_shrinks_and_loses_a_node_with_the_bits_of_one_worker(autosc
     kept = {worker.node for worker in job.trains_on(2)}
     until(lambda: autoscaler.nodes() == kept, "the spare node to be removed")
 
-    lost = kept.pop()
+    lost, stalled_s = kept.pop(), Client(job.run).status().stall_s
     autoscaler.lose(lost)
     job.when(lambda status: lost not in {w.node for w in status.workers}, "the loss to be seen")
     assert kept < {worker.node for worker in job.trains_on(2)}
+    stall_s = Client(job.run).status().stall_s
+    assert stall_s > stalled_s
+    until(
+        lambda: scraped(autoscaler, job.run.name)["stall_seconds"] == pytest.approx(stall_s),
+        "the stall to show in the metrics",
+    )
     job.finish()
 
     until(lambda: not autoscaler.nodes() and not autoscaler.demand(), "an empty cluster")
@@ -151,7 +156,7 @@ def test_two_runs_keep_their_own_demand_and_a_stopped_one_resumes(autoscaler, pr
     assert sorted(worker.state for worker in workers) == ["pending", "training"]
     [pioneer] = [worker for worker in workers if worker.pid]
 
-    # The second run's wish for another node outlives the first run, and is then met.
+    # The second run's demand for another node outlives the first run, and is then met.
     assert autoscaler.run(*shlex.split(first.hints["stop"])).returncode == 0
     until(lambda: first.job_status() == "STOPPED", "the job to stop")
     assert first.elastic("status").stdout.startswith(f"{first.run}: stopped")

@@ -14,8 +14,16 @@ from elastic.ray_backend.connect import quiet_environment
 from elastic.ray_backend.internals import forget_token, loopback_only
 from elastic.util.environment import environment
 from tests.support.faults import Script, events, kill, members, resize, settled, until
+from tests.support.ports import agent_ports
+from tests.support.raylets import passing_listen_port
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Tokens
+
+
+def add_node(cluster, **options):
+    small = {"object_store_memory": 100 << 20, "resources": {"TPU": 0}}
+    with passing_listen_port():
+        cluster.add_node(**small, **agent_ports(), **options)
 
 
 @pytest.fixture
@@ -24,10 +32,9 @@ def two_nodes(tmp_path):
     with environment(quiet_environment(tmp_path) | {"RAY_worker_niceness": "0"}), loopback_only():
         cluster = Cluster()
         try:
-            small = {"object_store_memory": 100 << 20, "resources": {"TPU": 0}}
-            cluster.add_node(num_cpus=0, include_dashboard=False, **small)
+            add_node(cluster, num_cpus=0, include_dashboard=False)
             for _ in range(2):
-                cluster.add_node(num_cpus=1, **small)
+                add_node(cluster, num_cpus=1)
             ray.init(address=cluster.address)
             yield cluster
         finally:
@@ -61,7 +68,7 @@ def test_the_last_copy_leaves_a_preempted_node_with_nothing_redone(two_nodes, co
 @pytest.mark.slow
 def test_replicas_keep_to_their_nodes_and_hold_nothing_that_they_left(two_nodes, configure):
     for _ in range(3):
-        two_nodes.add_node(num_cpus=3, object_store_memory=100 << 20, resources={"TPU": 0})
+        add_node(two_nodes, num_cpus=3)
 
     def check(workers):
         def action(trainer):
