@@ -86,7 +86,9 @@ def test_a_hugging_face_dataset_while_a_worker_leaves(fit, folder):
 def test_a_resume_on_changed_rows_is_refused(fit, folder):
     fit(Rows(folder), run={"name": "same"}, train=TRAIN | {"epochs": 1})
     pq.write_table(pa.table({"n": [5]}), f"{folder}/0.parquet")
-    with pytest.raises(ElasticError, match=r"(?i)fingerprint|order|rows"):
+    with pytest.raises(
+        ElasticError, match=r"Cannot resume .*: dataset\(\) was 18 samples, content"
+    ):
         fit(Rows(folder), run={"name": "same"}, train=TRAIN)
 
 

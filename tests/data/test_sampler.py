@@ -33,13 +33,13 @@ def test_the_order_is_part_of_the_format():
 
 
 def test_each_epoch_is_another_order_of_all_samples():
-    order = Sampler(20_000, 3000, 700, shuffle_seed=0)
+    sampler = Sampler(20_000, 3000, 700, shuffle_seed=0)
     epochs = [
         [
             i
             for step in steps
-            for m in range(order.micro_batches(step))
-            for i in order.samples(step, m)
+            for m in range(sampler.micro_batches(step))
+            for i in sampler.samples(step, m)
         ]
         for steps in (range(1, 8), range(8, 15))
     ]

@@ -13,7 +13,7 @@ import torch
 from elastic import Callback, ElasticTrainer, Task
 from elastic.driver import signals
 
-signals.ECHO_S = 60  # on a busy machine, the echo below may be late
+signals.ECHO_S = 60  # under load, the second SIGTERM below may come late
 
 WATCHED = (
     "HOME",

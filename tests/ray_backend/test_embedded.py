@@ -11,10 +11,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-import ray
 
 from elastic import ClusterError, ElasticTrainer
-from elastic.ray_backend.connect import embedded_ray
 from tests.support.faults import until
 from tests.support.tasks import Regression
 
@@ -54,14 +52,15 @@ def script(tmp_path):
     return run
 
 
-def ended(pids):
+def assert_end(pids):
     def running(pid):
         try:
             return psutil.Process(pid).status() != "zombie"
         except psutil.NoSuchProcess:
             return False
 
-    return until(lambda: not any(map(running, pids)), "the driver's children to end")
+    assert pids, "the driver listed no children"
+    until(lambda: not any(map(running, pids)), "the driver's children to end")
 
 
 def test_ctrl_c_twice_over_then_sigterm_save_and_leave_nothing(script, tmp_path):
@@ -70,7 +69,7 @@ def test_ctrl_c_twice_over_then_sigterm_save_and_leave_nothing(script, tmp_path)
     at_start, first, in_training, second = facts
     assert (at_start["left"], in_training["left"]) == ([], [])
     assert first["first_step"] == 1 < second["first_step"]
-    assert ended(second["pids"])
+    assert_end(second["pids"])
     assert len(list(tmp_path.glob("runs/run/checkpoints/*/manifest.json"))) == 2
     assert json.loads((tmp_path / "runs/run/run.json").read_text())["state"] == "stopped"
 
@@ -86,7 +85,7 @@ def test_ctrl_c_twice_over_then_sigterm_save_and_leave_nothing(script, tmp_path)
 def test_a_killed_driver_leaves_nothing(script):
     code, (facts,), _ = script("SIGKILL")
     assert code == -signal.SIGKILL
-    assert ended(facts["pids"])
+    assert_end(facts["pids"])
 
 
 def test_a_users_own_actors_module_is_named(script, tmp_path):
@@ -100,15 +99,3 @@ def test_a_jobs_address_in_ray_address_is_explained(configure, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:1")
     with pytest.raises(ClusterError, match="Use `elastic submit`"):
         ElasticTrainer(Regression(), configure()).fit()
-
-
-def test_it_refuses_a_client_with_another_token():
-    ask = "import sys, ray; print(ray._raylet.GcsClient(address=sys.argv[1]).get_all_node_info())"
-    with embedded_ray(1):
-        command = [sys.executable, "-c", ask, ray.get_runtime_context().gcs_address]
-        stranger = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
-        done = subprocess.run(
-            command, env=os.environ | stranger, capture_output=True, text=True, timeout=120
-        )
-    assert done.returncode
-    assert "token" in done.stderr.lower()

@@ -1,7 +1,9 @@
 import asyncio
 import io
+import shutil
 import socket
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -43,7 +45,7 @@ def test_an_address_that_does_not_answer(monkeypatch, listens):
             Jobs(f"http://127.0.0.1:{port.getsockname()[1]}")
 
 
-def test_the_users_excludes_leave_this_package_whole(monkeypatch, project):
+def test_the_users_excludes_leave_this_package_whole(monkeypatch, tmp_path):
     shipped = set()
 
     def dashboard(self, method, endpoint, data=None, **_):
@@ -60,6 +62,7 @@ def test_the_users_excludes_leave_this_package_whole(monkeypatch, project):
         job_client._Client, "_check_connection_and_version_with_url", lambda *_, **__: 0
     )
     monkeypatch.setattr(HEADERS, lambda given: {})
+    project = shutil.copytree(Path(__file__).parents[1] / "jobs/project", tmp_path / "project")
     monkeypatch.chdir(project)
     (project / "data").mkdir()
     (project / "data" / "big.csv").write_text("1")

@@ -1,7 +1,12 @@
 """Real actors, on one cluster for the module."""
 
+import argparse
 import os
+import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,7 +14,10 @@ import ray
 
 from actors.worker import gpu_index
 from elastic import ClusterError, ConfigError, ElasticTrainer
+from elastic.cli import main
 from elastic.ray_backend import internals
+from elastic.rundir.history import read_history
+from elastic.rundir.storage import Folder
 from elastic.util import private_names
 from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
@@ -104,14 +112,41 @@ def test_a_resource_that_no_node_has(configure, monkeypatch, scaling, missing):
         ElasticTrainer(Noisy(), config).fit()
     if missing == "GPU":
         return
-    monkeypatch.setattr(
-        "elastic.ray_backend.connect.is_embedded", lambda: False
-    )  # it might yet grow
+    # Any other cluster might yet grow, so the run waits.
+    monkeypatch.setattr("elastic.ray_backend.connect.is_embedded", lambda: False)
     script = Script()
     with pytest.raises(ClusterError, match=r"startup_timeout_s.*needs CPU: 1, ssdd: 1.*has CPU: 6"):
         ElasticTrainer(Noisy(), config, [script]).fit()
     (waiting,) = (event for event in script.events if event.kind == "waiting")
     assert "No node has ssdd" in waiting.message
+
+
+def test_elastic_train_runs_a_task_from_the_current_folder(tmp_path, monkeypatch, capsys):
+    (tmp_path / "mine.py").write_text(
+        "from elastic.recipes import TextGPT\nclass Mine(TextGPT): ..."
+    )
+    monkeypatch.chdir(tmp_path)
+    # As under the `elastic` script, the current folder is not on the path by itself.
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if os.path.isabs(path)])
+    config = Path(__file__).parents[2] / "conf/text_gpt.yaml"
+    overrides = ["task._target_=mine.Mine", f"task.path={argparse.__file__}", "train.steps=3"]
+    assert main(["train", str(config), *overrides, "scaling.max_workers=1", "run.name=first"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"^step 3/3  loss \S+ .*eval_loss", output, re.M)
+    assert "\x1b" not in output
+    assert Path(output.splitlines()[-1].removeprefix("Report: ")).exists()
+    assert len(read_history(Folder.at(tmp_path / "runs/first"))) == 3
+
+
+def test_an_embedded_ray_refuses_a_client_with_another_token():
+    ask = "import sys, ray; print(ray._raylet.GcsClient(address=sys.argv[1]).get_all_node_info())"
+    command = [sys.executable, "-c", ask, ray.get_runtime_context().gcs_address]
+    stranger = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64}
+    done = subprocess.run(
+        command, env=os.environ | stranger, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode
+    assert "token" in done.stderr.lower()
 
 
 def test_rays_private_parts_are_where_we_expect_them():
@@ -121,8 +156,6 @@ def test_rays_private_parts_are_where_we_expect_them():
 
 
 def test_a_gpu_is_picked_by_its_place_among_the_visible_ones():
-    assert (gpu_index(2, None), gpu_index("5", "4, 5"), gpu_index("GPU-b", "GPU-a,GPU-b")) == (
-        2,
-        1,
-        1,
-    )
+    assert gpu_index(2, None) == 2
+    assert gpu_index("5", "4, 5") == 1
+    assert gpu_index("GPU-b", "GPU-a,GPU-b") == 1

@@ -99,7 +99,7 @@ def test_the_import_needs_none_of_rays_private_modules():
     program = """
 import sys, ray, ray.util.metrics
 sys.modules |= {name: None for name in sys.modules if name.startswith("ray._")}
-from actors import cluster, internals
+from elastic.ray_backend import internals, pool
 assert internals.draining_nodes() == set()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
@@ -209,7 +209,7 @@ def test_part_of_a_dictconfig_is_loaded_alone(monkeypatch, name):
 
 
 def test_the_installed_libraries_have_every_name(tmp_path):
-    """The two that need a cluster are in tests/actors/test_on_ray.py."""
+    """The two that need a cluster are in tests/ray_backend/test_on_ray.py."""
     with warned(), internals.loopback_only(), internals.own_sessions():
         connect.quiet_environment(tmp_path)
         internals.preferring(NODE)
