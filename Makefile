@@ -27,10 +27,18 @@ lint: .venv/.test-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
+# A file's tests stay in one process, since they share its fixtures. TEST_JOBS=0 runs all in one.
+TEST_JOBS ?= 2
+# These start first, so that the processes end together.
+LONG_TESTS := tests/commands/ tests/ray_backend/ tests/jobs/ tests/faults/ tests/step/ tests/state/
+SHORT_TESTS := $(filter-out $(LONG_TESTS),$(dir $(wildcard tests/*/.)) $(wildcard tests/test_*.py))
+
 test: .venv/.test-tools
-	$(RUN) $(BIN)/python -m pytest
+	$(RUN) $(BIN)/python -m pytest -n $(TEST_JOBS) --dist loadfile --no-loadscope-reorder \
+		$(LONG_TESTS) $(SHORT_TESTS)
 
 test-slow: .venv/.test-tools
+	$(BIN)/python -m tests.support.download
 	$(RUN) $(BIN)/python -m pytest -m slow
 
 # It installs nothing, so that it runs offline: GPU_PYTHON needs torch's CUDA build, the other
