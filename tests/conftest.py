@@ -1,12 +1,28 @@
 import itertools
+import json
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 
+def small_config(name, storage, shared_memory, workers, sections):
+    low, high = workers if isinstance(workers, tuple) else (workers, workers)
+    config = {
+        "run": {"name": name, "storage_path": str(storage)},
+        "train": {"steps": 12, "global_batch_size": 20, "micro_batch_size": 3},
+        "scaling": {"min_workers": low, "max_workers": high, "shared_memory": shared_memory},
+        # A busy host must not look like a fault; tests of timeouts set their own.
+        "faults": {"silence_timeout_s": 60, "startup_timeout_s": 200},
+    }
+    if "epochs" in sections.get("train", {}):
+        del config["train"]["steps"]
+    return config | {name: config.get(name, {}) | keys for name, keys in sections.items()}
+
+
 @pytest.fixture
 def shared_memory():
+    """The value of `scaling.shared_memory`. Override it to test the other transport."""
     return True
 
 
@@ -19,17 +35,7 @@ def configure(tmp_path, shared_memory):
     numbers = itertools.count()
 
     def configure(workers=1, **sections):
-        low, high = workers if isinstance(workers, tuple) else (workers, workers)
-        config = {
-            "run": {"name": f"run-{next(numbers)}", "storage_path": str(tmp_path)},
-            "train": {"steps": 12, "global_batch_size": 20, "micro_batch_size": 3},
-            "scaling": {"min_workers": low, "max_workers": high, "shared_memory": shared_memory},
-            # A loaded test machine must not look like a fault; tests of timeouts set their own.
-            "faults": {"silence_timeout_s": 60, "startup_timeout_s": 200},
-        }
-        if "epochs" in sections.get("train", {}):
-            del config["train"]["steps"]
-        return config | {name: config.get(name, {}) | keys for name, keys in sections.items()}
+        return small_config(f"run-{next(numbers)}", tmp_path, shared_memory, workers, sections)
 
     return configure
 
@@ -45,6 +51,33 @@ def fit(configure):
         return LocalTrainer(task, configure(workers, **sections), callbacks, **cluster or {}).fit()
 
     return fit
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """`undisturbed(task, workers, train={...}, ...)`: the `Baseline` of a run without faults.
+
+    Each Task and config trains once a session, on the CPU. So the Task must not depend on a file
+    or a variable that the test changes.
+    """
+    from ray import cloudpickle
+
+    from tests.support.local import LocalTrainer
+    from tests.support.reference import Baseline
+
+    baselines = {}
+
+    def undisturbed(task, workers=1, **sections):
+        assert not getattr(task, "faults", ()), "a baseline has no faults"
+        settings = json.dumps([workers, sections], sort_keys=True)
+        key = (type(task), cloudpickle.dumps(vars(task)), settings)
+        if key not in baselines:
+            storage = tmp_path_factory.mktemp("baseline")
+            config = small_config("baseline", storage, True, workers, sections)
+            baselines[key] = Baseline(LocalTrainer(task, config).fit())
+        return baselines[key]
+
+    return undisturbed
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,22 @@
 """Faults at a given worker, step and phase, and scripts that act between two given steps."""
 
+import contextlib
 import os
 import signal
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from elastic import Callback
+from elastic.rundir.storage import Folder
 from elastic.worker import hooks
+
+STRIKES = "TEST_STRIKES"
+"""A worker's variable: the folder in which each fault that strikes leaves its index."""
+_groups = None
+"""Inside a worker: a weak reference to the groups of its current generation."""
 
 
 def mailbox():
@@ -40,7 +48,7 @@ class Fault:
 
 
 def arm(faults):
-    """Call it in `Task.setup`."""
+    """Call it in `Task.setup`. `LocalTrainer` fails a run in which one of `task.faults` is left."""
     counts = [0] * len(faults)
 
     def strike(phase):
@@ -49,9 +57,85 @@ def arm(faults):
             if here and fault.phase == phase:
                 counts[index] += 1
                 if counts[index] == fault.nth:
+                    if folder := os.environ.get(STRIKES):
+                        Path(folder, str(index)).touch()
                     fault.action()
 
+    def remember(groups):
+        global _groups
+        _groups = weakref.ref(groups)
+        return groups
+
     hooks.current().on_phase(strike)
+    wrap_groups(remember)
+
+
+def wrap_groups(wrap):
+    """In `Task.setup`: pass each generation's groups through `wrap`, before earlier wrappers."""
+    outer = hooks.current().wrap_groups
+    hooks.current().wrap_groups = lambda groups: outer(wrap(groups))
+
+
+def _await_abort(group):
+    until(lambda: group.aborted, "the abort")
+    group.check()
+
+
+# The next three are actions of a `Fault`. Each changes the groups of the current generation only.
+
+
+def die_half_way():
+    """At the next exchange of many messages: send and receive some of them, then die."""
+    group = _groups().data
+    exchange = group.exchange
+
+    def interrupted(sends, receives):
+        if len(sends) + len(receives) > 4:
+            exchange(sends[:2], receives[:2])
+            die()
+        exchange(sends, receives)
+
+    group.exchange = interrupted
+
+
+def miss_the_end(then):
+    """The next vote ends for the others, but not for this worker, which calls `then` and waits."""
+    groups = _groups()
+    vote = groups.vote
+
+    def missed(ballot):
+        vote(ballot)
+        then()
+        _await_abort(groups.control)
+
+    groups.vote = missed
+
+
+def lose_messages_to(worker):
+    """As behind a cut link: the next exchange neither ends nor fails, and probes go unanswered."""
+    group = _groups().data
+    hooks.current().is_cut_off_from = lambda peer: peer.id == worker
+    group.exchange = lambda sends, receives: _await_abort(group)
+
+
+def around_checkpoint_files(before=lambda: None, after=lambda: None):
+    """In `Task.setup`: storage that calls these before and after each file of a checkpoint.
+
+    When `after` runs, the file is written but not yet in its place.
+    """
+    writing = Folder.writing
+
+    @contextlib.contextmanager
+    def watched(folder, name):
+        ours = folder.name.startswith("step-")
+        if ours:
+            before()
+        with writing(folder, name) as path:
+            yield path
+            if ours:
+                after()
+
+    Folder.writing = watched
 
 
 def until(condition, what="a condition", timeout_s=120, every_s=0.01):
@@ -87,7 +171,7 @@ def resize(workers):
 
 
 def kill(*ranks):
-    """An action: SIGKILL the members at these places, and wait until the run knows."""
+    """An action: SIGKILL the members of these ranks, and wait until the run knows."""
 
     def action(trainer):
         victims = [members(trainer)[rank] for rank in ranks]
@@ -95,6 +179,24 @@ def kill(*ranks):
             os.kill(victim.pid, signal.SIGKILL)
         gone = {victim.id for victim in victims}
         until(lambda: not gone & {w.id for w in trainer.status().workers}, "the deaths")
+
+    return action
+
+
+def skip_time(seconds):
+    """An action: the coordinator's clock jumps, and it decides at the new time.
+
+    Every worker then looks silent, so use it where the only one is frozen or may be silent.
+    """
+
+    def await_two_decisions(cluster):
+        made = cluster.decisions
+        until(lambda: cluster.decisions >= made + 2, "the coordinator")
+
+    def action(trainer):
+        await_two_decisions(trainer.cluster)  # they take in the heartbeats that are under way
+        trainer.cluster.skipped_s += seconds
+        await_two_decisions(trainer.cluster)
 
     return action
 

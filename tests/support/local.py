@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import signal
+import tempfile
 import threading
 import time
 from queue import SimpleQueue
@@ -14,6 +15,7 @@ from actors.coordinator import ElasticCoordinator
 from elastic import ElasticTrainer
 from elastic.protocol.membership import CoordinatorLost, Died, Drain, Unanswered
 from elastic.worker.worker import Worker
+from tests.support.faults import STRIKES
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # else a fork could not use CUDA
@@ -29,7 +31,7 @@ def _dawdle(share):
         time.sleep(_DICE.random() ** 3 * share * JITTER_S)
 
 
-def _host(number, spec, node, gpu, environment, polls, orders):
+def _host(number, spec, node, gpu, environment, polls, messages):
     os.environ.update(environment)
     _dawdle(1)
     worker = Worker(number, spec, node, "127.0.0.1", gpu)
@@ -37,7 +39,7 @@ def _host(number, spec, node, gpu, environment, polls, orders):
     def listen():
         with contextlib.suppress(EOFError, OSError):
             while True:
-                worker.tell(orders.recv())
+                worker.tell(messages.recv())
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
@@ -49,13 +51,13 @@ def _host(number, spec, node, gpu, environment, polls, orders):
 
 class _Process:
     def __init__(self, cluster, number, node):
-        (self.polls, polls), (self.orders, orders) = FORKS.Pipe(), FORKS.Pipe()
+        (self.polls, polls), (self.messages, messages) = FORKS.Pipe(), FORKS.Pipe()
         gpu = cluster.free_gpus.pop() if cluster.use_gpu else None
-        arguments = (number, cluster.spec, node, gpu, dict(os.environ), polls, orders)
+        arguments = (number, cluster.spec, node, gpu, dict(os.environ), polls, messages)
         self.process, self.gpu = FORKS.Process(target=_host, args=arguments), gpu
         self.process.start()
         polls.close()
-        orders.close()
+        messages.close()
         self.outgoing = SimpleQueue()
         threading.Thread(target=self._read, args=(number, cluster), daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
@@ -63,9 +65,9 @@ class _Process:
     def _read(self, number, cluster):
         with contextlib.suppress(EOFError, OSError):
             while True:
-                report = self.polls.recv()
+                heartbeat = self.polls.recv()
                 _dawdle(0.1)
-                cluster.post(report)
+                cluster.post(heartbeat)
         died = Died(number, "its process was killed, or crashed")
         cluster.post(Unanswered(number) if number in cluster.unnoticed else died)
         self.outgoing.put(None)
@@ -77,21 +79,22 @@ class _Process:
             with contextlib.suppress(OSError):
                 item[0].send(item[1])
         self.polls.close()
-        self.orders.close()
+        self.messages.close()
 
 
 class LocalCluster:
     """`capacity` is how many workers it runs at once; the rest are pending. `gpus` is how many
     CUDA devices it hands out."""
 
-    environment = {}  # noqa: RUF012
     embedded = False
 
     def __init__(self, node_of=lambda worker: "node-0", capacity=64, gpus=0):
         self.node_of, self.capacity = node_of, capacity
         self.use_gpu, self.gpus = bool(gpus), gpus
         self.processes, self.pending, self.spared, self.unnoticed = {}, {}, set(), set()
+        self.environment = {}
         self.coordinator_dies = False
+        self.decisions = 0
         self.skipped_s = 0.0
         """How far the coordinator's clock is ahead of the driver's."""
         self._all, self._lock = [], threading.RLock()
@@ -123,7 +126,7 @@ class LocalCluster:
                 self.processes[worker].outgoing.put((self.processes[worker].polls, receipt))
 
     def tell(self, worker, message):
-        self.processes[worker].outgoing.put((self.processes[worker].orders, message))
+        self.processes[worker].outgoing.put((self.processes[worker].messages, message))
 
     def kill(self, worker):
         """A worker in `spared` lives on, as one beyond a partition would."""
@@ -150,6 +153,7 @@ class LocalCluster:
         decision = _copied(self._coordinator.decide(now + self.skipped_s, inputs))
         dies, self.coordinator_dies = self.coordinator_dies, False
         self.post(CoordinatorLost(self._incarnation, "killed") if dies else decision)
+        self.decisions += 1
 
     def shortage(self):
         return f"The cluster has room for {self.capacity}."
@@ -178,6 +182,15 @@ class LocalTrainer(ElasticTrainer):
         super().__init__(task, config, callbacks)
         self._options = cluster
 
+    def fit(self):
+        with tempfile.TemporaryDirectory() as self._strikes:
+            result = super().fit()
+            struck = {int(name) for name in os.listdir(self._strikes)}
+        left = [f for i, f in enumerate(getattr(self.task, "faults", ())) if i not in struck]
+        assert not left, f"these faults never struck: {left}"
+        return result
+
     def _open_backend(self):
         self.cluster = LocalCluster(**self._options)
+        self.cluster.environment[STRIKES] = self._strikes
         return self.cluster

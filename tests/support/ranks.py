@@ -18,7 +18,7 @@ def _main(payload, rank, rendezvous, pipe):
 
 
 def on_ranks(size, function, absent=(), timeout_s=120):
-    """Each rank's `function(rank, meeting)`. Ranks in `absent` are not expected to return."""
+    """Each rank's `function(rank, rendezvous)`. Ranks in `absent` are not expected to return."""
     store = host_store("127.0.0.1")
     rendezvous = Rendezvous("127.0.0.1", store.port, "test", connect_s=900, wait_s=900)
     pipes = [FORKS.Pipe() for _ in range(size)]

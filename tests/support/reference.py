@@ -21,6 +21,25 @@ class Reference:
     norms: list
 
 
+class Baseline:
+    """The numbers of a `Result`, for tests to share: each reader gets a copy of its own."""
+
+    def __init__(self, result):
+        self._weights = copy.deepcopy(result.state_dict())
+        self._history = result.history
+
+    @property
+    def history(self):
+        return self._history  # an Arrow table cannot change
+
+    @property
+    def metrics(self):
+        return self._history.to_pylist()[-1]
+
+    def state_dict(self):
+        return copy.deepcopy(self._weights)
+
+
 def plain_loop(task, config, accumulate=False):
     """Each global batch in one pass. With `accumulate`, micro-batch by micro-batch under the
     trainer's seeds, for Tasks that draw random numbers or branch on their data."""
@@ -34,14 +53,14 @@ def plain_loop(task, config, accumulate=False):
     task.faults = ()
     seeded("setup", torch.device("cpu"))
     dataset = seeded("dataset")
-    order = Sampler(
+    sampler = Sampler(
         len(dataset),
         train.global_batch_size,
         train.micro_batch_size if accumulate else train.global_batch_size,
         shuffle_seed=seed if train.shuffle else None,
         drop_last=train.drop_last,
     )
-    steps = train.steps or train.epochs * order.steps_per_epoch
+    steps = train.steps or train.epochs * sampler.steps_per_epoch
     set_progress(task, Progress(0, 0, steps, True))
     model = seeded("model").train()
     made = seeded("optimizer", model)
@@ -49,11 +68,11 @@ def plain_loop(task, config, accumulate=False):
     schedulers = [s for optimizer in optimizers if (s := seeded("scheduler", optimizer))]
     reference = Reference(model, optimizers, [], [])
     for step in range(1, steps + 1):
-        set_progress(task, Progress(step, order.epoch(step), steps, True))
+        set_progress(task, Progress(step, sampler.epoch(step), steps, True))
         total = weights = 0
-        for index in range(order.micro_batches(step)):
+        for index in range(sampler.micro_batches(step)):
             seed_all(seed, "load", step, index)
-            samples = [dataset[i] for i in order.samples(step, index)]
+            samples = [dataset[i] for i in sampler.samples(step, index)]
             batch = task.collate(samples)
             seed_all(seed, "loss", step, index)
             loss = task.loss(model, batch)
