@@ -20,24 +20,26 @@ RAY = str(Path(sys.executable).with_name("ray"))
 SMALL = ["--object-store-memory=100000000", '--resources={"TPU": 0}', "--disable-usage-stats"]
 
 
-def sh(line, inside=None):
-    subprocess.run((["ip", "netns", "exec", inside] if inside else []) + line.split(), check=True)
+def sh(command, inside=None):
+    subprocess.run(
+        (["ip", "netns", "exec", inside] if inside else []) + command.split(), check=True
+    )
 
 
 def wire_up():
     sh("mount -t tmpfs tmpfs /run")  # keeps the namespaces' names to this test
-    for line in (
+    for command in (
         "link set lo up",
         "link add hub type bridge",
         f"addr add {HEAD}/24 dev hub",
         "link set hub up",
     ):
-        sh(f"ip {line}")
+        sh(f"ip {command}")
     for address, name in NODES.items():
         sh(f"ip netns add {name}")
         sh(f"ip link add {name} master hub up type veth peer name eth0 netns {name}")
-        for line in ("link set lo up", f"addr add {address}/24 dev eth0", "link set eth0 up"):
-            sh(f"ip {line}", name)
+        for command in ("link set lo up", f"addr add {address}/24 dev eth0", "link set eth0 up"):
+            sh(f"ip {command}", name)
 
 
 def start_node(address):

@@ -7,25 +7,48 @@ import psutil
 import pytest
 
 from elastic import CheckpointError, ClusterError, ConfigError, TaskError
-from elastic.comm import generation, gloo
+from elastic.comm import shared
+from tests.faults.transports import no_peers
 from tests.support.faults import (
     Fault,
     Script,
     die,
+    die_half_way,
     events,
     kill,
     mailbox,
     me,
     members,
+    miss_the_end,
     resize,
     saved,
     settled,
     until,
+    wrap_groups,
 )
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
-from tests.support.tasks import GATED as TRAIN
-from tests.support.tasks import Noisy, Regression
+from tests.support.tasks import GATED, Noisy, Regression
+
+
+def test_the_faults_here_meet_the_transport_that_they_name(survives, shared_memory, tmp_path):
+    class Telling(Noisy):
+        def setup(self, device):
+            wrap_groups(self.tell)
+
+        def tell(self, groups):
+            (tmp_path / f"uses-{type(groups.data).__name__}").touch()
+            return groups
+
+    survives(Telling(), 2)
+    expected = "SharedGroup" if shared_memory and shared.AVAILABLE else "GlooGroup"
+    assert [path.name for path in tmp_path.glob("uses-*")] == [f"uses-{expected}"]
+
+
+@no_peers
+def test_a_fault_that_never_strikes_fails_its_test(fit):
+    with pytest.raises(AssertionError, match=r"never struck: \[Fault\(worker=0, after=99"):
+        fit(Regression(faults=[Fault(0, 1, "load", lambda: None), Fault(0, 99, "load")]))
 
 
 def test_kill_rank_0_then_its_successor(survives):
@@ -36,7 +59,7 @@ def test_kill_rank_0_then_its_successor(survives):
     assert events(result, "stall")
 
 
-def test_a_checkpoint_at_step_0_and_a_join_before_step_1(configure, undisturbed):
+def test_a_checkpoint_at_step_0_and_a_join_before_step_1(configure, baseline):
     class StopAtOnce(Script):
         def on_event(self, event):
             if event.kind == "regroup":
@@ -45,26 +68,13 @@ def test_a_checkpoint_at_step_0_and_a_join_before_step_1(configure, undisturbed)
     def await_stop():
         until(lambda: mailbox().requests.stop)
 
-    config = configure(2, train=TRAIN)
+    config = configure(2, train=GATED)
     stopped = LocalTrainer(
         Noisy(faults=[Fault(0, 0, "form", await_stop)]), config, [StopAtOnce()]
     ).fit()
     assert (len(stopped.history), stopped.metrics) == (0, {})
     assert "step-00000000" in stopped.checkpoint.path
-    assert_same_bits(LocalTrainer(Noisy(), config).fit(), undisturbed)
-
-
-def die_half_way():
-    """At the next exchange of many messages: send some of them, then die."""
-    exchange = gloo.GlooGroup.exchange
-
-    def interrupted(group, sends, receives):
-        if len(sends) + len(receives) > 4:
-            exchange(group, sends[:2], receives[:2])
-            die()
-        exchange(group, sends, receives)
-
-    gloo.GlooGroup.exchange = interrupted
+    assert_same_bits(LocalTrainer(Noisy(), config).fit(), baseline)
 
 
 @pytest.mark.parametrize(
@@ -89,22 +99,6 @@ def test_a_death_during_a_join(survives, fault):
         Noisy(faults=[fault]), (1, 3), {2: settled(3), 4: [resize(2), grow]}, faults=faults
     )
     assert [event.worker for event in events(result, "death")] == [fault.worker]
-
-
-def miss_the_end(then):
-    """This vote ends for the others, but not for this worker."""
-    gather = generation.gather
-
-    def missed(group, value):
-        result = gather(group, value)
-        if group.size > 1:
-            generation.gather = gather
-            then()
-            until(lambda: group.aborted)
-            group.check()
-        return result
-
-    generation.gather = missed
 
 
 class Counting(Noisy):
@@ -195,11 +189,13 @@ def test_below_min_workers_the_run_saves_says_so_and_waits(survives):
     assert events(result, "waiting")
 
 
+@no_peers
 def test_the_wait_for_workers_ends_with_an_error(fit):
     with pytest.raises(ClusterError, match=r"startup_timeout_s.*0 of the 2 workers.*room for 0"):
         fit(Regression(), 2, cluster={"capacity": 0}, faults={"startup_timeout_s": 0.5})
 
 
+@no_peers
 def test_the_wait_for_workers_names_drained_nodes(fit):
     def drain(trainer):
         trainer.cluster.resize(0)
@@ -207,7 +203,7 @@ def test_the_wait_for_workers_names_drained_nodes(fit):
         until(lambda: "take no workers: node-0" in trainer.status().waiting_for)
         trainer.stop()
 
-    assert len(fit(Noisy(), 1, {4: drain}, train=TRAIN).history) == 4
+    assert len(fit(Noisy(), 1, {4: drain}, train=GATED).history) == 4
 
 
 def test_a_spare_steps_in(survives):
@@ -221,21 +217,22 @@ def test_a_spare_steps_in(survives):
 
 
 @pytest.mark.parametrize(("every_steps", "back_to"), [(None, 0), (4, 4)])
-def test_when_all_die_the_run_goes_on_from_its_checkpoint(fit, undisturbed, every_steps, back_to):
+def test_when_all_die_the_run_goes_on_from_its_checkpoint(fit, baseline, every_steps, back_to):
     script = Script({6: [saved(4)] * bool(every_steps) + [kill(0, 1)]})
-    result = fit(Noisy(), 2, script, train=TRAIN, checkpoint={"every_steps": every_steps})
-    assert_same_bits(result, undisturbed)
+    result = fit(Noisy(), 2, script, train=GATED, checkpoint={"every_steps": every_steps})
+    assert_same_bits(result, baseline)
     assert [event.step for event in events(result, "rollback")] == [back_to]
     assert script.steps == [*range(1, 7), *range(back_to + 1, 13)]
 
 
+@no_peers
 def test_a_stop_whose_last_worker_dies_before_it_has_saved_is_an_error(fit):
     task = Noisy(faults=[Fault(0, 4, "save")])
     with pytest.raises(CheckpointError, match="lost at step 4, before the stop could save"):
-        fit(task, 1, {4: lambda trainer: trainer.stop()}, train=TRAIN)
+        fit(task, 1, {4: lambda trainer: trainer.stop()}, train=GATED)
 
 
-def test_a_worker_that_has_trained_builds_anew_to_start_from_the_seed(fit, undisturbed):
+def test_a_worker_that_has_trained_builds_anew_to_start_from_the_seed(fit, baseline):
     def bench_one_and_kill_the_other(trainer):
         settled(2)(trainer)
         resize(1)(trainer)
@@ -245,9 +242,9 @@ def test_a_worker_that_has_trained_builds_anew_to_start_from_the_seed(fit, undis
 
     script = {2: settled(2), 4: bench_one_and_kill_the_other}
     # The spare stays pending. Else the order in which the three boot decides who is kept.
-    result = fit(Noisy(), (1, 2), script, {"capacity": 2}, train=TRAIN, scaling={"spares": 1})
+    result = fit(Noisy(), (1, 2), script, {"capacity": 2}, train=GATED, scaling={"spares": 1})
     assert [event.step for event in events(result, "rollback")] == [0]
-    assert_same_bits(result, undisturbed)
+    assert_same_bits(result, baseline)
 
 
 def test_a_lost_coordinator_loses_no_step(survives):
@@ -331,6 +328,7 @@ def test_a_process_that_exits_at_step_3_every_time_is_tried_a_bounded_number_of_
         fit(task, (1, 2), faults={"max_failures": 2})
 
 
+@no_peers
 def test_workers_that_die_starting_are_tried_a_bounded_number_of_times(fit):
     with pytest.raises(ClusterError, match="after 3 failures"):
         fit(Regression(faults=[Fault(None, None, "build")]), 2, faults={"max_failures": 2})

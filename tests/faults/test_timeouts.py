@@ -1,19 +1,34 @@
-"""Workers that freeze, hang, drift or cannot be reached."""
+"""Workers that freeze, hang, drift or cannot be reached.
+
+These show what only real processes can, under short limits. When each limit runs out, and who is
+blamed then, is tested on a fake clock in tests/membership/test_timeouts.py.
+"""
 
 import os
+import platform
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 
 from elastic import ClusterError
-from elastic.comm import gloo
-from elastic.worker import lifecycle, state_sync, watchdog
-from tests.support.faults import Fault, events, freeze, mailbox, me, settled, until
+from tests.faults.transports import no_peers
+from tests.support.faults import (
+    Fault,
+    events,
+    freeze,
+    lose_messages_to,
+    mailbox,
+    me,
+    settled,
+    skip_time,
+    until,
+)
 from tests.support.tasks import GATED, Noisy
 
-SILENCE = {"silence_timeout_s": 3}
+SILENCE = {"silence_timeout_s": 2}
 
 
 def evicted(result):
@@ -50,18 +65,25 @@ def test_a_lost_node_that_ray_has_yet_to_notice_costs_no_timeout(survives):
     assert evicted(survives(task, (1, 2), {2: report_no_death}, faults=faults)) == [0]
 
 
+def freeze_worker_0(trainer):
+    process = psutil.Process(trainer.status().workers[0].pid)
+    process.suspend()
+    until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
+@no_peers
 def test_the_last_copy_is_waited_for_past_the_silence_timeout(survives):
-    def freeze_for_a_while(trainer):
-        trainer.cluster.signal(0, signal.SIGSTOP)
-        time.sleep(2.5 * SILENCE["silence_timeout_s"])
+    def wake(trainer):
         trainer.cluster.signal(0, signal.SIGCONT)
 
-    assert evicted(survives(Noisy(), 1, {4: freeze_for_a_while}, faults=SILENCE)) == []
+    script = {4: [freeze_worker_0, skip_time(150), wake]}
+    assert evicted(survives(Noisy(), 1, script, faults={"silence_timeout_s": 60})) == []
 
 
+@no_peers
 def test_a_last_copy_that_never_wakes_is_given_up_after_the_hang_timeout(fit):
-    task = Noisy(faults=[Fault(0, 3, "compute", freeze)])
-    result = fit(task, train=GATED, faults={"silence_timeout_s": 2, "hang_timeout_s": 4})
+    script = {4: [freeze_worker_0, skip_time(600)]}
+    result = fit(Noisy(), 1, script, train=GATED, faults={"hang_timeout_s": 600})
     assert evicted(result) == [0]
     assert [event.step for event in events(result, "rollback")] == [0]
 
@@ -77,36 +99,18 @@ def test_a_worker_that_hangs_in_getitem_is_evicted_with_its_stack(survives):
         def dataset(self):
             return Stuck(super().dataset(), range(self.rows))
 
-    result = survives(Hanging(), (1, 3), {2: settled(3)}, faults={"hang_timeout_s": 4})
+    result = survives(Hanging(), (1, 3), {2: settled(3)}, faults={"hang_timeout_s": 2.5})
     assert evicted(result) == [0]
     assert "in __getitems__\n    time.sleep(999)" in events(result, "eviction")[0].message
 
 
-def test_steps_that_outlast_the_silence_timeout_evict_nobody(survives):
-    faults = [Fault(w, 2, "compute", lambda w=w: time.sleep(4 + 4 * w)) for w in (0, 1)]
-    assert evicted(survives(Noisy(faults=faults), 2, faults=SILENCE)) == []
-
-
-def lose_messages_to(peer):
-    """As a cut link does: nothing arrives, and nothing fails."""
-
-    def cut():
-        answers = watchdog.Watchdog._answers
-        watchdog.Watchdog._answers = lambda self, other: other.id != peer and answers(self, other)
-        exchange = gloo.GlooGroup.exchange
-
-        def silent(group, sends, receives):
-            gloo.GlooGroup.exchange = exchange
-            until(lambda: group.aborted)
-            group.check()
-
-        gloo.GlooGroup.exchange = silent
-
-    return cut
+def test_a_step_that_outlasts_the_silence_timeout_evicts_nobody(survives):
+    slow = Fault(1, 2, "compute", lambda: time.sleep(1.5 * SILENCE["silence_timeout_s"]))
+    assert evicted(survives(Noisy(faults=[slow]), 2, faults=SILENCE)) == []
 
 
 def test_of_two_that_cannot_reach_each_other_the_younger_goes(survives):
-    task = Noisy(faults=[Fault(0, 3, "reduce", lose_messages_to(1))])
+    task = Noisy(faults=[Fault(0, 3, "reduce", lambda: lose_messages_to(1))])
     result = survives(task, (1, 3), {2: settled(3)}, faults=SILENCE)
     assert evicted(result) == [1]
     assert "cannot reach each other" in events(result, "eviction")[0].message
@@ -116,6 +120,7 @@ def test_an_abort_that_hangs_costs_that_process(survives):
     faults = [Fault(0, 3, "reduce", lambda: time.sleep(999)), Fault(1, 3, "reduce")]
     result = survives(Noisy(faults=faults), (1, 3), {2: settled(3)}, faults=SILENCE)
     assert evicted(result) == [0]
+    assert "an abort did not free it" in events(result, "eviction")[0].message
 
 
 class Drifting(Noisy):
@@ -142,7 +147,7 @@ def test_other_hardware_gets_one_warning_and_follows_the_first(survives):
     class Mixed(Drifting):
         def setup(self, device):
             if me():
-                lifecycle.hardware = state_sync.hardware = lambda device: "another chip"
+                platform.machine = lambda: "another chip"
 
     result = survives(Mixed(culprit=1), 2, faults={"audit_every_steps": 3})
     (warning,) = events(result, "warning")
