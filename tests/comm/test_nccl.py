@@ -1,5 +1,6 @@
 """Our side of NCCL, against stubs that behave as it does when a peer goes silent."""
 
+import ast
 import os
 import threading
 from functools import partial
@@ -11,12 +12,12 @@ import torch.distributed as dist
 
 from elastic import ClusterError
 from elastic.comm import mesh, nccl
-from elastic.comm.generation import GenerationGroups, ReplicaBroken
+from elastic.comm.generation import ReplicaBroken
 from elastic.comm.group import GroupBroken
 from elastic.comm.store import Rendezvous
 from elastic.state import transfer
-from elastic.worker import lifecycle
 from tests.support import stub_nccl
+from tests.support.devices import as_on_a_gpu
 from tests.support.faults import Fault, events, me, settled, until
 from tests.support.ranks import on_ranks
 from tests.support.reference import assert_same_bits
@@ -174,14 +175,8 @@ class OnStub(Noisy):
         super().setup(device)
         Watched.log, Watched.fails = self.log, self.fails
         stub_nccl.install(Watched)
-        spec, transfer._CHUNK = transfer._spec, 512
-        transfer._spec = lambda tensor: (*spec(tensor)[:2], False)  # as if on the device
-
-        def groups(generation, control, _, siblings, nodes):
-            data = nccl.NcclGroup(control._rendezvous, control.rank, control.size, CPU)
-            return GenerationGroups(generation, control, data, siblings, nodes)
-
-        lifecycle.GenerationGroups = groups
+        transfer._CHUNK = 512
+        as_on_a_gpu(partial(nccl.NcclGroup, device=CPU))
 
 
 def test_a_run_links_only_its_routes_and_moves_state_in_bounded_batches(fit, tmp_path):
@@ -189,17 +184,18 @@ def test_a_run_links_only_its_routes_and_moves_state_in_bounded_batches(fit, tmp
     result = fit(OnStub(log=log, width=120), 4, cluster=two_nodes, train=GATED)
     assert len(events(result, "regroup")) == 1
     assert_same_bits(result, fit(Noisy(width=120), train=GATED))
-    batches = [eval(line) for line in Path(log).read_text().splitlines()]
+    batches = [ast.literal_eval(line) for line in Path(log).read_text().splitlines()]
     # Rank 0 gave all others the state. Beyond that, ranks 1 and 2 have no route in common.
     links = {rank: peers for _, rank, peers, _ in batches}
     assert links == {0: [1, 2, 3], 1: [0, 3], 2: [0, 3], 3: [0, 1, 2]}
     assert 32 < max(messages for *_, messages in batches) <= 64
 
 
-def test_a_kill_and_a_join_on_the_stub_keep_the_bits(fit):
+def test_a_kill_and_a_join_on_the_stub_keep_the_bits(fit, undisturbed):
     task = OnStub(faults=[Fault(1, 3, "reduce")])
     result = fit(task, (1, 3), {2: settled(3), 6: settled(3)}, train=GATED)
-    assert_same_bits(result, fit(Noisy(), train=GATED))
+    assert [event.worker for event in events(result, "death")] == [1]
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
 
 
 def test_nccls_own_cause_reaches_the_events_and_the_error(fit, tmp_path):

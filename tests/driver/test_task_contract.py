@@ -173,14 +173,14 @@ def test_evaluating_without_an_eval_dataset_is_a_config_error(fit):
         fit(task_with(eval_dataset=lambda self: None), train=GATED)
 
 
-def test_optimizers_built_from_sets_agree(fit):
+def test_optimizers_built_from_sets_agree(fit, undisturbed):
     class Unordered(Noisy):
         def optimizer(self, model):
             parameters = list(model.parameters())
             return torch.optim.AdamW(parameters[::-1] if me() % 2 else parameters, self.lr)
 
     result = fit(Unordered(), (1, 2), {2: resize(1), 4: resize(2)}, train=GATED)
-    assert_same_bits(result, fit(Noisy(), train=GATED))
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
 
 
 def test_a_task_may_keep_what_it_builds_under_its_methods_names(fit):

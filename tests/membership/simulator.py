@@ -1,4 +1,4 @@
-"""A seeded world around the real Machine, Recall, Ledger, Outbox and agreement rules.
+"""A seeded world around the real Coordinator, its snapshot, Ledger, Outbox and agreement rules.
 
 Only the workers' arithmetic is modelled. A state is a chain of the verdicts applied to it, and
 two attempts at one step give different chains, so a fork or a step applied twice always shows.
@@ -48,7 +48,7 @@ class Process:
     held: tuple | None = None
     outbox: Outbox = field(default_factory=Outbox)
     arrives: float = 0.0
-    """When its last report arrives: one worker's reports keep their order."""
+    """When its last heartbeat arrives: one worker's heartbeats keep their order."""
 
     def set(self, **fields):
         self.status = replace(self.status, **fields)
@@ -187,7 +187,9 @@ class World:
             return  # the real driver drops them all; the ledger must hold without that
         for record in self.ledger.accept(lineage, records):
             self.history.append(record.row["chain"][-1])
-            require(tuple(self.history) == record.row["chain"], "two lines of steps were published")
+            require(
+                tuple(self.history) == record.row["chain"], "two lineages of steps were published"
+            )
         self.submit(status)
 
     def commit(self, process, plan, chain, ends, status):
@@ -219,7 +221,7 @@ class World:
 
     def beat(self, process):
         if process.alive and (process.status.worker in self.snapshot.assignments or self.now < 40):
-            self.report(process)
+            self.send_heartbeat(process)
             self.after(self.rules.beat_s, self.beat, process)
 
     def envelope(self, process):
@@ -230,7 +232,7 @@ class World:
         )
         return process.arrives - self.now, (status, process.outbox.lineage, process.outbox.due())
 
-    def report(self, process):
+    def send_heartbeat(self, process):
         if self.awake(process) and not self.unlucky(0.05):
             seconds, contents = self.envelope(process)
             self.after(seconds, self.receive, *contents)
@@ -257,20 +259,20 @@ class World:
                 process.set(holds=None)
         if process.running and assignment.directive == m.Directive.ABORT:
             self.leave(process, "aborted")
-        self.report(process)
+        self.send_heartbeat(process)
 
     def leave(self, process, broken=""):
         process.set(left=process.running.generation, broken=broken)
         process.running = None
-        self.report(process)
+        self.send_heartbeat(process)
 
     # A generation. Each exchange needs all its members, and may end for only some.
 
-    def crews(self, plan):
+    def processes_by_replica(self, plan):
         return [[self.processes[w.id] for w in replica.members] for replica in plan.replicas]
 
     def when_all_there(self, plan, retry):
-        everyone = [process for workers in self.crews(plan) for process in workers]
+        everyone = [process for workers in self.processes_by_replica(plan) for process in workers]
         if any(not p.alive or p.status.left >= plan.generation for p in everyone):
             return None
         if all(self.awake(p) and p.running is plan for p in everyone):
@@ -281,34 +283,34 @@ class World:
 
     def reached(self, plan):
         """The replicas for which an exchange ends. The others leave the generation."""
-        crews = self.crews(plan)
+        replicas = self.processes_by_replica(plan)
         if self.unlucky(0.06):
             self.seen["torn exchange"] += 1
-            missed = self.random.sample(crews, self.random.randint(1, len(crews)))
+            missed = self.random.sample(replicas, self.random.randint(1, len(replicas)))
             for process in itertools.chain(*missed):
                 self.leave(process, "connection reset")
-        return [workers for workers in crews if workers[0].running]
+        return [workers for workers in replicas if workers[0].running]
 
     def form(self, plan):
         if not self.when_all_there(plan, self.form):
             return
-        crews = self.crews(plan)
-        for process in crews[0] if not plan.holders else ():
+        replicas = self.processes_by_replica(plan)
+        for process in replicas[0] if not plan.holders else ():
             chain = self.restored[plan.lineage]
             self.adopt(process, plan, chain, Outbox(plan.lineage, len(chain)))
-        firsts = [workers[0] for workers in crews]
-        standings = [
+        firsts = [workers[0] for workers in replicas]
+        commit_states = [
             CommitState(len(p.chain), p.applied, p.held)
             if p.status.holds is not None
             else CommitState(None, None, None)
             for p in firsts
         ]
         for workers in (present := self.reached(plan)):
-            if (witness := catch_up(standings, firsts.index(workers[0]))) is not None:
+            if (witness := catch_up(commit_states, firsts.index(workers[0]))) is not None:
                 self.seen["verdict passed on"] += 1
                 for process in workers:
-                    self.apply(process, standings[witness].applied)
-        if len(present) < len(crews):
+                    self.apply(process, commit_states[witness].applied)
+        if len(present) < len(replicas):
             return
         audits = [
             Audit(len(p.chain), str(hash(p.chain)), "") if p.status.holds is not None else None
@@ -324,13 +326,13 @@ class World:
                     donor.chain,
                     replace(donor.outbox, records=list(donor.outbox.records)),
                 )
-        if len(present) == len(crews):
+        if len(present) == len(replicas):
             self.after(0.01, self.boundary, plan)
 
     def adopt(self, process, plan, chain, outbox):
         process.chain, process.outbox, process.applied, process.held = chain, outbox, None, None
         process.set(holds=plan.generation)
-        self.report(process)
+        self.send_heartbeat(process)
 
     def boundary(self, plan):
         if not (everyone := self.when_all_there(plan, self.boundary)):
@@ -359,7 +361,7 @@ class World:
             process.held = attempt
         for process in itertools.chain(*self.reached(plan)):
             self.apply(process, attempt)
-        self.report(everyone[0])
+        self.send_heartbeat(everyone[0])
         self.after(0, self.boundary, plan)
 
     def apply(self, process, attempt):

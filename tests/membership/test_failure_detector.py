@@ -1,4 +1,4 @@
-"""Who is evicted for a hang on a mesh, with the reports in their most awkward order."""
+"""Who is evicted for a hang on a mesh, with the heartbeats in their most awkward order."""
 
 from dataclasses import replace
 

@@ -5,7 +5,7 @@ from elastic.membership.roster import Roster
 from tests.membership.simulator import Violation, simulate
 
 
-def test_one_line_of_steps_whatever_happens():
+def test_one_lineage_of_steps_whatever_happens():
     seen = simulate(range(400))
     hard = ("death", "eviction", "rollback", "coordinator", "waiting", "verdict passed on")
     assert all(seen[kind] > 10 for kind in hard), seen
@@ -22,7 +22,7 @@ def test_at_scale(histories, workers):
     assert simulate(range(histories), workers)["regroup"] >= histories
 
 
-def accept_any_line(ledger, lineage, records, accept=Ledger.accept):
+def accept_any_lineage(ledger, lineage, records, accept=Ledger.accept):
     return accept(ledger, ledger.mark.lineage, records)
 
 
@@ -37,7 +37,7 @@ def give_up_after_any_loss(roster, plan, holders=Roster.holders):
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (Ledger, "accept", accept_any_line),
+        (Ledger, "accept", accept_any_lineage),
         (Outbox, "due", publish_at_once),
         (Roster, "holders", give_up_after_any_loss),
     ],

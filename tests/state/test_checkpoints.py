@@ -1,6 +1,7 @@
 """Checkpoints and run folders, on storage that misbehaves."""
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -10,13 +11,23 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from elastic import CheckpointError, ConfigError, load_weights
 from elastic.rundir import checkpoints, history
 from elastic.rundir.storage import Folder
-from elastic.state import saving
-from tests.support.faults import die, events, kill, mailbox, me, members, settled, until
+from elastic.worker import hooks
+from tests.support.faults import (
+    around_checkpoint_files,
+    die,
+    events,
+    kill,
+    mailbox,
+    me,
+    members,
+    settled,
+    until,
+)
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, Tokens
@@ -92,18 +103,12 @@ class Storing(Noisy):
     """Calls `trouble(files_so_far)` after each file of a save."""
 
     def setup(self, device):
-        checksum, calls = saving.checksum, []
-
-        def after_file(blocks):
-            calls.append(None)
-            self.trouble(len(calls))
-            return checksum(blocks)
-
-        saving.checksum = after_file
+        files = itertools.count(1)
+        around_checkpoint_files(after=lambda: self.trouble(next(files)))
 
 
 @pytest.mark.parametrize("files", [1, 2, 3])
-def test_a_writer_killed_after_each_file_leaves_the_checkpoint_before(fit, files):
+def test_a_writer_killed_after_each_file_leaves_the_checkpoint_before(fit, undisturbed, files):
     def await_first(trainer):
         until(lambda: saved_steps(trainer.path))
 
@@ -114,7 +119,7 @@ def test_a_writer_killed_after_each_file_leaves_the_checkpoint_before(fit, files
     }
     result = fit(task, 1, script, train=GATED, checkpoint={"every_steps": 4, "keep": 9})
     assert [event.step for event in events(result, "rollback")] == [4]
-    assert_same_bits(result, fit(Noisy(), train=GATED))
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
     assert len(os.listdir(f"{result.path}/checkpoints")) == 3
 
 
@@ -135,28 +140,33 @@ def test_a_full_disk_mid_run_blames_no_worker(fit):
     assert len(events(result, "regroup")) == 1
 
 
-def test_a_full_disk_at_the_last_save_is_no_success(fit, tmp_path):
+def test_a_full_disk_at_the_last_save_is_no_success(fit, undisturbed, tmp_path):
     task = Storing(trouble=fill_disk(lambda count: count > 3))
     with pytest.raises(
         CheckpointError, match=r"step 12.*No space left.*newest whole one is of step 5"
     ):
         fit(task, run=NAME, checkpoint={"every_steps": 5, "keep": 1})
     assert saved_steps(tmp_path / "run") == [5]
-    assert_same_bits(fit(Noisy(), run=NAME), fit(Noisy()))
+    assert_same_bits(fit(Noisy(), run=NAME), undisturbed(Noisy()))
 
 
-def test_a_slow_writer_saves_one_steps_state(fit):
+def test_a_slow_writer_saves_one_steps_state(fit, undisturbed):
     class Slow(Noisy):
-        def setup(self, device):
-            def late(*arguments):
-                until(lambda: mailbox().step >= 10)
-                save_file(*arguments)
+        waiting = False
 
-            saving.save_file = late
+        def setup(self, device):
+            around_checkpoint_files(before=self.await_step_10)
+
+        def await_step_10(self):
+            self.waiting = True
+            until(lambda: mailbox().step >= 10)
+
+        def after_update(self, model):
+            until(lambda: self.waiting or self.progress.step < 9, "the writer")
 
     result = fit(Slow(), checkpoint={"every_steps": 7})
     (early,) = Path(result.path).glob("checkpoints/step-00000007-*")
-    expected = fit(Noisy(), train={"steps": 7}).state_dict()
+    expected = undisturbed(Noisy(), train={"steps": 7}).state_dict()
     torch.testing.assert_close(load_weights(early), expected, rtol=0, atol=0)
 
 
@@ -164,14 +174,17 @@ class CopiedInMidPass(Noisy):
     """Step 7's state is copied while a forward pass of step 8 has changed the buffers."""
 
     def setup(self, device):
-        copy, self.stage = saving._copy, "before"
+        self.stage = "before"
+        hooks.current().before_checkpoint_copy = self.await_the_pass
+        around_checkpoint_files(before=self.note_the_copy)
 
-        def late(*arguments):
-            until(lambda: self.stage != "before")
-            copy(*arguments)
+    def await_the_pass(self):
+        until(lambda: self.stage != "before")
+        self.stage = "copying"
+
+    def note_the_copy(self):
+        if self.stage == "copying":
             self.stage = "copied"
-
-        saving._copy = late
 
     def loss(self, model, batch):
         loss = super().loss(model, batch)
@@ -184,15 +197,18 @@ class CopiedInMidPass(Noisy):
 class CopiedLate(Noisy):
     """Step 7's state is copied only once step 8 wants to update it."""
 
+    held_up = False
+
     def setup(self, device):
-        copy = saving._copy
+        hooks.current().before_checkpoint_copy = self.await_the_update
 
-        def late(*arguments):
-            until(lambda: mailbox().step > 7 or mailbox().phases.read()[0] == "update")
-            time.sleep(0.05)  # in which an update that did not wait would do its harm
-            copy(*arguments)
+    def await_the_update(self):
+        until(lambda: mailbox().step > 7 or mailbox().phases.read()[0] == "update")
+        time.sleep(0.05)  # in which an update that did not wait would do its harm
+        self.held_up = True
 
-        saving._copy = late
+    def after_update(self, model):
+        assert self.held_up == (self.progress.step > 7)
 
 
 @pytest.mark.parametrize("task", [CopiedInMidPass, CopiedLate])

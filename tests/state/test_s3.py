@@ -32,7 +32,7 @@ def bucket(monkeypatch):
     server.stop()
 
 
-def test_save_roll_back_prune_and_resume(fit, bucket):
+def test_save_roll_back_prune_and_resume(fit, undisturbed, bucket):
     sections = {
         "run": {"name": "run", "storage_path": bucket},
         "train": GATED,
@@ -42,7 +42,7 @@ def test_save_roll_back_prune_and_resume(fit, bucket):
     fit(Noisy(), 1, script, **sections)
     result = fit(Noisy(), 2, **sections)
     assert [event.step for event in events(result, "rollback") + events(result, "resume")] == [4, 8]
-    assert_same_bits(result, fit(Noisy(), train=GATED))
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
     run = Folder.at(bucket) / "run"
     assert len((run / "checkpoints").names()) == 1
     assert result.path.startswith("s3://bucket/runs/run?")

@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from elastic import CheckpointError, ConfigError, TaskError, load_weights
-from elastic.worker import state_sync
-from tests.support.faults import events, resize
+from tests.support.faults import events, me, resize, wrap_groups
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, Tokens
 
@@ -77,19 +76,27 @@ def test_a_module_is_told_the_version_of_its_state(fit):
     assert_survives_a_join_and_a_resume(fit, Chosen())
 
 
-def test_a_joiner_takes_the_weights_into_its_own_memory(fit):
+def test_a_joiner_takes_the_weights_into_its_own_memory(fit, undisturbed):
     class Watched(Regression):
         def setup(self, device):
-            install = state_sync.install
+            self.received_at = set()
+            wrap_groups(self.watch)
 
-            def checked(learner, tree, parts):
-                for name, parameter in learner.parameters.items():
-                    assert parts[f"model/{name}"].data_ptr() == parameter.data_ptr()
-                install(learner, tree, parts)
+        def watch(self, groups):
+            exchange = groups.data.exchange
 
-            state_sync.install = checked
+            def watched(sends, receives):
+                self.received_at |= {tensor.data_ptr() for _, tensor in receives}
+                exchange(sends, receives)
 
-    assert_same_bits(fit(Watched(), 2), fit(Regression()))
+            groups.data.exchange = watched
+            return groups
+
+        def after_update(self, model):
+            if me() == 1:
+                assert {weight.data_ptr() for weight in model.parameters()} <= self.received_at
+
+    assert_same_bits(fit(Watched(), 2), undisturbed(Regression()))
 
 
 def test_a_resume_keeps_the_way_in_which_the_optimizer_is_computed_here(fit):
@@ -172,7 +179,7 @@ def test_a_module_without_state_may_be_added(fit):
     assert len(result.history) == 12
 
 
-def test_a_sparse_buffer_is_told_not_to_persist(fit):
+def test_a_sparse_buffer_is_told_not_to_persist(fit, undisturbed):
     class Graph(Regression):
         def model(self):
             model = super().model()
@@ -181,7 +188,7 @@ def test_a_sparse_buffer_is_told_not_to_persist(fit):
 
     with pytest.raises(TaskError, match=r"edges is sparse.*persistent=False"):
         fit(Graph(persistent=True))
-    assert_same_bits(fit(Graph(persistent=False), 2), fit(Regression()))
+    assert_same_bits(fit(Graph(persistent=False), 2), undisturbed(Regression()))
 
 
 class SparseTokens(Tokens):

@@ -19,9 +19,9 @@ TRAIN = {"global_batch_size": 22, "micro_batch_size": 2, "clip_norm": 1.0, "eval
 
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_one_to_four_workers_with_kills_joins_and_a_resume(fit, precision, offload):
+def test_one_to_four_workers_with_kills_joins_and_a_resume(fit, undisturbed, precision, offload):
     train = TRAIN | {"precision": precision, "offload_optimizer": offload, "steps": 16}
-    alone = fit(Noisy(), 1, train=train | {"offload_optimizer": False})
+    alone = undisturbed(Noisy(), train=train | {"offload_optimizer": False})
     script = {
         2: settled(4),
         4: resize(3),
@@ -49,17 +49,19 @@ class SmallBuckets(Noisy):
 
 
 @pytest.mark.parametrize("layout", ["aabb", "abbb", "abcd", "aaabb"])
-def test_any_spread_over_nodes(fit, layout):
+def test_any_spread_over_nodes(fit, undisturbed, layout):
     spread = fit(SmallBuckets(), len(layout), cluster={"node_of": layout.__getitem__}, train=TRAIN)
-    assert_same_bits(spread, fit(SmallBuckets(), 1, train=TRAIN))
+    assert_same_bits(spread, undisturbed(SmallBuckets(), train=TRAIN))
 
 
-def test_another_seed_gives_other_bits(fit):
-    assert bits(fit(Noisy(), train=TRAIN)) != bits(fit(Noisy(), train=TRAIN, run={"seed": 1}))
+def test_another_seed_gives_other_bits(fit, undisturbed):
+    assert bits(undisturbed(Noisy(), train=TRAIN)) != bits(
+        fit(Noisy(), train=TRAIN, run={"seed": 1})
+    )
 
 
 @pytest.mark.parametrize("phase", ["load", "compute", "reduce", "vote", "update"])
-def test_a_kill_in_any_phase_restarts_no_survivor_and_repeats_no_step(fit, phase):
+def test_a_kill_in_any_phase_restarts_no_survivor_and_repeats_no_step(fit, undisturbed, phase):
     pids = []
 
     def note_pids(trainer):
@@ -68,7 +70,7 @@ def test_a_kill_in_any_phase_restarts_no_survivor_and_repeats_no_step(fit, phase
 
     task = SmallBuckets(faults=[Fault(0, 5, phase)])
     result = fit(task, (1, 3), {2: note_pids, 8: note_pids}, train=TRAIN)
-    assert_same_bits(result, fit(SmallBuckets(), train=TRAIN))
+    assert_same_bits(result, undisturbed(SmallBuckets(), train=TRAIN))
     assert [(pids[0][w], pids[1][w]) for w in (1, 2)] == [(pids[0][w],) * 2 for w in (1, 2)]
     assert [event.worker for event in events(result, "death")] == [0]
     assert not events(result, "rollback")
@@ -86,7 +88,7 @@ def test_a_tied_weight_stays_one_tensor_across_a_join_and_a_resume(fit):
     assert torch.equal(result.state_dict()["head.weight"], result.state_dict()["embed.weight"])
 
 
-def test_loader_processes_change_no_bit_and_end_with_their_worker(fit):
+def test_loader_processes_change_no_bit_and_end_with_their_worker(fit, undisturbed):
     children = []
 
     def note_children(trainer):
@@ -95,7 +97,7 @@ def test_loader_processes_change_no_bit_and_end_with_their_worker(fit):
 
     script = {2: note_children, 4: [kill(0), settled(2)], 8: resize(1)}
     result = fit(Noisy(), (1, 2), script, train=TRAIN | {"loader_workers": 2})
-    assert_same_bits(result, fit(Noisy(), train=TRAIN))
+    assert_same_bits(result, undisturbed(Noisy(), train=TRAIN))
     assert len(children) == 4
     until(lambda: not psutil.wait_procs(children, 0)[1], "the loader processes to end")
 

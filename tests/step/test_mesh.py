@@ -24,18 +24,20 @@ def mesh(shard, tensor=1):
 
 
 @pytest.mark.parametrize(("shard", "tensor", "replicas"), [(2, 1, 2), (1, 2, 2), (2, 2, 1)])
-def test_a_mesh_trains_to_the_unsharded_reference(fit, configure, shard, tensor, replicas):
+def test_a_mesh_trains_to_the_unsharded_reference(
+    fit, undisturbed, configure, shard, tensor, replicas
+):
     task = Tokens(rows=25, optimizer_name="SGD")  # an epoch's last batch has one sample
     result = fit(task, shard * tensor * replicas, train=TRAIN, mesh=mesh(shard, tensor))
     assert_matches(result, plain_loop(task, configure(train=TRAIN)))
-    alone = fit(task, train=TRAIN)
+    alone = undisturbed(task, train=TRAIN)
     assert result.metrics["eval_loss"] == pytest.approx(alone.metrics["eval_loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize(
     ("shard", "phase"), [(2, "compute"), (2, "reduce"), (2, "vote"), (3, "compute")]
 )
-def test_a_kill_keeps_the_bits_and_the_other_processes(fit, shard, phase):
+def test_a_kill_keeps_the_bits_and_the_other_processes(fit, undisturbed, shard, phase):
     pids = []
 
     def note_pids(trainer):
@@ -45,7 +47,7 @@ def test_a_kill_keeps_the_bits_and_the_other_processes(fit, shard, phase):
     task = Tokens(faults=[Fault(1, 3, phase)])
     script = {2: note_pids, 6: note_pids}
     result = fit(task, (shard, 2 * shard), script, train=EVALUATED, mesh=mesh(shard))
-    assert_same_bits(result, fit(Tokens(), shard, train=EVALUATED, mesh=mesh(shard)))
+    assert_same_bits(result, undisturbed(Tokens(), shard, train=EVALUATED, mesh=mesh(shard)))
     assert len(pids[0] & pids[1]) == 2 * shard - 1
     assert not events(result, "rollback")
 

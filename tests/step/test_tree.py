@@ -1,4 +1,4 @@
-"""The tree, the routes and the deal, at sizes that processes would not allow."""
+"""The tree, the routes and the load balance, at sizes that processes would not allow."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ def tree_sum(leaves):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_deal_on_any_nodes_gives_the_bits_of_the_one_tree(seed):
+def test_any_shares_on_any_nodes_give_the_bits_of_the_one_tree(seed):
     rng = random.Random(seed)
     size, count, length = rng.randint(2, 9), rng.randint(1, 21), 256 * rng.choice([1, 40, 333])
     nodes = tuple(sorted(rng.choice("abc") for _ in range(size)))
@@ -67,7 +67,7 @@ def test_a_share_is_few_subtrees():
     assert subtrees(range(8, 11), 11) == ((8, 11),)
 
 
-def test_the_deal_follows_a_lasting_difference_and_not_noise():
+def test_the_balance_follows_a_lasting_difference_and_not_noise():
     balancer, rng = LoadBalancer(2), random.Random(0)
     assert not any(
         balancer.observe(16, [rng.uniform(0.8, 1.2), rng.choice([1, 1, 1, 3])]) for _ in range(200)

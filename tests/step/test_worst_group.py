@@ -5,11 +5,9 @@ import time
 import pytest
 import torch
 
-from elastic.comm.generation import GenerationGroups
 from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import GroupBroken
-from elastic.state import transfer
-from elastic.worker import lifecycle
+from tests.support.devices import as_on_a_gpu
 from tests.support.faults import Fault, events, mailbox, me, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy
@@ -84,33 +82,26 @@ class OnWorstGroup(Noisy):
 
     def setup(self, device):
         super().setup(device)
-        GarblingGroup.when, spec = self.garbles, transfer._spec
-        # As on a GPU: the state travels on the data group, the vote on another.
-        transfer._spec = lambda tensor: (*spec(tensor)[:2], False)
-
-        def groups(generation, control, _, siblings, nodes):
-            data = GarblingGroup(control._rendezvous, "data", control.rank, control.size)
-            return GenerationGroups(generation, control, data, siblings, nodes)
-
-        lifecycle.GenerationGroups = groups
+        GarblingGroup.when = self.garbles
+        as_on_a_gpu(lambda rendezvous, rank, size: GarblingGroup(rendezvous, "data", rank, size))
 
 
 @pytest.mark.parametrize(
     "fault", [Fault(1, 3, "reduce"), Fault(0, 4, "transfer")], ids=["step", "join"]
 )
-def test_no_buffer_of_an_aborted_exchange_is_applied(fit, fault):
+def test_no_buffer_of_an_aborted_exchange_is_applied(fit, undisturbed, fault):
     faults = [Fault(2, 3, "compute"), fault] if fault.phase == "transfer" else [fault]
     result = fit(OnWorstGroup(faults=faults), (1, 4), {2: settled(4), 4: settled(4)}, train=GATED)
-    assert_same_bits(result, fit(Noisy(), train=GATED))
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
 
 
-def test_garbage_from_an_aborted_peer_stays_in_no_padding(fit):
+def test_garbage_from_an_aborted_peer_stays_in_no_padding(fit, undisturbed):
     result = fit(OnWorstGroup(garbles=(3, "reduce")), 3, train=GATED)
     assert len(events(result, "regroup")) == 2
-    assert_same_bits(result, fit(Noisy(), train=GATED))
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
 
 
-def test_garbage_from_an_aborted_donor_is_not_installed(fit):
+def test_garbage_from_an_aborted_donor_is_not_installed(fit, undisturbed):
     def grow(trainer):
         trainer.cluster.resize(2)
         until(lambda: trainer.status().generation == 3, "the second try")
@@ -119,7 +110,7 @@ def test_garbage_from_an_aborted_donor_is_not_installed(fit):
     result = fit(task, (1, 2), {4: grow}, {"capacity": 1}, train=GATED)
     assert not events(result, "drift")
     assert result.history["workers"].to_pylist() == [1] * 4 + [2] * 8
-    assert_same_bits(result, fit(Noisy(), train=GATED))
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
 
 
 def test_nor_of_an_aborted_allreduce(fit):

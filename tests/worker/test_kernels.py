@@ -58,12 +58,12 @@ class Lacking(Regression):
         return super().loss(model, batch)
 
 
-def test_an_operation_without_one_is_named_once_and_training_goes_on(fit):
+def test_an_operation_without_one_is_named_once_and_training_goes_on(fit, undisturbed):
     task = Lacking(faults=[Fault(1, 5, "reduce")])
     result = fit(task, (1, 2), {2: settled(2), 8: settled(2)}, train=GATED)
     named = [event.message.split()[6].rstrip(",") for event in events(result, "warning")]
     assert sorted(named) == ["max_unpooling2d_forward_out", "put_"]
-    assert_same_bits(result, fit(Regression(), train=GATED))
+    assert_same_bits(result, undisturbed(Regression(), train=GATED))
 
 
 ASSERT = "CUDA error: device-side assert triggered"
