@@ -90,8 +90,17 @@ class OnWorstGroup(Noisy):
     "fault", [Fault(1, 3, "reduce"), Fault(0, 4, "transfer")], ids=["step", "join"]
 )
 def test_no_buffer_of_an_aborted_exchange_is_applied(fit, undisturbed, fault):
+    def hold_replacements(trainer):
+        settled(4)(trainer)
+        trainer.cluster.resize(0)
+
+    def allow_replacements(trainer):
+        trainer.cluster.resize(4)
+        settled(4)(trainer)
+
     faults = [Fault(2, 3, "compute"), fault] if fault.phase == "transfer" else [fault]
-    result = fit(OnWorstGroup(faults=faults), (1, 4), {2: settled(4), 4: settled(4)}, train=GATED)
+    script = {2: hold_replacements, 4: allow_replacements}
+    result = fit(OnWorstGroup(faults=faults), (1, 4), script, train=GATED)
     assert_same_bits(result, undisturbed(Noisy(), train=GATED))
 
 
