@@ -8,7 +8,7 @@ import pytest
 
 from elastic import CheckpointError, ClusterError, ConfigError, TaskError
 from elastic.comm import shared
-from tests.faults.transports import no_peers
+from tests.faults.transports import gloo_on_demand, no_peers
 from tests.support.faults import (
     Fault,
     Script,
@@ -160,6 +160,7 @@ def test_a_death_during_a_save(survives, step):
     assert len(events(result, "death")) == 1
 
 
+@gloo_on_demand
 def test_a_slow_joiner_and_a_pending_one_disturb_nobody(survives):
     class SlowJoiner(Noisy):
         def model(self):
@@ -290,6 +291,7 @@ def test_a_drained_last_copy_is_handed_over(survives, capacity):
     assert not events(result, "rollback")
 
 
+@gloo_on_demand
 def test_shrinking_empties_whole_nodes(survives):
     kept = []
     script = {2: [settled(4), resize(2), lambda t: kept.extend(w.node for w in members(t))]}
@@ -297,6 +299,7 @@ def test_shrinking_empties_whole_nodes(survives):
     assert kept == ["b", "b"]
 
 
+@gloo_on_demand
 def test_requests_that_make_no_sense_are_refused_and_change_nothing(survives):
     def ask(trainer):
         for size in (0, 3, 1.5, "2"):
@@ -322,6 +325,7 @@ def test_a_joiner_whose_model_differs_is_refused_by_name(survives):
         survives(Odd(), 3)
 
 
+@gloo_on_demand
 def test_a_process_that_exits_at_step_3_every_time_is_tried_a_bounded_number_of_times(fit):
     task = Regression(faults=[Fault(None, 2, "compute", lambda: os._exit(1))])
     with pytest.raises(ClusterError, match=r"after 3 failures without getting past step"):
@@ -349,6 +353,7 @@ def test_a_broken_cuda_context_costs_one_process(survives):
     ]
 
 
+@gloo_on_demand
 def test_descriptors_and_threads_level_off_over_100_regroups(fit):
     usage = {}
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from elastic import ClusterError
-from tests.faults.transports import no_peers
+from tests.faults.transports import gloo_on_demand, no_peers
 from tests.support.faults import (
     Fault,
     events,
@@ -88,6 +88,7 @@ def test_a_last_copy_that_never_wakes_is_given_up_after_the_hang_timeout(fit):
     assert [event.step for event in events(result, "rollback")] == [0]
 
 
+@gloo_on_demand
 def test_a_worker_that_hangs_in_getitem_is_evicted_with_its_stack(survives):
     class Stuck(torch.utils.data.Subset):
         def __getitems__(self, indices):
@@ -104,6 +105,7 @@ def test_a_worker_that_hangs_in_getitem_is_evicted_with_its_stack(survives):
     assert "in __getitems__\n    time.sleep(999)" in events(result, "eviction")[0].message
 
 
+@gloo_on_demand
 def test_a_step_that_outlasts_the_silence_timeout_evicts_nobody(survives):
     slow = Fault(1, 2, "compute", lambda: time.sleep(1.5 * SILENCE["silence_timeout_s"]))
     assert evicted(survives(Noisy(faults=[slow]), 2, faults=SILENCE)) == []
@@ -138,11 +140,13 @@ def test_a_replica_that_drifts_is_named_and_healed_from_the_majority(survives):
     assert [event.worker for event in events(result, "drift")] == [0]
 
 
+@gloo_on_demand
 def test_drift_without_a_majority_stops_the_run(fit):
     with pytest.raises(ClusterError, match=r"drifted apart by step 6, with no majority.*worker 1"):
         fit(Drifting(), 2, train=GATED, faults={"audit_every_steps": 3})
 
 
+@gloo_on_demand
 def test_other_hardware_gets_one_warning_and_follows_the_first(survives):
     class Mixed(Drifting):
         def setup(self, device):
