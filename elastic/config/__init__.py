@@ -1,6 +1,5 @@
-"""The settings of a run."""
+"""The settings of a run: their schema, and how they are loaded and written down."""
 
-from elastic.config.dump import dump_config
 from elastic.config.load import ConfigSource, load_config
 from elastic.config.schema import (
     CheckpointConfig,
@@ -12,7 +11,7 @@ from elastic.config.schema import (
     ScalingConfig,
     TrainConfig,
 )
-from elastic.config.secrets import is_secret
+from elastic.config.secrets import dump_config, is_secret
 
 __all__ = [
     "CheckpointConfig",

@@ -1,194 +1,155 @@
-"""The range of each setting, and the rules between settings."""
+"""Checks a config: types and ranges with pydantic, then the rules between settings."""
 
-import ipaddress
-import math
 import re
-from dataclasses import dataclass
-from operator import attrgetter
+from collections.abc import Iterator
+from dataclasses import asdict, is_dataclass
+from difflib import get_close_matches
+from typing import Any, get_type_hints
 
+from pydantic import TypeAdapter, ValidationError
+
+from elastic.config.scalars import is_null, typed
 from elastic.config.schema import Config
-from elastic.config.tree import Places
-from elastic.errors import ConfigError
+from elastic.config.tree import KeyPath, Places, dotted, find
+from elastic.util.addresses import is_loopback
+from elastic.util.credentials import without_credentials
 
-
-@dataclass(frozen=True)
-class Range:
-    low: float
-    high: float = 2**63 - 1
-    above: bool = False
-    """`low` itself is not allowed."""
-
-    def holds(self, value: float) -> bool:
-        return (value > self.low if self.above else value >= self.low) and value <= self.high
-
-    def __str__(self) -> str:
-        low = f"{'above' if self.above else 'at least'} {self.low:,}"
-        return f"{low} and at most {self.high:,}" if self.high < 2**62 else low
-
-
-_COUNT, _POSITIVE = Range(1), Range(0, above=True)
-# Longer waits overflow the timeouts of locks and sockets.
-_TIMEOUT = Range(0, 1_000_000, above=True)
-
-RANGES = {
-    "run.seed": Range(0),
-    "train.steps": _COUNT,
-    "train.epochs": _COUNT,
-    "train.global_batch_size": _COUNT,
-    "train.micro_batch_size": _COUNT,
-    "train.clip_norm": Range(0, math.inf, above=True),
-    "train.clip_norm_type": Range(1, math.inf),
-    "train.clip_value": Range(0, math.inf, above=True),
-    "train.eval_every_steps": _COUNT,
-    "train.loader_workers": Range(0, 256),
-    "train.max_skipped_steps": _COUNT,
-    "scaling.min_workers": Range(1, 100_000),
-    "scaling.max_workers": Range(1, 100_000),
-    "scaling.spares": Range(0, 100_000),
-    "scaling.cpus_per_worker": Range(0),
-    "scaling.gpus_per_worker": Range(0.01, 1),
-    "scaling.min_efficiency": Range(0, 1),
-    "mesh.shard": Range(1, 100_000),
-    "mesh.tensor": Range(1, 100_000),
-    "checkpoint.every_steps": _COUNT,
-    "checkpoint.every_s": _POSITIVE,
-    "checkpoint.keep": _COUNT,
-    "faults.silence_timeout_s": _TIMEOUT,
-    "faults.hang_timeout_s": _TIMEOUT,
-    "faults.startup_timeout_s": _TIMEOUT,
-    "faults.max_failures": Range(0),
-    "faults.audit_every_steps": _COUNT,
-    "control.port": Range(0, 65_535),
+# pydantic takes options for a standard dataclass only by way of a type that holds it.
+_ADAPTER: Any = TypeAdapter(Config | None, config=dict(strict=True, revalidate_instances="always"))
+_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
+# Replacements for those of pydantic's words that speak of Python and not of a config.
+_WORDING = {
+    "an instance of .*|a valid dictionary": "`key: value` pairs, with a space after each colon",
+    "a valid boolean": "true or false",
+    "a valid integer": "a whole number",
+    "a valid number": "a number",
+    "a valid string": "text (put it in quotes)",
+    "less than 922.*": "finite and below 2**63",
+    "Input should be |'": "",
 }
-_NOT_BLANK = [
-    "run.name",
-    "run.storage_path",
-    "run.init_from",
-    "control.host",
-    "control.tls_cert",
-    "control.tls_key",
-]
+# What other trainers call a setting, where the spelling alone would not lead to it.
+_SYNONYMS = {
+    "train.global_batch_size": ["batch_size"],
+    "train.micro_batch_size": ["gradient_accumulation_steps"],
+    "train.clip_norm": ["max_grad_norm"],
+    "scaling.max_workers": ["num_workers", "workers"],
+    "run.storage_path": ["output_dir"],
+    "task.lr": ["lr", "learning_rate"],
+    "task._target_": ["_target_"],
+}
 
 
-class _Broken(Exception):
-    """The key to blame, and what is wrong with it."""
-
-
-def check(config: Config, places: Places) -> None:
+def checked(tree: Any, places: Places, from_env: list[KeyPath]) -> Config:
+    """The Config that a resolved tree describes. Errors hide the values under `from_env`."""
     try:
-        for rule in (_ranges, _name, _length, _batches, _workers, _resources, _control):
-            rule(config)
-    except _Broken as broken:
-        raise _error(places, *broken.args) from None
+        config = _ADAPTER.validate_python(_unchecked(Config, tree, (), places))
+    except ValidationError as error:
+        raise places.error(*_explained(error.errors(), tree, from_env)) from None
+    for key, *problem in _broken_rules(config):
+        raise places.error(tuple(key.split(".")), " ".join(problem))
+    return config
 
 
-def _error(places: Places, key: str, problem: str) -> ConfigError:
-    return places.error(tuple(key.split(".")), f"{key} {problem}")
+def range_of(section: type, key: str) -> str:
+    """The range of a setting in words, which are empty if it has none."""
+    field = _ADAPTER.json_schema()["$defs"][section.__name__]["properties"][key]
+    ends = field.get("anyOf", [field.get("additionalProperties", field)])[0]
+    return " and ".join(f"{_BOUNDS[end]} {ends[end]:,.10g}" for end in _BOUNDS if end in ends)
 
 
-def _ranges(config: Config) -> None:
-    for key, allowed in RANGES.items():
-        value = attrgetter(key)(config)
-        if value is not None and not allowed.holds(value):
-            bound = " and below 2**63" if value >= 2**63 and allowed.high >= 2**62 else ""
-            raise _Broken(key, f"must be {allowed}{bound}, not {value}.")
-    for key in _NOT_BLANK:
-        value = attrgetter(key)(config)
-        if value is not None and (not value.strip() or re.search(r"[\x00-\x1f\x7f]", value)):
-            raise _Broken(key, "is blank or holds a control character. Mend it, or leave it out.")
+def _unchecked(hint: Any, value: Any, path: KeyPath, places: Places) -> Any:
+    """`value` in the schema's dataclasses, with its spellings read."""
+    hints = get_type_hints(hint) if is_dataclass(hint) else {}
+    if not hints or not isinstance(given := {} if is_null(value) else value, dict):
+        return typed(value, hint)
+    for key in (key for key in given if key not in hints):
+        raise places.error((*path, key), f"is not a setting. {_suggestion(key, path, hints)}")
+    return hint(**{key: _unchecked(hints[key], given[key], (*path, key), places) for key in given})
 
 
-def _name(config: Config) -> None:
-    name = config.run.name
-    if name is None:
-        return
-    unsafe = re.search(r"[/\\?#%\ud800-\udfff]|^[.\s]|\s$", name)
-    if unsafe or len(name.encode()) > 200:
-        raise _Broken(
-            "run.name",
-            f"must be one folder's name, not {name[:80]!r}: up to 200 bytes, without / \\ ? # %, "
-            "a leading dot or spaces at its ends. Parent folders go in run.storage_path.",
-        )
+def _suggestion(key: Any, section: KeyPath, siblings: dict[str, Any]) -> str:
+    name = re.sub("[- ]", "_", str(key)[:100].strip().lower())
+    sections = asdict(Config())
+    homes = {key: f"{section}.{key}" for section, keys in sections.items() for key in keys}
+    if name in homes.values() or name.startswith("task."):
+        return "Write `{1}` inside the section `{0}`.".format(*name.split(".", 1))
+    if name in sections and name not in siblings:
+        return f"`{name}` is a section of its own: do not indent it."
+    if name in homes and name not in siblings:
+        return f"It belongs in another section: did you mean {homes[name]}?"
+    close = [setting for setting, synonyms in _SYNONYMS.items() if name in synonyms]
+    close += [dotted((*section, key)) for key in get_close_matches(name, siblings)]
+    close += [homes[key] for key in get_close_matches(name, homes, cutoff=0.75)]
+    listing = f"Here go: {', '.join(siblings)}. A Task's own arguments go under `task`."
+    return f"Did you mean {close[0]}?" if close else listing
 
 
-def _length(config: Config) -> None:
+def _explained(faults: Any, tree: Any, from_env: list[KeyPath]) -> tuple[KeyPath, str]:
+    """The key and problem of pydantic's first error. A union has one error for each member."""
+    path = faults[0]["loc"][:2] if find(tree, faults[0]["loc"]) is ... else faults[0]["loc"]
+    if isinstance(value := faults[0]["input"], str) and value == "???":
+        return path, "is required. Give it a value."
+    wanted = [fault["msg"] for fault in faults if fault["loc"][: len(path)] == path]
+    if faults[0]["type"] in ("greater_than", "greater_than_equal", "less_than_equal"):
+        wanted = [range_of(get_type_hints(Config)[path[0]], path[1])]
+    for words, ours in _WORDING.items():
+        wanted = [re.sub(words, ours, text.replace("', ", " or ")) for text in wanted]
+    shown = "empty" if value is None else without_credentials(repr(value))[:80]
+    if any(path[: len(key)] == key for key in from_env):
+        shown = "the value from the environment"
+    elif isinstance(value, dict | list) or len(path) < 2:
+        shown = {"dict": "a section", "list": "a list"}.get(type(value).__name__, "a single value")
+    comma = " (with no comma)" if re.fullmatch(r"'[\d.]+,.*", shown) else ""
+    return path, f"must be {' or '.join(wanted)}{comma}, not {shown}."
+
+
+def _broken_rules(config: Config) -> Iterator[tuple[str, ...]]:
+    """The key, problem and advice for each broken rule that no type or range expresses."""
+    control = config.control
+    for section in ("run", "control"):
+        for key, value in vars(getattr(config, section)).items():
+            if isinstance(value, str) and re.search(r"\A\s*\Z|[\x00-\x1f\x7f]", value):
+                yield f"{section}.{key}", "is blank or holds a control character. Retype it."
+    name = config.run.name or ""
+    if re.search(r"[/\\?#%\ud800-\udfff]|^[.\s]|\s$", name) or len(name.encode()) > 200:
+        rule = "up to 200 bytes, without / \\ ? # %, a leading dot or spaces at its ends."
+        yield "run.name", "must be one folder's name:", rule, "Parents go in run.storage_path."
+    if (control.tls_cert is None) != (control.tls_key is None):
+        yield "control.tls_cert", "and control.tls_key go together. Give both or neither."
+    if control.enabled and control.tls_cert is None and not is_loopback(control.host.lower()):
+        advice = "Give control.tls_cert and control.tls_key, or use 127.0.0.1."
+        yield "control.host", f"({control.host}) is open to other machines and needs TLS.", advice
+
     if config.train.steps is None and config.train.epochs is None:
-        raise _Broken("train", "needs a length: give train.steps or train.epochs.")
-    if config.train.steps is not None and config.train.epochs is not None:
-        raise _Broken(
-            "train.steps", "and train.epochs are both given. Remove one, or set it to null."
-        )
+        yield "train", "needs a length: give train.steps or train.epochs."
+    if config.train.steps and config.train.epochs:
+        yield "train.steps", "and train.epochs are both given. Remove one, or set it to null."
+    size = config.train.global_batch_size
+    if (micro := config.train.micro_batch_size) > size:
+        advice = f"A step's batch is cut into micro-batches, so use {size} or less."
+        yield "train.micro_batch_size", f"({micro}) exceeds train.global_batch_size.", advice
+    if (count := -(-size // micro)) % (shard := config.mesh.shard):
+        problem = f"({size}) makes {count} micro-batches, no multiple of mesh.shard ({shard})."
+        even = "" if size % shard else f", or a train.micro_batch_size of {size // shard}"
+        yield "train.global_batch_size", problem, f"Use {_nearest(size, shard * micro)}{even}."
 
-
-def _batches(config: Config) -> None:
-    size, micro = config.train.global_batch_size, config.train.micro_batch_size
-    if micro > size:
-        raise _Broken(
-            "train.micro_batch_size",
-            f"({micro}) is larger than train.global_batch_size ({size}). A step's batch is cut "
-            f"into micro-batches, so use {size} or less.",
-        )
-    count, shard = -(-size // micro), config.mesh.shard
-    if count % shard:
-        fits = " or ".join(str(n * micro) for n in _multiples_near(count, shard))
-        even = f", or a train.micro_batch_size of {size // shard}" if size % shard == 0 else ""
-        raise _Broken(
-            "train.global_batch_size",
-            f"({size}) makes {count} micro-batches of up to {micro}, which mesh.shard ({shard}) "
-            f"workers cannot share equally. Use {fits}{even}.",
-        )
-
-
-def _workers(config: Config) -> None:
-    mesh = config.mesh
-    for key in ("scaling.min_workers", "scaling.max_workers"):
-        workers = attrgetter(key)(config)
-        if workers is not None and workers % mesh.size:
-            fits = " or ".join(map(str, _multiples_near(workers, mesh.size)))
-            raise _Broken(
-                key,
-                f"({workers}) is not a whole number of replicas, each of {mesh.size} workers "
-                f"(mesh.shard {mesh.shard} x mesh.tensor {mesh.tensor}). Use {fits}.",
-            )
+    for key in ("min_workers", "max_workers"):
+        if (workers := getattr(config, key)) % (replica := config.mesh.size):
+            problem = f"({workers}) is no multiple of mesh.shard x mesh.tensor ({replica})."
+            yield f"scaling.{key}", problem, f"Use {_nearest(workers, replica)}."
     if config.max_workers < config.min_workers:
-        raise _Broken(
-            "scaling.max_workers",
-            f"({config.max_workers}) is below scaling.min_workers ({config.min_workers}). "
-            "Raise the one or lower the other.",
-        )
-
-
-def _multiples_near(number: int, factor: int) -> list[int]:
-    below = number // factor * factor
-    return [below, below + factor] if below else [factor]
-
-
-def _resources(config: Config) -> None:
+        problem = f"({config.max_workers}) is below scaling.min_workers ({config.min_workers})."
+        yield "scaling.max_workers", problem, "Raise the one or lower the other."
     own_keys = {"CPU": "scaling.cpus_per_worker", "GPU": "scaling.use_gpu and gpus_per_worker"}
-    for name, amount in config.scaling.resources_per_worker.items():
+    for name in config.scaling.resources_per_worker:
         key = f"scaling.resources_per_worker.{name}"
         if name.upper() in own_keys:
-            raise _Broken(key, f"is not a custom resource. Use {own_keys[name.upper()]}.")
+            yield key, f"is not a custom resource. Use {own_keys[name.upper()]}."
         if name == "object_store_memory":
-            raise _Broken(key, "cannot be reserved in Ray. For a worker's own bytes, use `memory`.")
-        if not _POSITIVE.holds(amount):
-            raise _Broken(key, f"must be finite and above 0, not {amount}.")
+            yield key, "cannot be reserved in Ray. For a worker's own bytes, use `memory`."
 
 
-def _control(config: Config) -> None:
-    control = config.control
-    if (control.tls_cert is None) != (control.tls_key is None):
-        raise _Broken("control.tls_cert", "and control.tls_key go together. Give both or neither.")
-    if control.enabled and control.tls_cert is None and not _is_loopback(control.host):
-        raise _Broken(
-            "control.host",
-            f"({control.host}) can be reached from other machines, so it needs TLS. Give "
-            "control.tls_cert and control.tls_key, or use 127.0.0.1.",
-        )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def _nearest(number: int, factor: int) -> str:
+    """The multiples of `factor` on either side of `number`, in words."""
+    below = number // factor * factor
+    return f"{below} or {below + factor}" if below else str(factor)

@@ -1,200 +1,147 @@
-"""Resolves `${...}` once, within limits, and notes what came from the environment.
+"""OmegaConf's evaluator of `${...}`, held to limits and watched for values from the environment.
 
-OmegaConf expands references with no bound, so they are followed here. Resolvers (`oc.env`, or
-one that the user registered) stay OmegaConf's, and are called one at a time.
+A DictConfig expands references with no bound, so the config is never put into one. OmegaConf
+parses and evaluates each value, and calls back for the keys and resolvers that it names.
 """
 
+import functools
 import re
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import OmegaConf, errors, grammar_parser, grammar_visitor
 
-from elastic.config.scalars import as_untyped
-from elastic.config.schema import Config
-from elastic.config.tree import Budget, KeyPath, Leaf, Places, dotted, key_in, leaves, to_tree
-from elastic.errors import ConfigError
+from elastic.config.scalars import untyped
+from elastic.config.tree import Budget, KeyPath, Places, Resolved, dotted, key_in, map_leaves
 
 MAX_CHAIN = 64
 MAX_CALLS = 1_000
 MAX_CALL_LENGTH = 4_096
 
-_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
-_CALL = re.compile(r"\s*([A-Za-z_][\w.-]*)\s*:")
+_CALLS = f"passes the limit of {MAX_CALLS:,} resolver calls of {MAX_CALL_LENGTH:,} characters each."
+_CALL = re.compile(r"(?<!\\)\$\{\s*(?!_key:)([\w.-]+)\s*:(?=([^,}]*))")
+_LONG_CALL = re.compile(rf"(?<!\\)\$\{{(?>\{{[^{{}}]*\}}|[^}}]){{{MAX_CALL_LENGTH + 1}}}")
+_REFERENCE = re.compile(r"""(?<!\\)((?:\\\\)*)\$\{((?:[^${}:'"\\]|\$\{[^{}]*\})++)\}""")
 
 
-def escape(text: str) -> str:
-    """Text that resolves to `text`."""
-    return _OPENING.sub(lambda found: found[1] * 2 + "\\${", text)
+def escape(value: Any) -> Any:
+    """`value` written so that OmegaConf resolves it to itself."""
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-class Interpolator:
-    def __init__(self, root: Any, places: Places) -> None:
-        self._root, self._places = root, places
+class Interpolator(grammar_visitor.GrammarVisitor):
+    """Resolves values against `roots`: a config, then the defaults of the keys it leaves out."""
+
+    def __init__(self, roots: list[Any], places: Places) -> None:
+        super().__init__(self._look_up, self._call, memo=None)
+        self._roots = roots
+        self._error = places.error
         self._budget = Budget(places)
-        self._defaults = to_tree(Config(), Budget(places))
+        self._forecast = Budget(places)
+        self._parse: Any = functools.cache(grammar_parser.parse)
         self._done: dict[KeyPath, Any] = {}
-        self._chain: list[KeyPath] = []
         self._calls = 0
+        # For each value under way, and each `${...}` in it: the key, the text and what it has read.
+        self._stack: list[tuple[KeyPath, str, dict[Any, Any]]] = []
 
-    def resolve(self, node: Any, path: KeyPath) -> Any:
-        if isinstance(node, Leaf):
-            if node.resolved or not isinstance(node.value, str) or "${" not in node.value:
-                return node
-            if path in self._chain:
-                loop = " -> ".join(map(dotted, [*self._chain[self._chain.index(path) :], path]))
-                raise self._error(path, f"refers to itself ({loop})")
+    def resolve(self, value: Any, path: KeyPath) -> Any:
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        if path in (chain := [key for key, source, _ in self._stack if not source]):
+            loop = " -> ".join(map(dotted, [*chain[chain.index(path) :], path]))
+            raise self._error(path, f"refers to itself ({loop}).")
         if path not in self._done:
-            self._enter(path)
-            if isinstance(node, Leaf):
-                self._done[path] = self._expand(node.value, path)
-            elif isinstance(node, dict):
-                self._done[path] = {k: self.resolve(v, (*path, k)) for k, v in node.items()}
-            else:
-                self._done[path] = [self.resolve(v, (*path, i)) for i, v in enumerate(node)]
-            self._chain.pop()
+            self._stack.append((path, "", {}))
+            try:
+                self._done[path] = self._evaluate(value, path)
+            except errors.GrammarParseError:
+                problem = r"has a `${` that never closes or is malformed. For text, write `\${`."
+                raise self._error(path, problem) from None
+            except RecursionError:
+                raise self._error(path, f"passes the limit of {MAX_CHAIN} chained keys.") from None
+            self._stack.pop()
         return self._done[path]
 
-    def _enter(self, path: KeyPath) -> None:
-        self._chain.append(path)
-        if len(self._chain) > MAX_CHAIN:
-            raise self._error(path, f"passes the limit of {MAX_CHAIN} chained references")
+    def _evaluate(self, text: str, path: KeyPath) -> Any:
+        # Parsing a long text takes seconds, so what is plainly too much is refused before it.
+        if len(_CALL.findall(text)) > MAX_CALLS or _LONG_CALL.search(text):
+            raise self._error(path, _CALLS)
+        for _, key in _REFERENCE.findall(text) if len(text) > 200 else ():
+            self._forecast.copy(self._look_up(key), path)
+        tree = self._parse(_with_odd_keys_quoted(text)).text()
+        if not isinstance(result := self.visit(tree), str):
+            return result
+        self._budget.spend(path, text)
+        _, _, parts = self._stack[-1]
+        if not all(isinstance(part, Resolved) for part in parts.values()):
+            raise self._error(path, "puts a whole list or section inside text. Name one value.")
+        shown = {piece: part.written or escape(str(part)) for piece, part in parts.items()}
+        written = "".join(shown.get(piece, piece.getText()) for piece in tree.children)
+        return Resolved(result, written if any(part.written for part in parts.values()) else None)
 
-    def _expand(self, text: str, path: KeyPath) -> Any:
-        parts = []
-        for piece, is_interpolation in self._pieces(text, path):
-            part = self._evaluate(piece, path) if is_interpolation else Leaf(piece)
-            parts.append(to_tree(part, self._budget, path))
-        if len(parts) == 1 and not isinstance(parts[0], Leaf):
-            return parts[0]
-        if len(parts) == 1:
-            return replace(parts[0], resolved=True)
-        if not all(isinstance(part, Leaf) for part in parts):
-            raise self._error(path, "puts a whole list or section inside text. Name one value")
-        written = "".join(part.written or escape(str(part.value)) for part in parts)
-        return Leaf(
-            "".join(str(part.value) for part in parts),
-            resolved=True,
-            written=written if any(part.written for part in parts) else None,
-        )
+    def visitInterpolation(self, ctx: Any) -> Any:
+        """Called by OmegaConf for each `${...}`. One that is part of a key becomes text."""
+        path, outer, read = self._stack[-1]
+        self._stack.append((path, source := ctx.getText(), {}))
+        if len(self._stack) + len(path) > MAX_CHAIN:
+            raise RecursionError  # `resolve` reports it, as it does one from OmegaConf's parser.
+        call = _CALL.match(source)
+        value = self._look_up(call[2].strip(" '\"")) if call and call[1] == "oc.select" else None
+        if value is None and (value := super().visitInterpolation(ctx)) is None:
+            name = source[2:-1] if re.fullmatch(r"\$\{\w+\}", source) else "NAME"
+            hint = f"which is no key of the config. For a variable, write ${{oc.env:{name}}}"
+            raise self._error(path, f"refers to {source[:80]}, {hint}.")
+        self._stack.pop()
+        read[ctx] = self._budget.copy(value, path)
+        return str(read[ctx]) if outer else read[ctx]
 
-    def _pieces(self, text: str, path: KeyPath) -> Iterator[tuple[str, bool]]:
-        """Plain text, and the insides of the outermost interpolations."""
-        at = 0
-        while found := _OPENING.search(text, at):
-            pairs, escaped = divmod(len(found[1]), 2)
-            if plain := text[at : found.start()] + "\\" * pairs + "${" * escaped:
-                yield plain, False
-            at = found.end()
-            if not escaped:
-                end = _closing_brace(text, at)
-                if end is None:
-                    raise self._error(path, r"has a `${` that never closes. For text, write `\${`")
-                yield text[at:end], True
-                at = end + 1
-        if text[at:]:
-            yield text[at:], False
-
-    def _evaluate(self, inside: str, path: KeyPath) -> Any:
-        self._enter(path)
-        if call := _CALL.match(inside):
-            result = self._call(call[1], inside, path)
-        else:
-            name = self._expand(inside, path) if inside else None
-            result = self._follow(str(name.value), path) if isinstance(name, Leaf) else None
-            if result is None:
-                hint = f"${{oc.env:{inside}}}" if re.fullmatch(r"\w+", inside) else "${oc.env:NAME}"
-                raise self._error(
-                    path,
-                    f"refers to ${{{inside[:80]}}}, which is no key of the config. An environment "
-                    f"variable is written {hint}",
-                )
-        self._chain.pop()
-        return result
-
-    def _follow(self, name: str, path: KeyPath) -> Any:
-        name = name.strip()
-        dots = len(name) - len(name.lstrip("."))
-        names = (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", name))
-        for node in (self._root, self._defaults):
-            here: KeyPath = ()
-            for part in names:
-                node = self.resolve(node, here) if isinstance(node, Leaf) else node
-                if (key := key_in(node, part)) is None:
+    def _look_up(self, key: Any, _memo: Any = None) -> Any:
+        """The resolved value of a dotted key, which leading dots make relative, or None."""
+        key = getattr(key, "raw", key).strip()  # OmegaConf 2.3 passes text, and 2.4 an object.
+        dots = len(key) - len(key.lstrip("."))
+        start = self._stack[-1][0][:-dots] if dots else ()
+        for node in self._roots:
+            path: KeyPath = ()
+            for name in (*start, *re.findall(r"[^.\[\]]+", key)):
+                if (name := key_in(node := self.resolve(node, path), name)) is None:
                     break
-                node, here = node[key], (*here, key)
+                node = node[name]
+                path = (*path, name)
             else:
-                return self.resolve(node, here)
+                return Resolved.of(map_leaves(node, self.resolve, path))
         return None
 
-    def _call(self, name: str, inside: str, path: KeyPath) -> Any:
-        if name == "oc.select":
-            key = inside.partition(":")[2].partition(",")[0].strip(" '\"")
-            if (selected := self._follow(key, path)) is not None:
-                return selected
-        arguments: dict[str, Any] = {}
-        call = written = ""
-        from_env, length = name == "oc.env", len(inside)
-        for piece, is_interpolation in self._pieces(inside, path):
-            if not is_interpolation:
-                call, written = call + escape(piece), written + escape(piece)
-                continue
-            argument = to_tree(self._evaluate(piece, path), self._budget, path)
-            from_env |= any(leaf.written for _, leaf in leaves(argument))
-            length += sum(len(str(leaf.value)) + 1 for _, leaf in leaves(argument))
-            call, written = f"{call}${{_{len(arguments)}}}", f"{written}${{{piece}}}"
-            arguments[f"_{len(arguments)}"] = _argument(argument)
+    def _call(self, name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> Any:
+        """Runs a resolver in a DictConfig that holds only what its arguments refer to."""
+        path, source, read = self._stack[-1]
+        if not _CALL.match(source):
+            return self._look_up(args[0]) if name == "_key" else None
+        leaves: list[Resolved] = []
+        map_leaves(list(read.values()), lambda leaf, _: leaves.append(Resolved.of(leaf)))
+        scope = {"call": source}
+        for n, (inner, value) in enumerate(read.items()):
+            scope[f"_{n}"] = map_leaves(value, lambda v, _: escape(untyped(Resolved.of(v).value)))
+            scope["call"] = scope["call"].replace(inner.getText(), f"${{_{n}}}", 1)
         self._calls += 1
+        length = len(source[2:-1]) + sum(len(str(leaf)) + 1 for leaf in leaves)
         if self._calls > MAX_CALLS or length > MAX_CALL_LENGTH:
-            raise self._error(
-                path,
-                f"passes the limit of {MAX_CALLS:,} resolver calls of {MAX_CALL_LENGTH:,} "
-                "characters each",
-            )
+            raise self._error(path, _CALLS)
+        from_env = any(leaf.written for leaf in leaves)
         try:
-            scope = OmegaConf.create({**arguments, "value": f"${{{call}}}"})
-            value = scope.value
-            if OmegaConf.is_config(value):
+            if OmegaConf.is_config(value := OmegaConf.create(scope).call):
                 value = OmegaConf.to_container(value, resolve=True)
-        except (OmegaConfBaseException, RecursionError) as error:
+        except errors.OmegaConfBaseException as error:
             reason = str(error).partition("\n")[0].rpartition("interpolation: ")[2].strip('"')
+            # A resolver's error may quote its arguments.
+            reason = f"check the variables in {source[:80]}" if from_env else reason
             hint = ". Set it, or give a default: ${oc.env:NAME,default}" if name == "oc.env" else ""
-            raise self._error(path, f"cannot be resolved by {name}: {reason}{hint}") from None
-        if from_env:
-            return Leaf(value, resolved=True, written=f"${{{written}}}")
-        return to_tree(value, self._budget, path)
-
-    def _error(self, path: KeyPath, problem: str) -> ConfigError:
-        return self._places.error(path, f"{dotted(path)} {problem}.")
+            raise self._error(path, f"cannot be resolved by {name}: {reason}{hint}.") from None
+        hidden = from_env or name == "oc.env"
+        return Resolved(value, source) if hidden else Resolved.of(self._budget.copy(value, path))
 
 
-def _closing_brace(text: str, start: int) -> int | None:
-    depth, quote, at = 1, "", start
-    while at < len(text):
-        character = text[at]
-        if character == "\\":
-            at += 1
-        elif quote:
-            quote = "" if character == quote else quote
-        elif character in "'\"":
-            quote = character
-        elif character in "{}":
-            depth += 1 if character == "{" else -1
-            if depth == 0:
-                return at
-        at += 1
-    return None
-
-
-def _argument(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {key: _argument(item) for key, item in node.items()}
-    if isinstance(node, list):
-        return [_argument(item) for item in node]
-    try:
-        value = as_untyped(node)
-    except ValueError:
-        value = node.value
-    return escape(value) if isinstance(value, str) else value
+def _with_odd_keys_quoted(text: str) -> str:
+    """Keys as in `${a b}`, `${a_${b}}` and `${oc.select:a[0]}` fit the grammar only in quotes."""
+    selected = r"""(?a)(?<!\\)(\$\{oc\.select:)(?![\w.]+[,}])([^,}'"$]++)(?!\$)"""
+    text = re.sub(selected, r"\1'\2'", text)
+    odd = re.compile(r"\S\s+\S|[()]|[^.\[\s]\$|\}[^.\[\]\s]|\w\.\.|\.$").search
+    return _REFERENCE.sub(lambda at: f"{at[1]}${{_key:'{at[2]}'}}" if odd(at[2]) else at[0], text)

@@ -1,21 +1,18 @@
-"""From a dict, file, DictConfig or Config to a checked Config."""
+"""Loads a config: reads its source, applies overrides, resolves interpolations and checks it."""
 
-import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from omegaconf import MISSING, DictConfig
 
-from elastic.config.check import check
 from elastic.config.interpolate import Interpolator
+from elastic.config.scalars import Bare, other_reading, untyped
 from elastic.config.schema import Config
-from elastic.config.secrets import Origins, origins_of, remember_origins
-from elastic.config.tree import Budget, KeyPath, Leaf, Places, dotted, find, key_in, leaves, to_tree
-from elastic.config.typed import build
-from elastic.config.yaml_file import parse_yaml, read_yaml_file
+from elastic.config.secrets import origins_of
+from elastic.config.tree import Budget, KeyPath, Places, Resolved, find, key_in, map_leaves
+from elastic.config.yaml_file import YamlReader, read_yaml_file
 from elastic.errors import ConfigError
 from elastic.util.private_names import if_still_there
 
@@ -24,90 +21,97 @@ ConfigSource = Config | DictConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     """A new, resolved and checked Config. `overrides` are `section.key=value`."""
+    # Imported late, so that a worker which only unpickles a Config does not pay for pydantic.
+    from elastic.config.check import checked
+
     places = Places()
+    origins: dict[KeyPath, Resolved] = {}
     root, prefix = _read(source, places)
-    tree = find(root, prefix)
-    if not isinstance(tree, dict):
-        raise places.error(
-            (), "a config holds sections such as `train:`, each with `key: value` lines under it."
-        )
+    if not isinstance(tree := find(root, prefix), dict):
+        raise places.error((), "holds sections such as `train:`, each with `key: value` lines.")
     for override in [overrides] if isinstance(overrides, str) else overrides:
         _override(tree, override, places)
-    tree = Interpolator(root, places).resolve(tree, prefix)
-    config: Config = build(Config, tree, (), places)
-    check(config, places)
-    remember_origins(config, _origins(tree, config))
+
+    def unwrapped(leaf: Any, path: KeyPath) -> Any:
+        if isinstance(leaf, str) and leaf == MISSING:
+            raise places.error(path, "is required. Give it a value.")
+        value = (leaf := Resolved.of(leaf)).value
+        if leaf.written or (isinstance(value, str) and ("${" in value or value == MISSING)):
+            origins[(*map(str, path[:2]), *path[2:])] = leaf
+        if path[0] == "task" and len(path) > 1 and isinstance(value := untyped(value), Bare):
+            advice = f"Write {other_reading(value)}, or '{value}' in quotes for text."
+            raise places.error(path, f"is {value}, which can be read in two ways. {advice}")
+        return value
+
+    resolve = Interpolator([root, Budget(places).copy(Config())], places).resolve
+    tree = map_leaves(map_leaves(tree, resolve, prefix), unwrapped)
+    config = checked(tree, places, from_env=[path for path in origins if origins[path].written])
+    final = Budget(places).copy(config)
+    origins = {path: Resolved(find(final, path), leaf.written) for path, leaf in origins.items()}
+    # Noted on each section too, so that they outlive a `dataclasses.replace` of the others.
+    for holder in (config, *(getattr(config, name) for name in final if name != "task")):
+        vars(holder)["_origins"] = origins
     return config
 
 
 def _read(source: ConfigSource, places: Places) -> tuple[Any, KeyPath]:
-    """The tree that interpolations refer to, and where the config is within it."""
+    """The tree that interpolations refer to, and the path of the config within it."""
     if isinstance(source, str | os.PathLike):
         return read_yaml_file(os.path.expanduser(os.fsdecode(source)), places), ()
     if isinstance(source, DictConfig):
         root, prefix = _root_of(source)
-        return to_tree(root, Budget(places)), prefix
-    if not isinstance(source, Config | Mapping):
-        raise ConfigError(
-            "A config is a dict, the path of a YAML file, a DictConfig or an elastic.Config, "
-            f"not {type(source).__name__}."
-        )
-    tree = to_tree(source, Budget(places))
+        return Budget(places).copy(root), prefix
     if isinstance(source, Config):
+        tree = Budget(places).copy(source)
         for path, origin in origins_of(source).items():
-            if find(tree, path) == to_tree(origin.value, Budget(places), path):
-                _put(tree, path, replace(origin, value=copy.deepcopy(origin.value)))
-    else:
-        # A dict from PyYAML holds 1e-4 as text.
-        for path, leaf in list(leaves(tree)):
-            if isinstance(leaf.value, str) and re.fullmatch(r"-?\d\.?\d*[eE]-\d+", leaf.value):
-                _put(tree, path, replace(leaf, bare=True))
-    return tree, ()
+            if (value := find(tree, path)) is not ... and value == origin.value:
+                find(tree, path[:-1])[path[-1]] = Resolved(value, origin.written)
+        return tree, ()
+    if isinstance(source, Mapping):
+        return map_leaves(Budget(places).copy(source), _bare_if_exponent), ()
+    kinds = "a dict, the path of a YAML file, a DictConfig or an elastic.Config"
+    raise ConfigError(f"A config is {kinds}, not {type(source).__name__}.")
+
+
+def _bare_if_exponent(value: Any, _path: KeyPath) -> Any:
+    """A dict that PyYAML has read holds the number 1e-4 as text."""
+    is_number = isinstance(value, str) and re.fullmatch(r"-?\d\.?\d*[eE]-\d+", value)
+    return Bare(value) if is_number else value
 
 
 def _root_of(node: Any) -> tuple[Any, KeyPath]:
-    """Part of a larger config, as Hydra hands out, refers to keys from that one's root."""
+    """The outermost config around `node`, from which Hydra's references start, and the way down."""
     loss = "In a part of a larger DictConfig, `${key}` starts from that part and not from the root."
     with if_still_there("omegaconf", loss):
-        root = node
-        prefix: KeyPath = ()
-        while (parent := root._get_parent()) is not None:
-            root, prefix = parent, (root._key(), *prefix)
-        return root, prefix
+        if (parent := node._get_parent()) is not None:
+            key = node._key()
+            root, prefix = _root_of(parent)
+            return root, (*prefix, key)
     return node, ()
 
 
-def _put(tree: Any, path: KeyPath, node: Any) -> None:
-    find(tree, path[:-1])[path[-1]] = node
-
-
-def _override(tree: dict[Any, Any], override: str, places: Places) -> None:
+def _override(node: Any, override: str, places: Places) -> None:
     name, equals, text = (part.strip() for part in override.partition("="))
     path = tuple(re.findall(r"[^.\[\]]+", name.lstrip("+")))
     if not equals or not path or name.startswith("-"):
         raise ConfigError(f"The override {name!r} is not of the form section.key=value.")
-    place = f"override {name}"
     for stale in [known for known in places if known[: len(path)] == path]:
         del places[stale]
-    places[path] = place
+    places[path] = place = f"override {name}"
     Budget(places).spend(path, text)
     structured = text.startswith(("[", "{", "'", '"'))
-    value = parse_yaml(text, path, places, lambda _: place) if structured else Leaf(text, bare=True)
-    node: Any = tree
-    for depth, part in enumerate(path):
-        key = key_in(node, part)
-        if key is None and isinstance(node, list):
-            raise ConfigError(f"{place}: the list {dotted(path[:depth])} has no item {part}.")
-        if key is None:
-            key, node[part] = part, {}
-            places[path[: depth + 1]] = place
-        if depth == len(path) - 1:
+    value = YamlReader(places, lambda _: place).read(text, path) if structured else Bare(text)
+    for depth, part in enumerate(path, 1):
+        if (key := key_in(node, part)) is None:
+            places[path[:depth]] = place
+            if isinstance(node, list):
+                raise places.error(path[:depth], f"is no item of that list of {len(node)}.")
+            node[key := part] = {}
+        if depth == len(path):
             node[key] = _merged(node[key], value)
-        elif isinstance(node[key], Leaf):
-            if node[key].resolved or "${" in str(node[key].value):
-                raise ConfigError(
-                    f"{place}: {dotted(path[: depth + 1])} is an interpolation. Override all of it."
-                )
+        elif not isinstance(node[key], dict | list):
+            if isinstance(node[key], Resolved) or "${" in str(node[key]):
+                raise places.error(path, f"lies inside an interpolation. Override all of `{part}`.")
             node[key] = {}
         node = node[key]
 
@@ -116,20 +120,3 @@ def _merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict) and new:
         return old | {key: _merged(old.get(key), item) for key, item in new.items()}
     return new
-
-
-def _origins(tree: Any, config: Config) -> Origins:
-    final = to_tree(config, Budget(Places()))
-    origins = {}
-    for path, leaf in leaves(tree):
-        looks_open = isinstance(leaf.value, str) and ("${" in leaf.value or leaf.value == MISSING)
-        if not (leaf.written or looks_open) or (node := find(final, path)) is None:
-            continue
-        origins[path] = Leaf(_plain(node), resolved=True, written=leaf.written)
-    return origins
-
-
-def _plain(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {key: _plain(item) for key, item in node.items()}
-    return [_plain(item) for item in node] if isinstance(node, list) else node.value

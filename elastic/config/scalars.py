@@ -1,102 +1,80 @@
-"""What a single value means. Each function raises ValueError with what to write instead."""
+"""What a value's spelling means: by its key's type, or under `task` by the spelling alone."""
 
-import math
 import numbers
 import os
 import re
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
-from elastic.config.tree import Leaf
-
-_DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_INTEGER = re.compile(rf"[-+]?{_DIGITS}")
-_PREFIXED = re.compile(r"0x[0-9a-fA-F]{1,32}|0o[0-7]{1,32}")
-_REAL = re.compile(
-    rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]{{1,3}})?"
-)
-_SPECIAL = re.compile(r"[-+]?\.(?:inf|nan)", re.IGNORECASE)
-_WITH_COMMA = re.compile(r"[-+]?[0-9]+(?:,[0-9]+)+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_DIGITS = r"[0-9]+(_[0-9]+)*"
+_PREFIXED = r"0x[0-9a-fA-F]{1,32}|0o[0-7]{1,32}"
+_REAL = rf"[-+]?({_DIGITS}(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]{{1,3}})?"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LONGEST_NUMBER = 100
 
 
-def is_null(node: Any) -> bool:
-    if not isinstance(node, Leaf):
-        return False
-    return node.value is None or (node.bare and node.value in ("", "~", "null", "Null", "NULL"))
+class Bare(str):
+    """Unquoted text, whose type its key decides: `1.10` can be a name or a number."""
 
 
-def as_bool(value: Any) -> bool:
-    if isinstance(value, bool):
-        return value
-    if isinstance(value, str) and value.strip().lower() in _BOOLEANS:
-        return _BOOLEANS[value.strip().lower()]
-    raise ValueError("true or false")
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, Bare) and value in ("", "~", "null", "Null", "NULL"))
 
 
-def as_int(value: Any) -> int:
-    number = _number(value)
-    if number is None or not number.is_finite() or number != number.to_integral_value():
-        raise ValueError("a whole number" + _comma_hint(value))
-    return int(number)
-
-
-def as_float(value: Any) -> float:
-    number = _number(value)
-    if number is None or number.is_nan():
-        raise ValueError("a number" + _comma_hint(value))
-    return float(number)
-
-
-def as_str(value: Any) -> str:
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    # A float or a bool has lost its spelling (1.10, no); an integer has not.
-    if isinstance(value, str) or (isinstance(value, int) and not isinstance(value, bool)):
+def untyped(value: Any) -> Any:
+    """`value` as YAML 1.2 reads it. A spelling that has a second reading stays `Bare`."""
+    if isinstance(value, Bare) and len(value) > _LONGEST_NUMBER:
         return str(value)
-    raise ValueError("text (put it in quotes)")
+    if not isinstance(value, Bare) or is_null(value) or other_reading(value):
+        return None if is_null(value) else value
+    if re.fullmatch(rf"[-+]?{_DIGITS}|{_PREFIXED}", value):
+        return int(_number(value))
+    if re.fullmatch(r"(?ai)[-+]?\.(inf|nan)", value):
+        return float(value.replace(".", ""))
+    return float(value) if re.fullmatch(_REAL, value) else _BOOLEANS.get(value.lower(), str(value))
 
 
-def as_untyped(leaf: Leaf) -> Any:
-    """A value that no schema describes, by YAML 1.2. What YAML 1.1 reads otherwise is refused."""
-    text = leaf.value
-    if is_null(leaf):
-        return None
-    if not leaf.bare or len(text) > _LONGEST_NUMBER:
-        return text
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if text.lower() in _BOOLEANS:
-        raise ValueError(str(_BOOLEANS[text.lower()]).lower())
-    if text == "None":
-        raise ValueError("null")
-    if _WITH_COMMA.fullmatch(text):
-        raise ValueError("a number with a decimal point and no comma, or a [list]")
+def other_reading(text: str) -> str | None:
+    """How to write what `text` may mean other than text: `no` is false in YAML 1.1."""
+    if re.fullmatch(r"[-+]?[0-9]+(,[0-9]+)+(\.[0-9]+)?([eE][-+]?[0-9]+)?", text):
+        return "a number with a decimal point and no comma, or a [list]"
     if re.fullmatch(r"[-+]?0[0-9]+", text):
-        raise ValueError(str(int(text)))
-    if _INTEGER.fullmatch(text) or _PREFIXED.fullmatch(text):
-        return as_int(text)
-    if _SPECIAL.fullmatch(text):
-        return float(text.replace(".", ""))
-    return float(text) if _REAL.fullmatch(text) else text
+        return str(int(text))
+    words = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+    return "null" if text == "None" else words.get(text.lower())
 
 
-def _number(value: Any) -> Decimal | None:
-    if isinstance(value, bool):
-        return None
-    if isinstance(value, numbers.Integral):
-        return Decimal(int(value))
+def typed(value: Any, hint: Any) -> Any:
+    """`value` as the type `hint` if it spells one. All else is left for pydantic to refuse."""
+    kinds = (hint, *get_args(hint))
+    if is_null(value) or (type(None) in kinds and isinstance(value, Bare) and value == "None"):
+        return get_origin(hint)() if get_origin(hint) in (dict, list) else None
+    if get_origin(hint) is dict and isinstance(value, dict):
+        return {str(key): typed(item, kinds[-1]) for key, item in value.items()}
+    if get_origin(hint) is list:
+        return [typed(item, kinds[-1]) for item in (value if isinstance(value, list) else [value])]
+    if (int in kinds or float in kinds) and not isinstance(value, bool | dict | list):
+        number = _number(value)
+        if int in kinds and number.is_finite() and number == number.to_integral_value():
+            return int(number)
+        # As text, pydantic refuses what it would otherwise convert, such as NumPy's True.
+        return float(number) if float in kinds and not number.is_nan() else str(value)
+    # A float or a bool has lost its spelling (1.10, no); an integer has not.
+    if str in kinds and isinstance(value, str | int | os.PathLike) and not isinstance(value, bool):
+        return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if isinstance(value, str) and bool in kinds and value.strip().lower() in _BOOLEANS:
+        return _BOOLEANS[value.strip().lower()]
+    is_choice = any(get_origin(kind) is Literal for kind in kinds)
+    return value.lower() if is_choice and isinstance(value, str) else value
+
+
+def _number(value: Any) -> Decimal:
+    """The exact number that `value` is or spells, or NaN."""
     if isinstance(value, numbers.Real):
-        return Decimal(float(value))
-    if not isinstance(value, str) or len(text := value.strip()) > _LONGEST_NUMBER:
-        return None
-    if _PREFIXED.fullmatch(text):
+        return Decimal(int(value) if isinstance(value, numbers.Integral) else float(value))
+    text = value.strip() if isinstance(value, str) and len(value.strip()) <= _LONGEST_NUMBER else ""
+    if re.fullmatch(_PREFIXED, text):
         return Decimal(int(text, 0))
-    if re.fullmatch(r"\+?\.?inf(inity)?", text, re.IGNORECASE):
-        return Decimal(math.inf)
-    return Decimal(text) if _REAL.fullmatch(text) else None
-
-
-def _comma_hint(value: Any) -> str:
-    return " (with no comma)" if isinstance(value, str) and "," in value else ""
+    if re.fullmatch(r"(?i)\+?\.?inf(inity)?", text):
+        return Decimal("inf")
+    return Decimal(text if re.fullmatch(_REAL, text) else "nan")

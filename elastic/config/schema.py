@@ -1,9 +1,16 @@
-"""Every setting, explained where it is declared. docs/config.md is generated from this file."""
+"""Every setting with its type, range and meaning. The tables of docs/config.md come from here."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from annotated_types import Ge, Gt, Le, Lt
 from omegaconf import MISSING
+
+Count = Annotated[int, Ge(1), Lt(2**63)]
+Natural = Annotated[int, Ge(0), Lt(2**63)]
+Amount = Annotated[float, Gt(0), Lt(2**63)]
+Workers = Annotated[int, Ge(1), Le(100_000)]
+Timeout = Annotated[float, Gt(0), Le(1_000_000)]  # Longer waits overflow locks and sockets.
 
 
 @dataclass
@@ -14,7 +21,7 @@ class RunConfig:
     """The run's folder under `storage_path`. By default a new one each time."""
     storage_path: str = "./runs"
     """A path that every node shares, or a URI that pyarrow opens (`s3://bucket/runs`)."""
-    seed: int = 0
+    seed: Natural = 0
     """Decides the initial weights, the order of samples and every random draw."""
     init_from: str | None = None
     """A checkpoint, run folder or safetensors file whose weights a new run starts from."""
@@ -24,21 +31,21 @@ class RunConfig:
 class TrainConfig:
     """What a step is, and how many there are."""
 
-    steps: int | None = None
+    steps: Count | None = None
     """Steps to train for, over as many epochs as that takes. Give this or `epochs`."""
-    epochs: int | None = None
+    epochs: Count | None = None
     """Passes over the dataset. Give this or `steps`."""
-    global_batch_size: int = MISSING
+    global_batch_size: Count = MISSING
     """Samples in one step, whatever the number of workers."""
-    micro_batch_size: int = MISSING
+    micro_batch_size: Count = MISSING
     """Samples in one forward pass. A step's micro-batches are dealt out to the workers."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """`bf16` and `fp16` mean autocast; `fp16` adds loss scaling."""
-    clip_norm: float | None = None
+    clip_norm: Annotated[float, Gt(0)] | None = None
     """Clip the step's gradient to this global norm."""
-    clip_norm_type: float = 2.0
+    clip_norm_type: Annotated[float, Ge(1)] = 2.0
     """The order of that norm, and of `grad_norm` in the history. `.inf` is the largest value."""
-    clip_value: float | None = None
+    clip_value: Annotated[float, Gt(0)] | None = None
     """Then clamp each element of the gradient to this size."""
     offload_optimizer: bool = False
     """Keep the optimizer's state on the CPU, and step there."""
@@ -52,11 +59,11 @@ class TrainConfig:
     """A new order each epoch. If false, samples come in index order."""
     drop_last: bool = False
     """Leave out an epoch's last batch if it is short."""
-    eval_every_steps: int | None = None
+    eval_every_steps: Count | None = None
     """Evaluate this often. A Task with an `eval_dataset` is always evaluated at the end."""
-    loader_workers: int = 0
+    loader_workers: Annotated[int, Ge(0), Le(256)] = 0
     """Processes for each worker that load micro-batches ahead."""
-    max_skipped_steps: int = 25
+    max_skipped_steps: Count = 25
     """Fail after this many skipped steps in a row, not counting a loss scale's way down to 1."""
 
 
@@ -64,25 +71,25 @@ class TrainConfig:
 class ScalingConfig:
     """How many workers, and what each one needs."""
 
-    min_workers: int | None = None
+    min_workers: Workers | None = None
     """Below this the run saves and waits. By default one replica."""
-    max_workers: int | None = None
+    max_workers: Workers | None = None
     """What the run asks the cluster for. By default `min_workers`."""
-    spares: int = 0
+    spares: Annotated[int, Ge(0), Le(100_000)] = 0
     """Warm workers, beyond `max_workers`, that step in at once."""
     use_gpu: bool | Literal["auto"] = "auto"
     """Train on GPUs. `auto`: if the cluster has any; say `true` if it starts from none."""
-    cpus_per_worker: float = 1.0
+    cpus_per_worker: Annotated[float, Ge(0), Lt(2**63)] = 1.0
     """CPUs that Ray reserves for a worker. Also torch's thread count, rounded down."""
-    resources_per_worker: dict[str, float] = field(default_factory=dict)
+    resources_per_worker: dict[str, Amount] = field(default_factory=dict)
     """Custom Ray resources that a worker needs, and `memory` in bytes."""
     shared_memory: bool = True
     """On Linux, CPU tensors pass between the workers of one node through memory, not TCP."""
     policy: Literal["max", "efficient"] = "max"
     """`max` keeps `max_workers`. `efficient` gives back workers that add too little."""
-    min_efficiency: float = 0.5
+    min_efficiency: Annotated[float, Ge(0), Le(1)] = 0.5
     """For `efficient`: the part of one worker's throughput that a further one must add."""
-    gpus_per_worker: float = 1.0
+    gpus_per_worker: Annotated[float, Ge(0.01), Le(1)] = 1.0
     """Below 1, workers share a GPU: 0.25 puts four on one. For trying things out, not for speed."""
 
 
@@ -90,9 +97,9 @@ class ScalingConfig:
 class MeshConfig:
     """A replica of the model is `shard` x `tensor` workers."""
 
-    shard: int = 1
+    shard: Workers = 1
     """Workers that split the parameters, gradients and optimizer state (FSDP2)."""
-    tensor: int = 1
+    tensor: Workers = 1
     """Workers that split single layers, by the plan in `Task.parallelize`."""
 
     @property
@@ -104,11 +111,11 @@ class MeshConfig:
 class CheckpointConfig:
     """When to save. There is always a final checkpoint."""
 
-    every_steps: int | None = None
+    every_steps: Count | None = None
     """Save at every multiple of this step."""
-    every_s: float | None = 600.0
+    every_s: Amount | None = 600.0
     """Save when the newest checkpoint is this old."""
-    keep: int = 3
+    keep: Count = 3
     """How many of the newest checkpoints stay."""
     exclude: list[str] = field(default_factory=list)
     """Globs of keys to leave out: frozen weights that `Task.model` rebuilds."""
@@ -118,15 +125,15 @@ class CheckpointConfig:
 class FaultsConfig:
     """When to give up on a worker, or on the run. Every other timeout derives from these."""
 
-    silence_timeout_s: float = 15.0
+    silence_timeout_s: Timeout = 15.0
     """Evict a worker that does not answer, or that its peers cannot reach, for this long."""
-    hang_timeout_s: float = 600.0
+    hang_timeout_s: Timeout = 600.0
     """Limit for one micro-batch or update, after which its worker is evicted, and for storage."""
-    startup_timeout_s: float = 900.0
+    startup_timeout_s: Timeout = 900.0
     """How long a worker may take to start, and the run may wait for `min_workers`."""
-    max_failures: int = 5
+    max_failures: Natural = 5
     """Recoveries without a new highest step before the run fails. Drains do not count."""
-    audit_every_steps: int = 100
+    audit_every_steps: Count = 100
     """Compare the replicas' state this often, as well as after each change of membership."""
 
 
@@ -138,8 +145,8 @@ class ControlConfig:
     """Serve while the run lives."""
     host: str = "127.0.0.1"
     """The address to bind. Any but loopback needs `tls_cert` and `tls_key`."""
-    port: int = 0
-    """0 picks a free one."""
+    port: Annotated[int, Ge(0), Le(65_535)] = 0
+    """The port to bind. 0 picks a free one."""
     tls_cert: str | None = None
     """Path of the server's PEM certificate."""
     tls_key: str | None = None

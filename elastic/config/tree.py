@@ -1,9 +1,8 @@
-"""A config on its way to being checked: dicts, lists and leaves, within limits."""
+"""A config before it is checked: a tree of plain dicts and lists, built within limits."""
 
-import dataclasses
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -19,91 +18,89 @@ KeyPath = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Leaf:
+class Resolved:
+    """The result of an interpolation. A `${` or `???` in it is only text."""
+
     value: Any
-    bare: bool = False
-    """Unquoted text, whose type the key decides: `1.10` is a name here and a number there."""
-    resolved: bool = False
-    """A `${` in it is only text."""
     written: str | None = None
-    """The interpolation that stands for it, if it came from the environment."""
+    """The interpolation to show in place of a value that came from the environment."""
 
+    def __str__(self) -> str:
+        return str(self.value)
 
-def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path)) or "the config"
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        """`value` marked as resolved, unless it is a container or already marked."""
+        return value if isinstance(value, dict | list | cls) else cls(value)
 
 
 class Places(dict[KeyPath, str]):
-    """Where keys were given: a file's line, or an override."""
+    """Where each key was given: a line of a file, or an override."""
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
-        known = (self[path[:n]] for n in range(len(path), -1, -1) if path[:n] in self)
-        place = next(known, None)
-        return ConfigError(f"{place}: {problem}" if place else problem)
+        """An error that names the key at `path` and its place. `problem` completes the sentence."""
+        known = (f"{self[path[:n]]}: " for n in range(len(path), -1, -1) if path[:n] in self)
+        return ConfigError(f"{next(known, '')}{dotted(path)} {problem}")
 
 
+@dataclass
 class Budget:
     """Counts values as they are made, so that an expansion is refused before it is built."""
 
-    def __init__(self, places: Places) -> None:
-        self._places = places
-        self._values = self._characters = 0
+    places: Places
+    values: int = 0
+    characters: int = 0
 
-    def spend(self, path: KeyPath, value: Any = None) -> None:
-        self._values += 1
-        self._characters += len(value) if isinstance(value, str) else 0
+    def spend(self, path: KeyPath, value: Any) -> None:
+        self.values += 1
+        self.characters += len(value) if isinstance(value, str) else 0
         if len(path) > MAX_DEPTH:
-            problem = f"{dotted(path[:3])} nests deeper than the limit of {MAX_DEPTH} levels"
-        elif self._values > MAX_VALUES:
-            problem = f"the config expands to more than the limit of {MAX_VALUES:,} values"
-        elif self._characters > MAX_CHARACTERS:
-            problem = f"the config expands to more than the limit of {MAX_CHARACTERS:,} characters"
-        else:
-            return
-        raise self._places.error(
-            path,
-            f"{problem}. Look for an alias or interpolation that repeats itself, and keep bulk "
-            "data in a file that the Task opens.",
-        )
+            raise self.places.error(path, f"nests deeper than the limit of {MAX_DEPTH} levels.")
+        if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
+            limit = f"passes the limit of {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters"
+            advice = "Look for a repeating alias or interpolation, and keep bulk data in a file."
+            raise self.places.error(path, f"{limit} for a config. {advice}")
 
-
-def to_tree(value: Any, budget: Budget, path: KeyPath = ()) -> Any:
-    """A copy of Python data, or of another tree, that shares no container with it."""
-    budget.spend(path, value.value if isinstance(value, Leaf) else value)
-    if isinstance(value, Leaf):
+    def copy(self, value: Any, path: KeyPath = ()) -> Any:
+        """`value` as a tree that shares no container with it."""
+        self.spend(path, value.value if isinstance(value, Resolved) else value)
+        value = OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+        if isinstance(value := unfolded(value, path), Mapping):
+            return {key: self.copy(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.copy(item, (*path, index)) for index, item in enumerate(value)]
         return value
-    if OmegaConf.is_config(value):
-        value = OmegaConf.to_container(value, resolve=False)
-    elif dataclasses.is_dataclass(value) and len(path) < 2 and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: to_tree(item, budget, (*path, key)) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_tree(item, budget, (*path, index)) for index, item in enumerate(value)]
-    return Leaf(value)
 
 
-def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Leaf]]:
-    if isinstance(tree, Leaf):
-        yield path, tree
-        return
-    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        yield from leaves(item, (*path, key))
+def unfolded(value: Any, path: KeyPath) -> Any:
+    """A Config or one of its sections as a dict. Deeper dataclasses are a Task's arguments."""
+    if len(path) < 2 and is_dataclass(value) and not isinstance(value, type | Resolved):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return value
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path)) or "a config"
+
+
+def map_leaves(tree: Any, change: Callable[[Any, KeyPath], Any], path: KeyPath = ()) -> Any:
+    if isinstance(tree, dict):
+        return {key: map_leaves(item, change, (*path, key)) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(item, change, (*path, index)) for index, item in enumerate(tree)]
+    return change(tree, path)
 
 
 def key_in(node: Any, name: Any) -> Any:
-    """The key or index under which `node` holds what a dotted path calls `name`, or None."""
+    """The key or index of `node` that `name`, one part of a dotted path, stands for, or None."""
     number = int(name) if re.fullmatch(r"-?[0-9]{1,18}", str(name)) else None
-    if isinstance(node, dict):
-        return name if name in node else number if number in node else None
     if isinstance(node, list) and number is not None and -len(node) <= number < len(node):
         return number % len(node)
-    return None
+    return next((key for key in (name, number) if isinstance(node, dict) and key in node), None)
 
 
 def find(tree: Any, path: KeyPath) -> Any:
+    """The node at `path`, or `...` if there is none: None is a value."""
     for name in path:
-        if (key := key_in(tree, name)) is None:
-            return None
-        tree = tree[key]
+        tree = ... if (key := key_in(tree, name)) is None else tree[key]
     return tree

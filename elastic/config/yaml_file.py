@@ -1,4 +1,4 @@
-"""YAML, as people save it, to a tree whose unquoted scalars are still text."""
+"""Reads YAML, as people save it, into a tree whose unquoted scalars are still text."""
 
 import re
 from collections.abc import Callable
@@ -6,189 +6,141 @@ from typing import Any
 
 import yaml
 
-from elastic.config.scalars import is_null
-from elastic.config.tree import MAX_BYTES, MAX_DEPTH, Budget, KeyPath, Leaf, Places, dotted, to_tree
+from elastic.config.scalars import Bare, is_null
+from elastic.config.tree import MAX_BYTES, MAX_DEPTH, Budget, KeyPath, Places, dotted
 from elastic.errors import ConfigError
-from elastic.util.text_encoding import declared_encoding, not_western
+from elastic.util.text import decode
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_TAG = "tag:yaml.org,2002:"
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
-_ODD_SPACE = re.compile("[\xa0\u2000-\u200b\u202f\u3000\ufeff]")
-_CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
+_ODD_SPACE = "[\xa0\u2000-\u200b\u202f\u3000\ufeff]"
+_RETYPE = "this line holds a non-breaking or invisible space. Retype its spaces."
+# The usual causes of a syntax error, by the look of its line and, below that, PyYAML's message.
+_CAUSES = {
+    r"^ *\t": "this line is indented with a tab, and others with spaces. Indent with spaces.",
+    _ODD_SPACE: _RETYPE,
+    r"\\.*\n.*quoted": "a backslash starts an escape in double quotes. Use single quotes.",
+    r"\n.*nesting depth": f"the config nests deeper than the limit of {MAX_DEPTH} levels.",
+}
 
 
 def read_yaml_file(path: str, places: Places) -> Any:
+    places[()] = path
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            advice = "Keep bulk data in a file that the Task opens."
+            raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. {advice}")
+        text = decode(data)
+    except UnicodeError:
+        line = re.split(b"[\x80-\xff]", data)[0].count(b"\n") + 1
+        problem = "from here on, this is not Unicode or Western text. Save the file as UTF-8."
+        raise ConfigError(f"{path}, line {line}: {problem}") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(f"Cannot read the config {path}: {reason}.") from None
-    if len(data) > MAX_BYTES:
-        raise ConfigError(
-            f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a config. Keep bulk "
-            "data in a file that the Task opens."
-        )
-    places[()] = path
-    text, guessed = _decode(data, path)
-    return parse_yaml(text, (), places, lambda line: f"{path}, line {line}", guessed)
+    text = re.sub("\r{1,63}+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a\x00")
+    return YamlReader(places, lambda line: f"{path}, line {line + 1}").read(text, ())
 
 
-def _decode(data: bytes, path: str) -> tuple[str, bool]:
-    """The text, and whether its encoding is a guess."""
-    declared = declared_encoding(data)
-    try:
-        text, guessed = data.decode(declared or "utf-8"), False
-    except UnicodeDecodeError as error:
-        if declared:
-            line = error.object[: error.start].count(b"\n") + 1
-            raise ConfigError(
-                f"{path}, line {line}: the file starts as {declared} but does not go on so. "
-                "Save it as UTF-8."
-            ) from None
-        text, guessed = data.decode("cp1252", errors="replace"), True
-    text = re.sub("\r+\n|\r", "\n", text) if "\r" * 64 not in text else text.replace("\r", "\n")
-    return text.lstrip("\ufeff").rstrip("\x1a\x00"), guessed
+class YamlReader:
+    """Builds a tree from PyYAML's events, so that limits hold before anything large exists."""
 
-
-def parse_yaml(
-    text: str, path: KeyPath, places: Places, place: Callable[[int], str], guessed: bool = False
-) -> Any:
-    """The tree of one YAML document, which will sit at `path`. `place` names a line of it."""
-    if found := _CONTROL.search(text):
-        line = text.count("\n", 0, found.start()) + 1
-        raise ConfigError(
-            f"{place(line)}: YAML cannot hold the control character U+{ord(found[0]):04X}. "
-            "Remove it, and check that this is a text file."
-        )
-    # Editors leave tabs on blank lines and before comments, where YAML forbids them.
-    text = re.sub(r"(?m)^ *\t[ \t]*(?=#|$)", "", text)
-    # Tabs alone leave no doubt about depth. Beside spaces, or in a block of text, they do.
-    if not re.search(r"(?m)^ +[^ #\n]|\s[|>][-+0-9]{0,2}[ \t]*(#|$)", text):
-        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
-    try:
-        return _Builder(text, places, place, guessed).document(path)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        number = mark.line if mark else 0
-        lines = text.split("\n")
-        cause = _cause(error, lines[number] if number < len(lines) else "")
-        raise ConfigError(f"{place(number + 1)}: {cause}") from None
-    except (yaml.YAMLError, UnicodeError) as error:
-        raise ConfigError(f"{place(1)}: this is not YAML: {error}") from None
-
-
-def _cause(error: yaml.MarkedYAMLError, line: str) -> str:
-    if re.match(r" *\t", line):
-        return "this line is indented with a tab, and others with spaces. Indent with spaces."
-    if _ODD_SPACE.search(line):
-        return "this line holds a non-breaking or invisible space. Retype its spaces."
-    if re.search(r'"[^"]*\\', line) and "quoted scalar" in (error.context or ""):
-        return "a backslash starts an escape in double quotes. Put the value in single quotes."
-    if "nesting depth" in (error.problem or ""):
-        return f"the config nests deeper than the limit of {MAX_DEPTH} levels."
-    begun = ""
-    if error.context and error.context_mark:
-        begun = f" ({error.context} from line {error.context_mark.line + 1})"
-    return (
-        f"not valid YAML: {error.problem}{begun}. Check the indentation and the space after each "
-        "colon, and quote a value that holds `: ` or starts with a sign such as * or {."
-    )
-
-
-class _Builder:
-    """Works on the parser's events, so that limits hold before anything deep or large exists."""
-
-    def __init__(self, text: str, places: Places, place: Callable[[int], str], guessed: bool):
-        self._events = yaml.parse(text, Loader=_LOADER)
-        self._places, self._place, self._guessed = places, place, guessed
+    def __init__(self, places: Places, place_of_line: Callable[[int], str]) -> None:
         self._budget = Budget(places)
-        self._anchors: dict[str, Any] = {}
+        self._place_of_line = place_of_line
+        self._anchors: dict[Any, Any] = {}
+        self._line = 0
 
-    def document(self, path: KeyPath) -> Any:
-        tree = None
-        for event in self._events:
-            if not isinstance(event, yaml.NodeEvent):
-                continue
-            if isinstance(event, yaml.ScalarEvent) and not event.value and not event.style:
-                continue
-            if tree is not None:
-                raise self._error(event, "a second YAML document starts here. Remove the `---`.")
-            tree = self._node(event, path)
-        return {} if tree is None else tree
+    def read(self, text: str, path: KeyPath) -> Any:
+        """The tree of the one document in `text`, which will sit at `path` in the config."""
+        if found := _CONTROL.search(text):
+            self._line = text.count("\n", 0, found.start())
+            raise self._error(f"YAML cannot hold the control character {found[0]!a}. Remove it.")
+        # Editors leave tabs on blank lines and before comments, where YAML forbids them.
+        text = re.sub(r"(?m)^ *\t[ \t]*(?=#|$)", "", text)
+        # Tabs alone leave no doubt about depth. Beside spaces, or in a block of text, they do.
+        if not re.search(r"(?m)^ +[^ #\n]|\s[|>][-+0-9]{0,2}[ \t]*(#|$)", text):
+            text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+        self._events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        nodes = (event for event in self._events if isinstance(event, yaml.NodeEvent))
+        # The parser gives an empty document an empty, unquoted scalar.
+        documents = (n for n in nodes if getattr(n, "value", True) or getattr(n, "style", None))
+        try:
+            tree = self._node(first, path) if (first := next(documents, None)) else {}
+            if second := next(documents, None):
+                self._line = second.start_mark.line
+                raise self._error("a second YAML document starts here. Remove the `---`.")
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error, text) from None
+        except (yaml.YAMLError, UnicodeError):
+            raise self._error("this is not valid Unicode text. Retype it.") from None
+        return tree
 
     def _node(self, event: Any, path: KeyPath) -> Any:
+        self._line = event.start_mark.line
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._error(
-                    event,
-                    f"*{event.anchor} is an alias, but no finished &{event.anchor} comes before "
-                    "it. If it is text, quote it.",
-                )
-            return to_tree(self._anchors[str(event.anchor)], self._budget, path)
+            if (name := event.anchor) not in self._anchors:
+                raise self._error(f"no finished &{name} comes before *{name}. For text, quote it.")
+            return self._budget.copy(self._anchors[name], path)
         self._budget.spend(path, getattr(event, "value", None))
-        kind = (event.tag or "").removeprefix(_TAG)
+        kind = (event.tag or "").removeprefix("tag:yaml.org,2002:")
         if kind not in ("", "!", "str", "int", "float", "bool", "null", "map", "seq"):
-            raise self._error(event, f"the tag {event.tag} is not supported. Give a plain value.")
-        node: Any
+            raise self._error(f"the tag {event.tag} is not supported. Give a plain value.")
+        node: Any = []
         if isinstance(event, yaml.ScalarEvent):
             bare = kind in ("int", "float", "bool", "null") or not (kind or event.style)
-            node = Leaf(self._text(event), bare=bare)
+            node = Bare(self._text(event)) if bare else self._text(event)
         elif isinstance(event, yaml.MappingStartEvent):
             node = self._mapping(path)
         else:
-            node = []
             while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
                 node.append(self._node(item, (*path, len(node))))
-        if event.anchor:
-            self._anchors[event.anchor] = node
+        self._anchors[event.anchor] = node
         return node
 
     def _mapping(self, path: KeyPath) -> dict[Any, Any]:
+        places = self._budget.places
         own: dict[Any, Any] = {}
         merged: dict[Any, Any] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            self._line = event.start_mark.line
             if not isinstance(event, yaml.ScalarEvent) or len(event.value) > 1024:
-                raise self._error(event, "a key must be a word. If this is text, quote it.")
-            key: Any = self._text(event)
-            if not event.style and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", key):
-                key = int(key)
+                raise self._error("a key must be a word. If this is text, quote it.")
+            is_number = not event.style and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", event.value)
+            key = int(event.value) if is_number else self._text(event)
             here = (*path, key)
             if key in own:
-                raise self._error(
-                    event, f"{dotted(here)} is given twice (also {self._places[here]}). Keep one."
-                )
-            self._places[here] = self._place(_line(event))
+                raise self._error(f"{dotted(here)} is given twice (also {places[here]}). Keep one.")
+            places[here] = self._place_of_line(self._line)
             value = self._node(next(self._events), here)
             if key != "<<" or event.style:
                 own[key] = value
                 continue
             for part in value if isinstance(value, list) else [value]:
-                if isinstance(part, dict):
-                    merged = part | merged
-                elif not is_null(part):
-                    raise self._error(event, "`<<` takes a mapping, or a list of mappings.")
+                if not isinstance(part, dict) and not is_null(part):
+                    raise places.error(here, "takes a mapping, or a list of mappings.")
+                merged = merged if is_null(part) else part | merged
         return merged | own
 
     def _text(self, event: Any) -> str:
-        text = event.value
-        if self._guessed and not_western(text) is not None:
-            raise self._error(
-                event, "this is neither UTF-8 nor Western Windows text. Save the file as UTF-8."
-            )
-        if text and not event.style:
-            if text[0] in _CURLY_QUOTES:
-                raise self._error(event, "YAML takes no curly quotes. Use straight ones.")
-            if _ODD_SPACE.search(text[0] + text[-1]) or re.search(":\xa0", text):
-                raise self._error(
-                    event, "this line holds a non-breaking or invisible space. Retype its spaces."
-                )
-        return text
+        unquoted = "" if event.style else event.value
+        if re.match("[\u201c\u201d\u201e\u2018\u2019]", unquoted):
+            raise self._error("YAML takes no curly quotes. Use straight ones.")
+        if re.search(rf"^{_ODD_SPACE}|{_ODD_SPACE}\Z|:\xa0", unquoted):
+            raise self._error(_RETYPE)
+        return event.value
 
-    def _error(self, event: Any, problem: str) -> ConfigError:
-        return ConfigError(f"{self._place(_line(event))}: {problem}")
+    def _syntax_error(self, error: Any, text: str) -> ConfigError:
+        self._line = (error.problem_mark or error.context_mark).line
+        line = text.split("\n")[: self._line + 1][-1] + f"\n{error.context} {error.problem}"
+        causes = (cause for look, cause in _CAUSES.items() if re.search(look, line))
+        begun = error.context_mark and f" ({error.context} from line {error.context_mark.line + 1})"
+        return self._error(
+            next(causes, None)
+            or f"not valid YAML: {error.problem}{begun or ''}. Check the indentation and the space "
+            "after each colon, and quote a value that holds `: ` or starts with a sign like * or {."
+        )
 
-
-def _line(event: Any) -> int:
-    return event.start_mark.line + 1
+    def _error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self._place_of_line(self._line)}: {problem}")

@@ -25,6 +25,7 @@ def test_a_dump_holds_no_secret(monkeypatch):
         "plain": "${oc.env:WORD}",
         "joined": "x-${task.plain}",
         "decoded": "${oc.decode:'[${oc.env:WORD}]'}",
+        7: "${oc.env:WORD}",
         "hf_token": "hush",
         "password": "${oc.env:ELASTIC_UNSET,hush}",
         "nested": [{"apiKey": "hush"}],

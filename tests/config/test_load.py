@@ -3,8 +3,11 @@ import dataclasses
 import pickle
 import subprocess
 import sys
+import warnings
+from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from omegaconf import OmegaConf
@@ -51,6 +54,7 @@ def test_numbers_are_the_same_by_every_route(tmp_path):
         ("faults.hang_timeout_s=1", 1.0),
         ("train.micro_batch_size=3", 3),
         ("control.host=::1", "::1"),
+        ("control.host=LOCALHOST", "LOCALHOST"),
     ],
 )
 def test_the_key_decides_the_type(override, expected):
@@ -100,6 +104,12 @@ def test_the_key_decides_the_type(override, expected):
         ("task.a=${HOME}", "${oc.env:HOME}"),
         ("task.a=${oc.env:ELASTIC_UNSET}", "'ELASTIC_UNSET' not found"),
         ("task.a=${task", "never closes"),
+        ("task.r=oc.env task.a=${${task.r}:HOME}", "no key of the config"),
+        ("task.a=x${train}", "inside text"),
+        ("scaling.use_gpu=1", "scaling.use_gpu must be true or false or auto, not '1'"),
+        ("scaling.resources_per_worker.disk=0", "resources_per_worker.disk must be above 0"),
+        ("scaling.gpus_per_worker=2", "must be at least 0.01 and at most 1, not 2.0"),
+        ("checkpoint.exclude=[[a]]", "checkpoint.exclude.0 must be text"),
     ],
 )
 def test_a_wrong_setting_is_named(overrides, message):
@@ -109,7 +119,15 @@ def test_a_wrong_setting_is_named(overrides, message):
 
 
 @pytest.mark.parametrize(
-    "section", [{"run": {"name": 1.10}}, {"run": {"name": False}}, {"control": {"enabled": 2}}]
+    "section",
+    [
+        {"run": {"name": 1.10}},
+        {"run": {"name": False}},
+        {"control": {"enabled": 2}},
+        {"control": {"enabled": 1}},
+        {"scaling": {"cpus_per_worker": np.True_}},
+        {"scaling": {"cpus_per_worker": Decimal(2)}},
+    ],
 )
 def test_a_python_value_of_the_wrong_type_is_not_bent(section):
     with pytest.raises(ConfigError, match="must be"):
@@ -157,11 +175,67 @@ def test_interpolations_mean_what_they_do_in_omegaconf(monkeypatch):
     assert load_config(BASE, ["run.name=seed-${run.seed}"]).run.name == "seed-0"
 
 
+@pytest.fixture
+def resolvers():
+    functions = {"kind": lambda value: type(value).__name__, "twice": lambda value: value * 2}
+    for name, function in functions.items():
+        # OmegaConf 2.4 has renamed this function.
+        with warnings.catch_warnings(action="ignore"):
+            OmegaConf.register_new_resolver(name, function)
+    yield
+    for name in functions:
+        OmegaConf.clear_resolver(name)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("${task.lr_a}", 1e-4),
+        ("lr-${task.lr_a}", "lr-1e-4"),
+        ("${oc.env:ELASTIC_UNSET,lr-${task.lr_a}}", "lr-0.0001"),
+        ("${task.lr_${task.name}}", 1e-4),
+        ("${task.two words}", 2),
+        ("${task.sizes[-1]}", 4),
+        ("${task.sizes.${task.index}}", 4),
+        ("${oc.select:task.sizes[0],1}", 3),
+        ("${oc.select:task.name,${oc.env:ELASTIC_UNSET}}", "a"),
+        ("${oc.select:task.${task.name},1}", 1),
+        ("${twice:${task.lr_a}}", 2e-4),
+        ("${kind:[${task.index}]}", "list"),
+        ("${kind:${task.sizes}}", "ListConfig"),
+    ],
+)
+def test_references_keep_their_spelling_and_reach_any_key(resolvers, text, expected):
+    task = {"name": "a", "two words": 2, "sizes": [3, 4], "index": 1, "value": text}
+    assert load_config(BASE | {"task": task}, ["task.lr_a=1e-4"]).task["value"] == expected
+
+
+def test_nested_resolver_calls_are_limited(resolvers):
+    with pytest.raises(ConfigError, match="limit of 1,000 resolver calls of 4,096"):
+        load_config(BASE, ["task.a=" + "${twice:" * 20 + "x" + "}" * 20])
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "train.steps=${oc.env:WORD}",
+        "checkpoint=${oc.decode:{keep:${oc.env:WORD}}}",
+        "task.a=${oc.env:${oc.env:WORD}}",
+    ],
+)
+def test_an_error_shows_no_value_from_the_environment(monkeypatch, override):
+    monkeypatch.setenv("WORD", "hush")
+    with pytest.raises(ConfigError) as caught:
+        load_config(BASE, [override])
+    assert "hush" not in str(caught.value)
+
+
 def test_part_of_a_larger_dictconfig_refers_to_its_root():
     whole = OmegaConf.create({"n": 7, "jobs": {"one": BASE | {"run": {"seed": "${n}"}}}})
     assert load_config(whole.jobs.one).run.seed == 7
 
 
 def test_loading_imports_nothing_heavy():
-    code = "import sys, elastic.config; print({'torch', 'ray', 'pyarrow'} & set(sys.modules))"
+    heavy = {"torch", "ray", "pyarrow", "pydantic"}
+    code = f"import sys, elastic.config; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -105,6 +105,9 @@ BOMBS = {
     "lists": levels("x", "['${task.LAST}', '${task.LAST}']"),
     "chain": "task:\n" + "".join(f"  a{n}: ${{.a{n + 1}}}\n" for n in range(1, 999)),
     "nested interpolations": levels("${" * 5000 + "x" + "}" * 5000, "x"),
+    "a long text of references": levels("x" * 1000, "${.a0}" * 150_000, 1),
+    "a long call": levels("${oc.env:" + "a," * 400_000 + "a}", "x"),
+    "a long call with braces": levels("${oc.env:" + "{a:1}," * 100_000 + "a}", "x"),
     "resolver calls": levels("x", "${oc.env:ELASTIC_UNSET,x}", 1001),
 }
 
