@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pyarrow import fs
@@ -66,6 +67,13 @@ def test_every_column_is_a_scalar(run, folder):
     assert reader.Tensors("skipped")[0].wall_time == 5.0
 
 
+def test_a_name_that_is_not_valid_text_is_written_all_the_same(run, folder):
+    log = TensorBoardLog(run)
+    log.add([{"step": 1, "time": 5.0, "a\udc80 b": 0}])
+    log.close()
+    assert watched(reader_of(folder), "a? b") == [(1, 0)]
+
+
 def test_rolled_back_steps_vanish_for_old_and_new_readers(run, folder):
     log, reader = TensorBoardLog(run), reader_of(folder)
     for first in range(1, 300, 10):
@@ -105,6 +113,17 @@ def test_a_resume_mends_a_torn_record(run, folder):
     log.add(rows(10, 12, 2.0))
     log.close()
     assert stored(folder) == curve(1, 9, 1.0) + curve(10, 12, 2.0)
+
+
+def test_a_part_of_release_0_1_is_resumed_and_truncated(run, folder):
+    name = "events.out.tfevents.0000000000.from-step-126"
+    (run / "tensorboard").write(name, (Path(__file__).parent / "format-1" / name).read_bytes())
+    log = TensorBoardLog(run)
+    log.truncate(130)
+    log.add(rows(131, 132, 2.0))
+    log.close()
+    expected = curve(126, 130, 1.0) + curve(131, 132, 2.0)
+    assert watched(reader_of(folder)) == stored(folder) == expected
 
 
 def test_a_failed_flush_can_be_repeated(run, folder, monkeypatch):
