@@ -1,11 +1,12 @@
-"""How a run stands: from its service while it lives, else from its folder."""
+"""Looks up a run's status: from its control service while it lives, else from its folder."""
 
-import fcntl
 import os
 import socket
 import time
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from filelock import lock_descriptor
 
 from elastic.control.client import Client, Unreachable
 from elastic.errors import ConfigError
@@ -16,16 +17,16 @@ from elastic.status import RunStatus
 
 @dataclass(frozen=True)
 class Recorded:
-    """What a run's folder says."""
+    """A run's status as its folder records it."""
 
     state: Literal["running", "finished", "stopped", "failed", "crashed"]
     step: int
-    """The last in the stored history, which trails a live or crashed run."""
+    """The last step in the stored history, which trails a live or crashed run."""
     loss: float | None
     time: float
     """Unix seconds of the last sign of life."""
     message: str
-    """Why it failed, or why its service cannot be asked."""
+    """Why the run failed, or why its control service cannot be reached."""
 
 
 def look_up(client: Client) -> RunStatus | Recorded:
@@ -71,17 +72,16 @@ def _state(run: Folder, info: dict[str, Any]) -> Any:
         alive = time.time() - info["heartbeat"] < LAPSE_S
     if alive:
         return "running"
-    state = _info(run)["state"]  # it may have ended in good order since `info` was read
+    state = _info(run)["state"]  # the run may have ended cleanly since `info` was read
     return "crashed" if state == "running" else state
 
 
 def _locked(run: Folder) -> bool | None:
-    """Whether a driver holds the folder's lock, which tells of a crash at once. None: unknown."""
+    """Whether a driver holds the folder's lock, which shows a crash at once. None if unknown."""
+    path = os.path.join(run.path, ".lock")
     try:
-        with open(os.path.join(run.path, ".lock")) as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        # Neither mode creates or changes the file. NFS locks only one that is open for writing.
+        with open(path, "r+" if os.access(path, os.W_OK) else "r") as lock:
+            return not lock_descriptor(lock.fileno(), blocking=False)
     except OSError:
         return None
-    return False

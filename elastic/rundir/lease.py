@@ -1,6 +1,5 @@
-"""`run.json`: the folder's format, how its run stands, and who may write to it."""
+"""`run.json`: a run folder's format, its run's state, and which driver may write to it."""
 
-import fcntl
 import json
 import os
 import socket
@@ -8,6 +7,8 @@ import threading
 import time
 import uuid
 from typing import IO, Any, Literal
+
+from filelock import lock_descriptor, unlock_descriptor
 
 from elastic.errors import CheckpointError, ConfigError
 from elastic.rundir.storage import Folder
@@ -42,7 +43,13 @@ def read_run(run: Folder) -> dict[str, Any] | None:
 
 
 class Lease:
-    """The right to write to a run's folder. A file lock where there is one, else a heartbeat."""
+    """One driver's right to write to a run's folder. Raises ConfigError if another has it.
+
+    A lock on `.lock` excludes other drivers, and the system frees it when this one dies. Where
+    there are no locks, as in a bucket, the heartbeat in `run.json` does: the holder calls `renew`
+    every `BEAT_S`, and a successor waits until it is `LAPSE_S` old, or until `abandoned` is set.
+    Any thread may call `renew` and `release`.
+    """
 
     def __init__(self, run: Folder, abandoned: threading.Event | None = None) -> None:
         self._run = run
@@ -68,21 +75,26 @@ class Lease:
             self._check()
             self._write(state, error=error)
         finally:
-            if self._lock:
-                self._lock.close()
+            if self._lock and not self._lock.closed:
+                with self._lock:
+                    # Closing alone would leave the lock to any process forked since.
+                    unlock_descriptor(self._lock.fileno())
 
     def _take_lock(self) -> bool:
+        """Locks `.lock`, or raises if another driver holds it. False if the folder has no locks."""
         if not self._run.local:
             return False
         os.makedirs(self._run.path, exist_ok=True)
+        # Not a FileLock: without flock, that falls back to a marker file, which a crash leaves.
         lock = open(os.path.join(self._run.path, ".lock"), "w")  # noqa: SIM115
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
+            locked = lock_descriptor(lock.fileno(), blocking=False)
+        except OSError:
             lock.close()
-            if isinstance(error, BlockingIOError):
-                raise self._taken(read_run(self._run) or {}) from None
-            return False  # this filesystem has no locks
+            return False
+        if not locked:
+            lock.close()
+            raise self._taken(read_run(self._run) or {})
         self._lock = lock
         return True
 
