@@ -24,7 +24,9 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-MEMORY_LIMIT, TIME_LIMIT = 1.2, 11.0
+# The exit status is 1 if ten times the rows take more than these multiples.
+MEMORY_LIMIT = 1.2
+TIME_LIMIT = 11.0
 _CHUNK = 50_000
 
 

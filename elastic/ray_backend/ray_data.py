@@ -16,7 +16,7 @@ import ray
 
 from elastic.errors import TaskError
 from elastic.tables import cache
-from elastic.tables.stage import Stage, common_schema
+from elastic.tables.spool import BatchSpool, common_schema
 from elastic.tables.table import Table, write_table
 from elastic.util.private_names import if_still_there
 
@@ -27,13 +27,14 @@ def convert(dataset: Any, source: str, run_id: str | None) -> Table:
     # Nothing about a Dataset tells whether another one holds the same rows, so a conversion is
     # good for one run only.
     def fill(folder: str, scratch: str) -> None:
-        stage, schema = Stage(scratch), pa.schema([])
+        spool = BatchSpool(scratch)
+        schema = pa.schema([])
         for block in _blocks(dataset, source):
             if block.num_rows:
                 schema = common_schema(schema, block.schema, f"The blocks of {source}")
                 for batch in block.to_batches():
-                    stage.add(batch)
-        write_table(folder, schema, stage.batches_as(schema))
+                    spool.add(batch)
+        write_table(folder, schema, spool.batches_as(schema))
 
     slot = ["ray.data", run_id or uuid.uuid4().hex, source]
     with cache.entry(slot, version=None, fill=fill, temporary=True) as folder:

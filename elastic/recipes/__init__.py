@@ -1,4 +1,4 @@
-"""Ready Tasks, built on the public interface alone."""
+"""Ready-made Tasks, which use the trainer only through its public interface."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ __all__ = [
     "TextGPT",
 ]
 
-# A recipe loads on first use, so that it costs the others nothing.
+# A recipe's module is imported on first use, so that each pays only for its own imports.
 _HOMES = {
     "CausalLM": "causal_lm",
     "Tabular": "tabular",

@@ -21,7 +21,7 @@ _IGNORED = -100
 
 
 class CausalLM(Task):
-    """`model` is a name on the Hub, or a folder. `path` holds text files or JSON Lines."""
+    """Fine-tunes `model`, a name on the Hub or a folder, on the text files or tables at `path`."""
 
     def __init__(
         self,
@@ -46,7 +46,8 @@ class CausalLM(Task):
             if not value or not isinstance(value, str | os.PathLike):
                 raise ConfigError(f"CausalLM: {name} is {value!r}. Give it as text.")
         # Absolute, since workers need not share this process's current folder.
-        model, path = os.path.expanduser(model), os.path.expanduser(path)
+        model = os.path.expanduser(model)
+        path = os.path.expanduser(path)
         self.base = os.path.abspath(model) if os.path.isdir(model) else model
         self.path = path if "://" in path else os.path.abspath(path)
         self.text_field = text_field
@@ -87,7 +88,7 @@ class CausalLM(Task):
             for name, value in config.to_dict().items():
                 if re.search("dropout|pdrop", name) and type(value) in (int, float):
                     setattr(config, name, float(self.dropout))
-        # fp32 weights whatever the file holds: train.precision decides how they are computed with.
+        # The weights are fp32 whatever the file holds; train.precision sets the compute dtype.
         model = _load("AutoModelForCausalLM", self.base, config=config, dtype=torch.float32)
         if self.activation_checkpointing:
             # Older transformers have the method only under the second name.
@@ -111,7 +112,8 @@ class CausalLM(Task):
         return pad_sequence(samples, batch_first=True, padding_value=_IGNORED)
 
     def loss(self, model: Any, batch: torch.Tensor) -> Loss:
-        inputs, targets = batch[:, :-1], batch[:, 1:].flatten()
+        inputs = batch[:, :-1]
+        targets = batch[:, 1:].flatten()
         mask = (inputs != _IGNORED).long()
         logits = model(input_ids=inputs * mask, attention_mask=mask, use_cache=False).logits
         value = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=_IGNORED)
@@ -132,7 +134,7 @@ def save_pretrained(
     """
     model = _load("AutoModelForCausalLM", base, dtype=torch.float32)
     state = model.state_dict(keep_vars=True)
-    # By identity, since one key of a tied weight stands for all.
+    # Tensors are compared by identity, since one key of a tied weight covers its others.
     covered = {id(state[key]) for key in (*weights, *excluded) if key in state}
     misfits = [f"they lack {key}" for key, value in state.items() if id(value) not in covered]
     try:

@@ -1,6 +1,5 @@
 """The documents under a path: each text file is one, and so is each row of a table."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -10,13 +9,14 @@ import elastic.data
 from elastic import DataError
 from elastic.data import Table
 from elastic.recipes.text_files import text_files
+from elastic.util.text import marked_encoding
 
 PIECE = 1 << 16
 _LAST_WORD = re.compile(r"\s\S*\s*\Z")
 
 
 def pieces(path: str, field: str) -> Iterator[tuple[str, bool]]:
-    """(text, whether it ends its document). Long files come in pieces, to keep memory flat."""
+    """Yields (text, whether it ends its document). Long files come in pieces, to bound memory."""
     if "://" in path or (not os.path.exists(path) and re.search(r"[*?\[]", path)):
         yield from _rows(path, field)
         return
@@ -46,10 +46,13 @@ def _rows(path: str, field: str) -> Iterator[tuple[str, bool]]:
 
 def _text(file: Path) -> Iterator[tuple[str, bool]]:
     with file.open("rb") as raw:
-        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding, line, rest = "utf-16" if wide else "utf-8-sig", 1, ""
-    # Bytes that do not decode become lone surrogates, so that their line can be named.
-    with file.open(encoding=encoding, errors="replace" if wide else "surrogateescape") as stream:
+        # No code page is guessed: a model would learn from wrong letters, and nobody would see.
+        encoding = marked_encoding(raw.read(4)) or "utf-8"
+    # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    line = 1
+    rest = ""
+    with file.open(encoding=encoding, errors=errors) as stream:
         while block := stream.read(PIECE):
             if bad := re.search(r"[\udc80-\udcff]", block):
                 line += block.count("\n", 0, bad.start())

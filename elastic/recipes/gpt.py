@@ -20,7 +20,7 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width)
         self.up = nn.Linear(width, 4 * width, bias=False)
         self.down = nn.Linear(4 * width, width, bias=False)
-        # Only where all tensor-parallel ranks hold the same values, and so draw the same mask.
+        # Dropout is applied only to replicated values, so all tensor-parallel ranks draw one mask.
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

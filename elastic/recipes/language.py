@@ -35,7 +35,7 @@ def split(samples: int, fraction: float, most: int) -> tuple[range, range]:
 
 
 def adamw(model: nn.Module, lr: float, weight_decay: float) -> AdamW:
-    """Decays matrices, but no biases or norm gains."""
+    """AdamW that decays matrices, but not biases or norm gains."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim >= 2], "weight_decay": weight_decay},
@@ -47,7 +47,7 @@ def adamw(model: nn.Module, lr: float, weight_decay: float) -> AdamW:
 
 
 def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup: float) -> LambdaLR:
-    """Rises in a line over the first `warmup` of the run, then falls along a cosine to a tenth."""
+    """A linear warmup over the first `warmup` of the run, then a cosine decay to a tenth."""
     rising = math.ceil(total_steps * warmup)
 
     def factor(updates: int) -> float:

@@ -26,12 +26,14 @@ class _Prepared:
     table: Table
     encoding: Encoding
     train: np.ndarray
+    """A mask over the table's rows, as is `held_out`."""
     held_out: np.ndarray
-    """Masks over the table's rows."""
 
 
 @dataclass
 class Tabular(Task):
+    """Trains an MLP to predict the column `target` of a table from its other columns."""
+
     path: str | os.PathLike[str]
     """Whatever `elastic.data.read_table` reads, on every node."""
     target: str
@@ -68,13 +70,12 @@ class Tabular(Task):
             value = getattr(self, name)
             self._check(name, type(value) is int and value >= 0, "a whole number from 0")
         for name in ("eval_fraction", "dropout", "lr", "weight_decay"):
-            value, limit = (
-                getattr(self, name),
-                1 if name in ("eval_fraction", "dropout") else math.inf,
-            )
+            value = getattr(self, name)
+            limit = 1 if name in ("eval_fraction", "dropout") else math.inf
             holds = isinstance(value, int | float) and 0 <= value < limit
             self._check(name, holds, f"a number from 0 to below {limit}")
-        self.path, self.target = os.fspath(self.path), str(self.target)
+        self.path = os.fspath(self.path)
+        self.target = str(self.target)
         if "://" not in self.path:
             # Workers need not share this process's current folder.
             self.path = os.path.abspath(os.path.expanduser(self.path))
@@ -90,7 +91,9 @@ class Tabular(Task):
         return *encoding.features(samples), encoding.targets(samples)
 
     def model(self) -> TabularModel:
-        table, encoding, train = self._prepared.table, self._prepared.encoding, self._prepared.train
+        table = self._prepared.table
+        encoding = self._prepared.encoding
+        train = self._prepared.train
         model = TabularModel(encoding, self.hidden, self.dropout)
         model.set_scales(
             [columns.scale(table, name, train) for name in encoding.numeric],

@@ -55,7 +55,7 @@ def is_numeric(table: Table, name: str) -> bool:
 
 
 def category_type(table: Table, name: str) -> str | None:
-    """What a later file must be read as, for its cells to be spelt as this column's are."""
+    """The type to read this column as in a later file, so that its categories are spelt alike."""
     kind = table.schema.field(name).type
     if kind in (pa.string(), pa.large_string()):
         return "text"
@@ -77,16 +77,21 @@ def has_value(table: Table, name: str, numeric: bool) -> np.ndarray:
 
 
 def scale(table: Table, name: str, rows: np.ndarray) -> Scale:
-    count, mean, squares, has_gaps = 0, 0.0, 0.0, False
+    """The mean and standard deviation of a column's finite values, and whether it has others."""
+    count = 0
+    mean = squares = 0.0
+    has_gaps = False
     for piece in cells(table, name, rows):
         values = numbers(piece)
         values = values[np.isfinite(values)]
         has_gaps |= len(values) < len(piece)
         if len(values):
             # Merged piece by piece: a plain sum of squares loses a small spread of large numbers.
-            shift, total = values.mean() - mean, count + len(values)
+            shift = values.mean() - mean
+            total = count + len(values)
             squares += values.var() * len(values) + shift**2 * count * len(values) / total
-            mean, count = mean + shift * len(values) / total, total
+            mean += shift * len(values) / total
+            count = total
     spread = (squares / max(count, 1)) ** 0.5
     return Scale(float(mean), float(spread) if spread > 1e-12 * abs(mean) else 1.0, has_gaps)
 
@@ -117,7 +122,7 @@ def _counts(table: Table, name: str, rows: np.ndarray) -> Counter[str]:
 
 
 def categories(table: Table, name: str, rows: np.ndarray, limit: int) -> list[str]:
-    """The commonest values. One that occurs once, such as an id, has nothing to teach."""
+    """A column's `limit` commonest values, without those that occur once, such as ids."""
     counts = _counts(table, name, rows)
     common = sorted((key for key in counts if counts[key] > 1), key=lambda k: (-counts[k], k))
     return sorted(common[:limit])
@@ -147,5 +152,5 @@ def classes(table: Table, name: str, rows: np.ndarray) -> list[str]:
 
 
 def listed(value: str | Sequence[Any]) -> list[str]:
-    """YAML reads a column called 2024 as a number."""
+    """One name or several, as a list of strings: YAML reads a column called 2024 as a number."""
     return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]

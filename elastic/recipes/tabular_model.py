@@ -19,20 +19,20 @@ _OUTLIER = 10.0
 
 @dataclass(frozen=True)
 class Encoding:
-    """From rows to tensors. Plain values only: a checkpoint holds it as JSON."""
+    """How rows become tensors. It has plain values only, since a checkpoint holds it as JSON."""
 
     target: str
     classes: list[str]
-    """Empty for regression."""
+    """The target's classes. Empty for regression."""
     numeric: list[str]
     categorical: list[str]
     categories: list[list[str]]
     missing: list[str]
     """Further cells that stood for no value in the training file."""
     types: dict[str, str]
-    """For `read_table`, since a few new rows may not show them."""
+    """Column types for `read_table`, since a few new rows may not show them."""
     dialect: dict[str, Any]
-    """Of the training file."""
+    """The training file's dialect."""
 
     @cached_property
     def _codes(self) -> list[dict[str | None, int]]:
@@ -68,7 +68,8 @@ class TabularModel(nn.Module):
 
     def __init__(self, encoding: Encoding, hidden: Sequence[int], dropout: float = 0.0) -> None:
         super().__init__()
-        self.encoding, self.hidden = encoding, list(hidden)
+        self.encoding = encoding
+        self.hidden = list(hidden)
         count = len(encoding.numeric)
         # Float64 until standardised: float32 cannot tell timestamps a minute apart.
         self.register_buffer("mean", torch.zeros(count, dtype=torch.float64))
@@ -104,16 +105,18 @@ class TabularModel(nn.Module):
 
     def set_scales(self, features: Sequence[Scale], target: Scale | None) -> None:
         for index, scale in enumerate(features):
-            self.mean[index], self.spread[index] = scale.mean, scale.spread
+            self.mean[index] = scale.mean
+            self.spread[index] = scale.spread
             self.has_gaps[index] = scale.has_gaps
         if target:
-            self.target_scale[0], self.target_scale[1] = target.mean, target.spread
+            self.target_scale[0] = target.mean
+            self.target_scale[1] = target.spread
 
     def forward(self, numbers: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
         """Logits, or for regression one standardised value a row."""
         absent = ~numbers.isfinite()
         standard = ((numbers - self.mean) / self.spread).masked_fill(absent, 0)
-        # A flag that training never saw raised has weights that mean nothing.
+        # A column without gaps in training has untrained weights for its flag, so that stays 0.
         parts = [standard.clamp(-_OUTLIER, _OUTLIER).float(), (absent & self.has_gaps).float()]
         parts += [embed(codes[:, index]) for index, embed in enumerate(self.embeddings)]
         return self.layers(torch.cat(parts, dim=1)).float()

@@ -1,7 +1,6 @@
 """The text files under a path, and windows of their bytes."""
 
 import bisect
-import codecs
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -12,8 +11,10 @@ import torch
 import xxhash
 
 from elastic import DataError
+from elastic.util.text import marked_encoding
 
-_BLOCK, _HASHED_BLOCKS = 1 << 16, 4096
+_BLOCK = 1 << 16
+_HASHED_BLOCKS = 4096
 
 
 def text_files(path: str, also: Callable[[Path], object] = lambda file: False) -> list[Path]:
@@ -53,7 +54,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 def _is_text(file: Path) -> bool:
     with file.open("rb") as stream:
         head = stream.read(4096)
-    return b"\0" not in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return b"\0" not in head or marked_encoding(head) in ("utf-16", "utf-32")
 
 
 class Bytes:
@@ -68,7 +69,7 @@ class Bytes:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all blocks, or of evenly spaced ones, so that a joiner need not read a huge text."""
+        """A hash of the text. Of a huge one it takes evenly spaced blocks, to keep joins quick."""
         digest = xxhash.xxh3_128()
         stride = max(_BLOCK, len(self) // _HASHED_BLOCKS)
         for start in range(0, len(self), stride):
@@ -95,7 +96,9 @@ class ByteWindows:
     """Sample i is `context` + 1 bytes. Neighbours share one, so each byte is predicted once."""
 
     def __init__(self, text: Bytes, context: int, windows: range) -> None:
-        self._text, self._context, self._windows = text, context, windows
+        self._text = text
+        self._context = context
+        self._windows = windows
 
     @property
     def elastic_fingerprint(self) -> str:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class TextGPT(Task):
+    """Trains a byte-level GPT from scratch on the text at `path`."""
+
     path: str | os.PathLike[str]
     """A text file, or a folder of them, that every worker can read."""
     _: KW_ONLY
@@ -69,7 +71,8 @@ class TextGPT(Task):
         return self._datasets()[1] if self.eval_fraction else None
 
     def loss(self, model: GPT, batch: torch.Tensor) -> Loss:
-        logits, targets = model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten()
+        logits = model(batch[:, :-1]).flatten(0, 1)
+        targets = batch[:, 1:].flatten()
         return Loss(F.cross_entropy(logits, targets), weight=len(targets))
 
     def parallelize(self, model: GPT, mesh: DeviceMesh) -> GPT:

@@ -1,6 +1,5 @@
 """Documents as samples of token ids: tokenized once on each node, then memory-mapped."""
 
-import fcntl
 import itertools
 import os
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import torch
 import xxhash
+from filelock import lock_descriptor
 
 from elastic import DataError
 from elastic.recipes.documents import pieces
@@ -19,8 +19,11 @@ _SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
 
 
 class TokenSamples:
+    """A dataset of the samples `rows` of `tokens`, each a tensor of token ids."""
+
     def __init__(self, tokens: pa.ChunkedArray, rows: range) -> None:
-        self._tokens, self._rows = tokens, rows
+        self._tokens = tokens
+        self._rows = rows
 
     @cached_property
     def elastic_fingerprint(self) -> str:
@@ -38,6 +41,7 @@ class TokenSamples:
 
 
 def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.ChunkedArray:
+    """The samples of the documents at `path`, from this node's cache, which is filled if needed."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     settings = repr((path, field, context, _marks(tokenizer), rules))
@@ -47,7 +51,7 @@ def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.Chunked
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
             # Held only while a live worker tokenizes; faults.startup_timeout_s bounds the wait.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock_descriptor(lock.fileno())
             if not file.exists():
                 for outdated in folder.glob("*.arrow"):
                     outdated.unlink()
@@ -66,7 +70,7 @@ def _cache_folder() -> Path:
 
 
 def _fingerprint(texts: Iterator[tuple[str, bool]]) -> str:
-    """Of the content: reading text is far quicker than tokenizing it, and dates can lie."""
+    """A hash of the text: reading is far quicker than tokenizing, and mtimes can mislead."""
     digest = xxhash.xxh3_128()
     for text, ends in texts:
         digest.update(text.encode() + (b"\xff" if ends else b""))
@@ -74,8 +78,9 @@ def _fingerprint(texts: Iterator[tuple[str, bool]]) -> str:
 
 
 def _marks(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """What goes before and after a document."""
-    first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
+    """The token ids that go before a document, and those that go after it."""
+    first = tokenizer.bos_token_id
+    last = tokenizer.eos_token_id
     begins = tokenizer("a")["input_ids"][:1] == [first]
     return [first] if begins else [], [] if last is None else [last]
 
@@ -83,7 +88,7 @@ def _marks(tokenizer: Any) -> tuple[list[int], list[int]]:
 def _samples(
     texts: Iterator[tuple[str, bool]], tokenizer: Any, context: int
 ) -> Iterator[list[int]]:
-    """No sample spans two documents. Neighbours share a token, so each is predicted once."""
+    """Cuts each document into samples. Neighbours share a token, so each is predicted once."""
     before, after = _marks(tokenizer)
     rest = list(before)
     while group := list(itertools.islice(texts, 32)):

@@ -1,1 +1,1 @@
-"""Table files, converted once on each node and then memory-mapped."""
+"""`read_table`: files are converted to Arrow once on each node, then memory-mapped."""

@@ -1,8 +1,7 @@
-"""This node's converted tables. One process fills an entry while the others wait for it."""
+"""A node's cache of converted tables. One process fills an entry while the others wait."""
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -11,6 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
+
+from filelock import lock_descriptor
 
 from elastic.errors import DataError
 
@@ -30,9 +31,9 @@ def cache_root() -> Path:
 def entry(
     slot: Any, version: Any, fill: Callable[[str, str], None], temporary: bool = False
 ) -> Iterator[str]:
-    """The folder that `fill(folder, scratch)` wrote. Nobody removes it while the block runs.
+    """Yields the folder that `fill(folder, scratch)` wrote, locked until the block ends.
 
-    A slot keeps one version. Removing another does no harm to those who have it mapped.
+    A slot keeps one version. Processes that have mapped a removed version can still read it.
     """
     root = cache_root()
     home = root / (("run-" if temporary else "") + _digest(slot))
@@ -56,8 +57,9 @@ def entry(
 
 @contextlib.contextmanager
 def _locked(home: Path) -> Iterator[None]:
-    """The system frees the lock of a process that dies, and the next one starts afresh."""
-    seen, since = None, time.monotonic()
+    """Holds a slot's lock, waiting while its holder makes progress. A crash frees the lock."""
+    seen = None
+    since = time.monotonic()
     while True:
         try:
             home.mkdir(parents=True, exist_ok=True)
@@ -69,7 +71,8 @@ def _locked(home: Path) -> Iterator[None]:
                 yield
                 return
         if (written := _bytes_in(home)) != seen:
-            seen, since = written, time.monotonic()
+            seen = written
+            since = time.monotonic()
         elif time.monotonic() - since > STALL_TIMEOUT_S:
             raise DataError(
                 f"Another process is converting this data in {home}, but has written nothing for "
@@ -81,10 +84,10 @@ def _locked(home: Path) -> Iterator[None]:
 
 def _try_lock(lock: IO[str]) -> bool:
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        locked = lock_descriptor(lock.fileno(), blocking=False)
         # The slot may have been removed, with this file, since it was opened.
-        return os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
-    except (BlockingIOError, FileNotFoundError):
+        return locked and os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
+    except FileNotFoundError:
         return False
 
 

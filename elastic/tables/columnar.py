@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, which know their own types."""
+"""The reader of Parquet and Arrow files."""
 
 from collections.abc import Iterator
 from urllib.parse import unquote
@@ -11,15 +11,16 @@ from elastic.tables.files import File
 from elastic.tables.names import Columns, tidy
 from elastic.tables.options import Options
 from elastic.tables.retype import retyped
-from elastic.tables.stage import Stage, common_schema
+from elastic.tables.spool import BatchSpool, common_schema
 
 _ROWS_BYTES = 8 << 20
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class ColumnarReader:
-    def __init__(self, options: Options, stage: Stage) -> None:
-        self._options, self._stage = options, stage
+    def __init__(self, options: Options, spool: BatchSpool) -> None:
+        self._options = options
+        self._spool = spool
         self._columns = Columns(options.columns)
         self._schema = pa.schema([])
 
@@ -35,7 +36,7 @@ class ColumnarReader:
             ) from None
 
     def finish(self, where: str) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-        return retyped(self._stage, self._schema, self._schema.names, self._options, where)
+        return retyped(self._spool, self._schema, self._schema.names, self._options, where)
 
     def _add(self, file: File, source: pa.NativeFile) -> None:
         magic = source.read(6)
@@ -63,7 +64,7 @@ class ColumnarReader:
             if batch.num_rows:
                 batch = self._chosen(batch, wanted, file)
                 self._schema = common_schema(self._schema, batch.schema, file.name)
-                self._stage.add(batch)
+                self._spool.add(batch)
         if not self._schema.names:
             self._schema = pa.schema([(name, pa.null()) for name in self._columns.names])
 

@@ -1,4 +1,4 @@
-"""Totals and notes below a table."""
+"""Finds the totals and notes below a CSV file's table."""
 
 import re
 from collections import deque
@@ -15,7 +15,7 @@ _NOTE = re.compile(r"(sources?|notes?|quelle) ?:", re.IGNORECASE)
 def without_footer(
     rows: Iterator[Record], footer_rows: int | None, delimiter: str, name: str
 ) -> Iterator[Record]:
-    """Without `footer_rows`, what looks like a footer is an error."""
+    """`rows` less the last `footer_rows`. If that is None, what looks like a footer is refused."""
     held: deque[Record] = deque()
     previous = None
     for record in rows:

@@ -18,7 +18,8 @@ from elastic.tables.options import Options
 MAX_CELL = 64 << 20
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
-_HEAD_ROWS, _HEAD_CHARACTERS = 200, 4 << 20
+_HEAD_ROWS = 200
+_HEAD_CHARACTERS = 4 << 20
 _NUMBER = re.compile(r"[-+]?[.,]?[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
 
 Record = tuple[int, list[str]]
@@ -28,15 +29,15 @@ Record = tuple[int, list[str]]
 class Layout:
     delimiter: str
     line: int
-    """Of the header, or of the first row if `names` stand in for it."""
+    """The header's line, or the first row's if `names=` replaces the header."""
     cells: list[str]
     """The header as it is written."""
     quotes: bool | None
-    """None if nobody has said: quotes count, unless they seem to join rows."""
+    """Whether cells are quoted. None means yes, but a quote that seems to join rows is refused."""
 
     @cached_property
     def names(self) -> list[str]:
-        """Empty where a column has none."""
+        """The column names, with "" for a column that has none."""
         return [tidy(cell) for cell in self.cells]
 
 
@@ -72,11 +73,12 @@ def records(
 
 
 def find_layout(text: TextIO, name: str, options: Options) -> Layout | None:
-    """None for a file with nothing in it."""
-    start, delimiters = options.header_line or 1, options.delimiter or _DELIMITERS
+    """The separator and header of `text`, or None if it has no rows."""
+    start = options.header_line or 1
+    delimiters = options.delimiter or _DELIMITERS
     if hint := re.fullmatch(r'\ufeff?"?sep=(.)"?[,;\t]*\s*', text.readline(100)):
-        start, delimiters = max(start, 2), options.delimiter or hint[1]
-
+        start = max(start, 2)
+        delimiters = options.delimiter or hint[1]
     like = options.like
 
     def quotes(delimiter: str) -> bool | None:
@@ -89,11 +91,8 @@ def find_layout(text: TextIO, name: str, options: Options) -> Layout | None:
     heads = {delimiter: _head(rows(delimiter)) for delimiter in delimiters}
     if like.delimiter and not options.delimiter and all(_width(h) < 2 for h in heads.values()):
         heads[like.delimiter] = _head(rows(like.delimiter))
-    ranks = {
-        d: (*_rank(head, options), d != like.delimiter)
-        for d, head in heads.items()
-        if _width(head) > 1
-    }
+    splitting = [d for d in heads if _width(heads[d]) > 1]
+    ranks = {d: (*_rank(heads[d], options), d != like.delimiter) for d in splitting}
     delimiter, *others = sorted(ranks, key=lambda d: ranks[d]) or [delimiters[0]]
     if others and ranks[others[0]] == ranks[delimiter]:
         raise DataError(
@@ -103,7 +102,8 @@ def find_layout(text: TextIO, name: str, options: Options) -> Layout | None:
     head = heads[delimiter]
     if not options.delimiter:
         if _is_one_column_of_numbers(lines := _head(rows(_NO_DELIMITER))):
-            delimiter, head = _NO_DELIMITER, lines
+            delimiter = _NO_DELIMITER
+            head = lines
         elif not ranks and _is_spaced(lines):
             raise DataError(
                 f"{name}, line {lines[1][0]}: spaces seem to separate these numbers. Pass "
@@ -146,7 +146,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _header_index(head: list[Record]) -> int:
-    """Passes over titles: rows that fill too few of the table's columns, and comments."""
+    """The header's index in `head`, past comments and titles (rows that fill too few columns)."""
     width = _width(head)
     used = max(_filled(cells) for _, cells in head if len(cells) == width)
     for index, (_, cells) in enumerate(head[:-1]):
@@ -178,16 +178,13 @@ def _is_above_header(head: list[Record], width: int) -> bool:
 
 
 def _rank(head: list[Record], options: Options) -> tuple[int, ...]:
-    """Lower is better: rows as wide as the header, and few rows above it."""
+    """A separator's sort key. The best makes rows as wide as the header, with few above it."""
     index = 0 if options.header_line or options.names else _header_index(head)
     line, header = head[index]
     width = len(options.names or header)
     fits = [len(cells) == width for _, cells in head[0 if options.names else index + 1 :]]
-    numbers = [
-        at
-        for at, cell in enumerate(header)
-        if not options.names and _NUMBER.fullmatch(cell.strip())
-    ]
+    names = [] if options.names else header
+    numbers = [at for at, cell in enumerate(names) if _NUMBER.fullmatch(cell.strip())]
     # A year that names a column has numbers below it. One in a title does not.
     below = [cell.strip() for cell in head[index + 1][1]] if numbers and fits[:1] == [True] else []
     title = bool(numbers) and not (
@@ -200,7 +197,7 @@ def _rank(head: list[Record], options: Options) -> tuple[int, ...]:
 
 
 def _is_one_column_of_numbers(lines: list[Record]) -> bool:
-    """A name above numbers such as 1,5 is not a title above two columns."""
+    """Whether this is a name above numbers such as 1,5, and not a title above two columns."""
     cells = [cells[0].strip() for _, cells in lines]
     numbers = all(_NUMBER.fullmatch(cell) and cell.count(",") < 2 for cell in cells[1:])
     return len(cells) > 1 and numbers and not set(cells[0]) & set(_DELIMITERS)
@@ -214,7 +211,7 @@ def _is_spaced(lines: list[Record]) -> bool:
 
 def _check_header(names: list[str], where: str, line: int) -> None:
     numbers = [name for name in names if _NUMBER.fullmatch(name)]
-    # Columns 0, 1, 2, or a run of years, are names all the same.
+    # Consecutive numbers, such as 0, 1, 2 or a run of years, are plausible column names.
     counted = [int(name) for name in numbers if name.isdigit() and len(name) < 9]
     counting = len(counted) == len(numbers) > 2 and all(
         after == before + 1 for before, after in itertools.pairwise(counted)

@@ -1,7 +1,7 @@
-"""The fast way through a large CSV file: Arrow's parser, for as long as the lines are regular.
+"""The fast path through a large CSV file: Arrow's parser, for as long as the lines are regular.
 
 Arrow cannot name a line and lets stray quotes pass, so it gets only lines on which it must agree
-with the careful reader. That one takes over at the first other line, and always for the last block.
+with Python's csv module. That takes over at the first other line, and always for the last block.
 """
 
 from collections.abc import Iterator
@@ -34,9 +34,9 @@ def _parse(block: str, layout: Layout) -> pa.RecordBatch | None:
     if len(block) < _BLOCK:
         return None
     data = block.encode()
-    odd, separator = r"\n\x00\x1a\x{feff}", f"[{layout.delimiter}]"
+    odd = r"\n\x00\x1a\x{feff}"
     cell = f'([^"{layout.delimiter}{odd}]*|"([^"{odd}]|"")*")'
-    regular = rf"\A({cell}({separator}{cell})*\n)*\z"
+    regular = rf"\A({cell}([{layout.delimiter}]{cell})*\n)*\z"
     if not pc.match_substring_regex(block, regular).as_py():
         return None
     names = [str(index) for index in range(len(layout.names))]

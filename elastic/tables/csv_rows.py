@@ -1,4 +1,4 @@
-"""CSV and TSV files: cells are parked as text, and typed once all of them have been seen."""
+"""The reader of CSV and TSV files. Cells are spooled as text, and typed once all are read."""
 
 from collections.abc import Iterator
 from typing import TextIO
@@ -16,7 +16,7 @@ from elastic.tables.dialect import Dialect, noted
 from elastic.tables.files import File
 from elastic.tables.names import Columns
 from elastic.tables.options import TYPES, Options
-from elastic.tables.stage import Stage
+from elastic.tables.spool import BatchSpool
 from elastic.tables.text import open_text
 
 _CHUNK_BYTES = 16 << 20
@@ -24,17 +24,16 @@ _CELL_BYTES = 64
 
 
 class CsvReader:
-    def __init__(self, options: Options, stage: Stage) -> None:
-        self._options, self._stage = options, stage
+    def __init__(self, options: Options, spool: BatchSpool) -> None:
+        self._options = options
+        self._spool = spool
         self._columns = Columns(options.columns)
         self._evidence: list[Evidence] = []
         self._missing = pa.array(["", *options.missing], pa.string())
         self._delimiters: set[str] = set()
 
     def add(self, file: File, path: str) -> None:
-        with open_text(
-            path, file.name, self._options.encoding, self._options.like.encoding
-        ) as text:
+        with open_text(path, file.name, self._options) as text:
             layout = find_layout(text, file.name, self._options)
             if layout is None:
                 return
@@ -47,7 +46,7 @@ class CsvReader:
             self._evidence = self._evidence or [Evidence(name) for name in self._columns.names]
             for lines, columns in self._chunks(text, layout, file.name):
                 columns += [pa.repeat(value, len(lines)) for value in extra.values()]
-                self._park(lines, [columns[index] for index in at], file.name)
+                self._spool_cells(lines, [columns[index] for index in at], file.name)
 
     def finish(self, where: str) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         if not self._evidence:
@@ -59,7 +58,7 @@ class CsvReader:
         schema = pa.schema([(name, TYPES[kind]) for name, kind in readings.kinds.items()])
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in self._stage.batches():
+            for batch in self._spool.batches():
                 columns = [readings.convert(name, batch[name]) for name in schema.names]
                 yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
@@ -73,7 +72,8 @@ class CsvReader:
         line = layout.line
         if not self._options.names:
             line += 1 + "".join(layout.cells).count("\n")
-        width, model = len(layout.names), None
+        width = len(layout.names)
+        model = None
         if not self._options.footer_rows:
             for batch in plain_blocks(text, layout, line):
                 yield pa.array(np.arange(line, line + batch.num_rows)), batch.columns
@@ -99,7 +99,7 @@ class CsvReader:
     def _body(
         self, rows: Iterator[Record], layout: Layout, name: str, model: tuple[int, int] | None
     ) -> Iterator[Record]:
-        """Each row as wide as the header. `model` is the line and length of an earlier row."""
+        """Fits rows to the header's width. `model` is the line and length of an earlier row."""
         width = len(layout.names)
         # An unnamed first column holds the row labels that pandas and R write.
         unnamed = [index for index in range(1, width) if not layout.names[index]]
@@ -134,16 +134,15 @@ class CsvReader:
                     )
             yield line, row
 
-    def _park(self, lines: pa.Array, columns: list[pa.Array], name: str) -> None:
+    def _spool_cells(self, lines: pa.Array, columns: list[pa.Array], name: str) -> None:
         cleaned = []
         for evidence, cells in zip(self._evidence, columns, strict=True):
             # Indentation is part of a text of several lines.
-            cells = pc.if_else(
-                pc.match_substring(cells, "\n"), cells, pc.utf8_trim_whitespace(cells)
-            )
+            multiline = pc.match_substring(cells, "\n")
+            cells = pc.if_else(multiline, cells, pc.utf8_trim_whitespace(cells))
             cleaned.append(pc.if_else(pc.is_in(cells, self._missing), None, cells))
             evidence.add(cleaned[-1], lines, name)
-        self._stage.add(pa.RecordBatch.from_arrays(cleaned, self._columns.names))
+        self._spool.add(pa.RecordBatch.from_arrays(cleaned, self._columns.names))
 
 
 def _joins_rows(row: list[str], layout: Layout) -> bool:
@@ -156,7 +155,7 @@ def _joins_rows(row: list[str], layout: Layout) -> bool:
 def _wrong_length(
     name: str, layout: Layout, row: tuple[int, int], other: tuple[int, int] | None
 ) -> DataError:
-    """A row is its line and its number of cells. By default `other` is the header."""
+    """The error for rows of unequal length, each as (line, cells). No `other` means the header."""
     line, length = other or (layout.line, len(layout.names))
     return DataError(
         f"{name}, line {row[0]}: this row has {row[1]} cells, but the "

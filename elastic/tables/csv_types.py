@@ -9,29 +9,11 @@ import pyarrow.compute as pc
 from elastic.errors import DataError
 from elastic.tables.missing import blanked
 from elastic.tables.options import Options
-from elastic.tables.stage import ARROW_ERRORS
+from elastic.tables.spool import ARROW_ERRORS
 
 # Missing in a column of numbers or booleans. In text, NA may well be Namibia.
-_MARKERS = pa.array(
-    [
-        "na",
-        "n/a",
-        "n.a.",
-        "#n/a",
-        "nan",
-        "-nan",
-        "null",
-        "none",
-        "<na>",
-        "\\n",
-        "?",
-        "-",
-        "--",
-        ".",
-        "\u2013",
-        "\u2014",
-    ]
-)
+_MARKER_WORDS = ["na", "n/a", "n.a.", "#n/a", "nan", "-nan", "null", "none", "<na>", "\\n"]
+_MARKERS = pa.array([*_MARKER_WORDS, "?", "-", "--", ".", "\u2013", "\u2014"])
 _GROUP = "[ '\xa0\u202f\u2009\u2019]"
 _SIGN = "[-+\u2212]?"
 
@@ -49,7 +31,7 @@ _DECORATED = (
     rf"|{_SIGN}([\d.,]|{_GROUP})*\d{_GROUP}?(%|{_CURRENCY})"
     r"""|\(\d[\d.,]*\)|\d[\d.,]*-|'-?\d[\d.,]*|="-?\d[\d.,]*"|\d\d?(,\d\d)+,\d\d\d(\.\d+)?)$"""
 )
-# With this share of numbers, the other cells are more likely slips than a sign of text.
+# In a column with this share of numbers, other cells are more likely typos than text.
 _MOSTLY = 0.8
 
 
@@ -61,7 +43,7 @@ class Cell:
 
 @dataclass
 class Evidence:
-    """What the cells of one column allow. `first` keeps the first cell of each kind."""
+    """What one column's cells show about its type. `first` keeps the first cell of each kind."""
 
     name: str
     unit: str = "line"
@@ -84,7 +66,7 @@ class Evidence:
         if "not bool" not in self.first:
             note("not bool", pc.invert(like("(?i)^(true|false)$")))
         dot = like(_NUMBER["."])
-        # The second reading matters only while the first may be wrong.
+        # The decimal comma need not be tried once the point is proven.
         settled = "not ," in self.first and (pc.sum(dot).as_py() or 0) == count
         comma = dot if settled else like(_NUMBER[","])
         number = pc.or_(dot, comma)
@@ -114,7 +96,7 @@ class Evidence:
         return possible[0] if len(possible) == 1 and "word" not in self.first else None
 
     def kind(self, asked: str | None) -> str:
-        """text, bool or number; or int or float, if asked."""
+        """The column's type: the one `asked` for, or else text, bool or number."""
         if asked == "bool" and "not bool" in self.first:
             raise self._error("not bool", "is not true or false", "Mend it")
         word = self.first.get("word")
@@ -134,7 +116,7 @@ class Evidence:
         return "text" if word or is_code else "number"
 
     def decimal(self, asked: str | None, elsewhere: set[str], usual: str | None) -> str:
-        """`elsewhere` holds what the other columns prove, `usual` what the delimiter suggests."""
+        """The decimal sign. Other columns prove `elsewhere`, and the delimiter suggests `usual`."""
         advice = f'Pass decimal="." or decimal=",", or types={{"{self.name}": "text"}}'
         if asked:
             if f"not {asked}" in self.first:
@@ -171,7 +153,7 @@ class Evidence:
 
 
 class Readings:
-    """How each column of text is read, decided together: they share a decimal sign."""
+    """The types of a table's text columns, decided together because they share a decimal sign."""
 
     def __init__(
         self,
@@ -181,7 +163,8 @@ class Readings:
         delimiter: str | None,
         where: str,
     ) -> None:
-        self._missing, self._where = options.missing, where
+        self._missing = options.missing
+        self._where = where
         self.kinds = {column.name: column.kind(asked.get(column.name)) for column in evidence}
         numbers = [column for column in evidence if self.kinds[column.name] not in ("text", "bool")]
         proven = {sign for column in numbers if (sign := column.proven_decimal)}
@@ -219,9 +202,8 @@ def _convert(cells: pa.Array, kind: str, decimal: str) -> pa.Array:
             return cells.cast(target)
         except pa.ArrowInvalid:
             pass
-    cells = pc.replace_substring_regex(
-        cells, rf"^\+|{_GROUP}|[{'.' if decimal == ',' else ','}]", ""
-    )
+    thousands = "." if decimal == "," else ","
+    cells = pc.replace_substring_regex(cells, rf"^\+|{_GROUP}|[{thousands}]", "")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast(target)
 
 

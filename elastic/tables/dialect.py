@@ -10,7 +10,7 @@ import pyarrow as pa
 
 @dataclass(frozen=True)
 class Dialect:
-    """None for what was neither given nor proven."""
+    """A table's separator, decimal sign, encoding and quoting. None where not given or proven."""
 
     delimiter: str | None = None
     decimal: str | None = None
@@ -18,7 +18,8 @@ class Dialect:
     quotes: bool | None = None
 
     def decimal_beside(self, delimiter: str | None) -> str | None:
-        """Another separator shows another writer, though only a comma rules out decimal commas."""
+        """The decimal sign to assume in a later file that is separated by `delimiter`."""
+        # Another separator means another writer, but only a comma rules out decimal commas.
         kept = delimiter == self.delimiter or (self.decimal == "," and delimiter not in (",", None))
         return self.decimal if kept else None
 

@@ -2,7 +2,6 @@
 
 import bz2
 import contextlib
-import fnmatch
 import gzip
 import lzma
 import os
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+from fsspec.utils import glob_translate
 from pyarrow import fs
 
 from elastic.errors import DataError
@@ -35,6 +35,9 @@ _UNPACKERS: dict[bytes, Any] = {
     rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
     rb"\x04\x22\x4d\x18": lambda path: pa.input_stream(path, compression="lz4"),
 }
+_READ_ERRORS = (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+# Names that are not data, such as _SUCCESS and editors' lock files, and how a glob asks for them.
+_HIDDEN = {"/.": r"/\.", "/_": "/_", "/~$": r"/~[$*?\[]"}
 _BLOCK = 1 << 20
 
 
@@ -43,11 +46,11 @@ class File:
     filesystem: fs.FileSystem
     path: str
     name: str
-    """For messages: no credentials."""
+    """The path as messages show it, without credentials."""
     version: tuple[Any, ...]
-    """Changes when the content does."""
+    """A cache key that changes when the content does."""
     partitions: dict[str, str]
-    """From folders called `key=value` below the one that was asked for."""
+    """Columns from the folders called `key=value` below the one that was asked for."""
 
     @property
     def format(self) -> str | None:
@@ -78,9 +81,10 @@ def find_files(location: str) -> list[File]:
     local = isinstance(filesystem, fs.LocalFileSystem)
     files = []
     for info in sorted(found, key=lambda info: info.path):
-        name, version = info.path, (info.path, info.size, info.mtime_ns)
+        name = info.path
+        version = (info.path, info.size, info.mtime_ns)
         if local:
-            # A copy can keep a file's size and time of change, but not its inode's.
+            # A copy over the file can keep its size and mtime, but not its ctime.
             version += (os.stat(info.path).st_ctime_ns,)  # type: ignore[assignment]
         else:
             name = f"{shown.partition('://')[0]}://{info.path}"
@@ -109,36 +113,37 @@ def _open(location: str) -> tuple[fs.FileSystem, str]:
 
 
 def _expand(filesystem: fs.FileSystem, path: str) -> tuple[str, list[fs.FileInfo]]:
-    """The folder that the search starts in, and what it finds."""
+    """The folder that the search for `path` starts in, and the files that it finds."""
     info = filesystem.get_file_info(path)
     if info.type == fs.FileType.File:
         return path, [info]
     if info.type == fs.FileType.Directory:
-        base, pattern = path, ["**"]
+        base = path
+        pattern = "**"
     elif wildcard := re.search(r"[*?\[]", path):
         base = path[: wildcard.start()].rpartition("/")[0]
-        pattern = path[len(base) + 1 :].split("/")
+        pattern = path[len(base) + 1 :]
     else:
         return path, []
-    deep = len(pattern) > 1 or pattern == ["**"]
-    listed = filesystem.get_file_info(fs.FileSelector(base or "/", True, deep))
-    return base, [
-        info
-        for info in listed
-        if info.type == fs.FileType.File and _fits(info.path[len(base) + 1 :].split("/"), pattern)
-    ]
+    # pyarrow lists: fsspec's walk skips unreadable folders, and asks a bucket once for each folder.
+    selector = fs.FileSelector(base or "/", True, recursive="/" in pattern or pattern == "**")
+    files = [info for info in filesystem.get_file_info(selector) if info.is_file]
+    return base, _matching(files, base, pattern)
 
 
-def _fits(parts: list[str], pattern: list[str]) -> bool:
-    if not parts or not pattern:
-        return not parts and pattern in ([], ["**"])
-    if pattern[0] == "**" and _fits(parts, pattern[1:]):
-        return True
-    # Markers such as _SUCCESS, and the lock files of editors, are not data.
-    if parts[0].startswith((".", "_", "~$")) and parts[0][0] != pattern[0][:1]:
-        return False
-    rest = pattern if pattern[0] == "**" else pattern[1:]
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], rest)
+def _matching(files: list[fs.FileInfo], base: str, pattern: str) -> list[fs.FileInfo]:
+    """The files whose path below `base` fits. The pattern must spell a hidden name's first sign."""
+    parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.split("/")]
+    pattern = "/" + "/".join(parts)
+    # fsspec would let a set such as [!a] match a slash.
+    glob = re.compile(re.sub(r"\[\^(?!/])", "(?!/)[^", glob_translate(pattern)))
+    asked = {mark: len(re.findall(asking, pattern)) for mark, asking in _HIDDEN.items()}
+    tail = "/" if parts[-1] == "**" else ""  # a last ** may stand for nothing
+
+    def fits(path: str) -> bool:
+        return bool(glob.match(path + tail)) and all(path.count(m) <= asked[m] for m in asked)
+
+    return [info for info in files if fits(info.path[len(base) :])]
 
 
 def _of_one_format(files: list[File], folder: str) -> list[File]:
@@ -154,7 +159,8 @@ def _of_one_format(files: list[File], folder: str) -> list[File]:
 @contextlib.contextmanager
 def local_copy(file: File, scratch: str) -> Iterator[str]:
     """The path of the file's plain content: its own, if it is local and not compressed."""
-    fetched, unpacked = os.path.join(scratch, "fetched"), os.path.join(scratch, "unpacked")
+    fetched = os.path.join(scratch, "fetched")
+    unpacked = os.path.join(scratch, "unpacked")
     path = file.path
     try:
         try:
@@ -173,14 +179,7 @@ def local_copy(file: File, scratch: str) -> Iterator[str]:
                     raise DataError(
                         f"{file.name} is a tar archive. Unpack it, and read the file or folder."
                     )
-        except (
-            OSError,
-            EOFError,
-            RuntimeError,
-            lzma.LZMAError,
-            zlib.error,
-            zipfile.BadZipFile,
-        ) as e:
+        except _READ_ERRORS as e:
             raise DataError(f"Cannot read {file.name}: {without_credentials(str(e))}") from None
         yield path
     finally:

@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
 
 class Fingerprint:
     def __init__(self) -> None:
@@ -34,25 +36,21 @@ class Fingerprint:
         if pa.types.is_struct(kind):
             for index, child in enumerate(values.flatten()):
                 self._add(f"{name}.{index}", child)
-        elif isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and (
-            not pa.types.is_map(kind)
-        ):
+        elif isinstance(kind, _LISTS) and not pa.types.is_map(kind):
             self._add(f"{name}#", pc.list_value_length(values).cast(pa.int64()))
             self._add(f"{name}[]", values.flatten())
         elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
             values = values.cast(pa.large_binary())
             self._add(f"{name}#", pc.binary_length(values))
+            at = values.offset
             _, offsets, data = values.buffers()
             ends = memoryview(offsets).cast("q")
-            self._streams[name].update(
-                data[ends[values.offset] : ends[values.offset + len(values)]]
-            )
+            self._streams[name].update(data[ends[at] : ends[at + len(values)]])
         elif pa.types.is_boolean(kind):
             self._streams[name].update(values.to_numpy(zero_copy_only=False))
         elif pa.types.is_primitive(kind):
             width = kind.byte_width
-            self._streams[name].update(
-                values.buffers()[1].slice(values.offset * width, len(values) * width)
-            )
+            data = values.buffers()[1]
+            self._streams[name].update(data.slice(values.offset * width, len(values) * width))
         else:
             self._streams[name].update("".join(map(repr, values.to_pylist())).encode())

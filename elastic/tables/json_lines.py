@@ -1,4 +1,4 @@
-"""JSON Lines, and its near relatives: one array of objects, or objects over several lines."""
+"""The reader of JSON Lines. It also takes one array of objects, or objects over several lines."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from elastic.tables.missing import blanked_values
 from elastic.tables.names import fold, position, tidy
 from elastic.tables.options import Options
 from elastic.tables.retype import retyped
-from elastic.tables.stage import ARROW_ERRORS, Stage, common_schema
+from elastic.tables.spool import ARROW_ERRORS, BatchSpool, common_schema
 from elastic.tables.text import open_text
 
 _BLOCK = 1 << 20
@@ -24,8 +24,9 @@ _BAD_VALUES = (*ARROW_ERRORS, DataError, OverflowError, UnicodeError, RecursionE
 
 
 class JsonReader:
-    def __init__(self, options: Options, stage: Stage) -> None:
-        self._options, self._stage = options, stage
+    def __init__(self, options: Options, spool: BatchSpool) -> None:
+        self._options = options
+        self._spool = spool
         self._schema = pa.schema([])
         self._name_of: dict[str, str] = {}
         """Each spelling of a key that was seen, and the column that it goes to."""
@@ -34,9 +35,7 @@ class JsonReader:
         self._wanted = options.columns and {fold(name) for name in options.columns}
 
     def add(self, file: File, path: str) -> None:
-        with open_text(
-            path, file.name, self._options.encoding, self._options.like.encoding
-        ) as text:
+        with open_text(path, file.name, self._options) as text:
             for lines, records in _chunks(text, file.name):
                 cells: dict[str, list[Any]] = {}
                 for index, record in enumerate(records):
@@ -61,7 +60,7 @@ class JsonReader:
                     if not self._wanted or fold(name) in self._wanted
                 }
                 # A batch needs a column to have a length.
-                self._stage.add(pa.record_batch(columns or {"": pa.nulls(len(records))}))
+                self._spool.add(pa.record_batch(columns or {"": pa.nulls(len(records))}))
 
     def finish(self, where: str) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         seen = list(dict.fromkeys(self._name_of.values()))
@@ -69,7 +68,7 @@ class JsonReader:
             return pa.schema([]), iter(())
         names = list(self._options.columns or seen)
         stored = pa.schema([self._schema.field(seen[position(n, seen, where)]) for n in names])
-        return retyped(self._stage, stored, names, self._options, where)
+        return retyped(self._spool, stored, names, self._options, where)
 
     def _new_key(self, key: str, record: dict[str, Any]) -> str:
         name = self._by_fold.setdefault(fold(key), tidy(key))
@@ -88,7 +87,8 @@ class JsonReader:
             return array
         except _BAD_VALUES:
             pass
-        good, bad = 0, len(values)
+        good = 0
+        bad = len(values)
         while bad - good > 1:
             middle = (good + bad) // 2
             try:
@@ -99,9 +99,8 @@ class JsonReader:
         try:
             pa.array(values[good : good + 1])
             problem = "has another type than the values before it"
-            if (
-                before := next((i for i in range(good) if values[i] is not None), None)
-            ) is not None:
+            before = next((i for i in range(good) if values[i] is not None), None)
+            if before is not None:
                 problem += f", such as {ascii(values[before])[:60]} on line {lines[before]}"
         except _BAD_VALUES as error:
             problem = f"does not fit a column ({error})"
@@ -131,17 +130,22 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _chunks(text: TextIO, name: str) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
     """The objects of each block of text, and the lines that they start on."""
     decoder = json.JSONDecoder(object_pairs_hook=_object)
-    buffer, line, in_array, ended = "", 1, False, False
+    buffer = ""
+    line = 1
+    in_array = ended = False
     while not ended:
         more = text.read(max(_BLOCK, len(buffer)))
-        buffer, ended = buffer + more, not more
+        buffer += more
+        ended = not more
         lines: list[int] = []
         records: list[dict[str, Any]] = []
         at = counted = 0
         while (at := _BETWEEN.match(buffer, at).end()) < len(buffer):  # type: ignore[union-attr]
-            line, counted = line + buffer.count("\n", counted, at), at
+            line += buffer.count("\n", counted, at)
+            counted = at
             if buffer[at] == ("]" if in_array else "["):
-                in_array, at = not in_array, at + 1
+                in_array = not in_array
+                at += 1
                 continue
             if buffer[at] != "{":
                 raise DataError(
@@ -159,7 +163,8 @@ def _chunks(text: TextIO, name: str) -> Iterator[tuple[list[int], list[dict[str,
                 raise DataError(f"{name}, line {line}: cannot read this row: {error}.") from None
             lines.append(line)
             records.append(record)
-        line, buffer = line + buffer.count("\n", counted, at), buffer[at:]
+        line += buffer.count("\n", counted, at)
+        buffer = buffer[at:]
         if records:
             yield lines, records
     if in_array:

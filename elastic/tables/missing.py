@@ -1,4 +1,4 @@
-"""The values that `missing=` names: text as it is written, numbers by their value."""
+"""Turns the cells that `missing=` names into nulls: text by spelling, numbers by value."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from elastic.tables.stage import is_text
+from elastic.tables.spool import is_text
 
 
 def blanked(column: pa.Array, missing: Sequence[str], decimal: str = ".") -> pa.Array:
@@ -28,17 +28,12 @@ def blanked(column: pa.Array, missing: Sequence[str], decimal: str = ".") -> pa.
 
 
 def blanked_values(values: list[Any], missing: Sequence[str]) -> list[Any]:
-    """For JSON, before a column has a type: "n/a" may stand among numbers."""
+    """`blanked` for JSON values, before their column is typed: "n/a" may be among numbers."""
     if not missing:
         return values
     numbers = {int(n) if _is_whole(n) else float(n) for n in _numbers(missing, ".")}
-    return [
-        None
-        if (type(value) is str and value.strip() in missing)
-        or (type(value) in (int, float) and value in numbers)
-        else value
-        for value in values
-    ]
+    values = [None if type(v) is str and v.strip() in missing else v for v in values]
+    return [None if type(v) in (int, float) and v in numbers else v for v in values]
 
 
 def _numbers(missing: Sequence[str], decimal: str) -> list[Decimal]:

@@ -18,7 +18,7 @@ def fold(name: str) -> str:
 
 
 def matches(name: str, names: Iterable[str]) -> list[str]:
-    """The same spelling if it is there; otherwise all that differ only in case and spacing."""
+    """`name` if it is among `names`, or else all that differ from it only in case and spacing."""
     names = list(names)
     return [name] if name in names else [other for other in names if fold(other) == fold(name)]
 
@@ -53,9 +53,10 @@ class Columns:
         self._chosen = wanted is not None
 
     def positions(self, names: Sequence[str], where: str) -> list[int]:
-        """Where each of them is among a file's `names`."""
+        """The index of each of the table's columns among one file's `names`."""
         if not self._chosen and self._first is None:
-            self.names, self._first = list(names), where
+            self.names = list(names)
+            self._first = where
         found = [position(name, names, where) for name in self.names]
         for index in found:
             if names.count(names[index]) > 1:

@@ -15,10 +15,10 @@ from elastic.tables.dialect import Dialect
 from elastic.tables.files import File, find_files, local_copy
 from elastic.tables.json_lines import JsonReader
 from elastic.tables.options import Options
-from elastic.tables.stage import Stage
+from elastic.tables.spool import BatchSpool
 from elastic.tables.table import Table, write_table
+from elastic.tables.text import detected_encoding
 from elastic.util.credentials import without_credentials
-from elastic.util.text_encoding import declared_encoding
 
 # Raise this when the same file would be read differently, so that caches are made anew.
 _RULES_VERSION = 2
@@ -57,7 +57,7 @@ def read_table(
         columns: The columns to keep, in this order and spelling. By default all.
         format: "csv", "jsonl", "parquet" or "arrow", where name and content do not tell.
         types: "text", "int", "float" or "bool" for some columns.
-        encoding: Of text files, if not UTF-8, UTF-16 or Western Windows text.
+        encoding: The codec of text files, if it is not Unicode or Windows-1252.
         delimiter: What separates cells.
         decimal: "." or ",".
         missing: Further cells that stand for no value. Numbers are matched by value.
@@ -104,7 +104,8 @@ def _listed(value: Any) -> Any:
 
 
 def _open(location: str, options: Options) -> Table:
-    files, shown = find_files(location), without_credentials(location)
+    files = find_files(location)
+    shown = without_credentials(location)
 
     def fill(folder: str, scratch: str) -> None:
         write_table(folder, *_read(files, options, scratch).finish(shown))
@@ -128,7 +129,7 @@ def _read(files: list[File], options: Options, scratch: str) -> Any:
                 continue
             kind = _READERS[options.format or _format(file, path)]
             if reader is None:
-                reader = kind(options, Stage(scratch))
+                reader = kind(options, BatchSpool(scratch))
             elif not isinstance(reader, kind):
                 raise DataError(
                     f"{file.name} has another format than the files before it. Choose files of "
@@ -147,5 +148,7 @@ def _format(file: File, path: str) -> str:
         return "parquet"
     if head.startswith((b"ARROW1\x00", b"\xff\xff\xff\xff")):
         return "arrow"
-    text = head.decode(declared_encoding(head) or "utf-8", errors="ignore")
-    return file.format or ("jsonl" if text.lstrip().startswith(("{", "[")) else "csv")
+    if file.format:
+        return file.format
+    text = head.decode(detected_encoding(path) or "utf-8", errors="ignore")
+    return "jsonl" if text.lstrip().startswith(("{", "[")) else "csv"

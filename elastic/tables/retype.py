@@ -10,11 +10,11 @@ from elastic.tables.csv_types import Evidence, Readings
 from elastic.tables.dialect import Dialect, noted
 from elastic.tables.missing import blanked
 from elastic.tables.options import TYPES, Options
-from elastic.tables.stage import Stage, conform, is_text
+from elastic.tables.spool import BatchSpool, conform, is_text
 
 
 def retyped(
-    stage: Stage, stored: pa.Schema, names: list[str], options: Options, where: str
+    spool: BatchSpool, stored: pa.Schema, names: list[str], options: Options, where: str
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """The `stored` columns under `names`. Text becomes numbers by the rules of CSV."""
     asked = options.types_of(names, where)
@@ -25,13 +25,13 @@ def retyped(
         if is_text(kind) and asked.get(name, unasked) != "text"
     ]
 
-    def staged() -> Iterator[pa.RecordBatch]:
-        for batch in stage.batches_as(stored):
+    def spooled() -> Iterator[pa.RecordBatch]:
+        for batch in spool.batches_as(stored):
             columns = [blanked(column, options.missing) for column in batch.columns]
             yield pa.RecordBatch.from_arrays(columns, names)
 
     start = 1
-    for batch in staged() if evidence else ():
+    for batch in spooled() if evidence else ():
         rows = pa.array(np.arange(start, start := start + batch.num_rows))
         for column in evidence:
             column.add(_cells(batch[column.name]), rows, where)
@@ -44,7 +44,7 @@ def retyped(
     )
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for batch in staged():
+        for batch in spooled():
             columns = [
                 readings.convert(name, _cells(batch[name])) if name in parsed else batch[name]
                 for name in names

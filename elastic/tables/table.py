@@ -15,12 +15,13 @@ from elastic.tables.files import format_of, tables_among
 from elastic.tables.fingerprint import Fingerprint
 from elastic.tables.names import Row, position
 
-# A batch's description costs memory for each column, so only so many stay parsed.
+# An open batch costs memory for each of its columns, so their total is bounded.
 _OPEN_COLUMNS = 4096
 
 
 def write_table(folder: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
-    starts, fingerprint = [0], Fingerprint()
+    starts = [0]
+    fingerprint = Fingerprint()
     with open(os.path.join(folder, "rows.arrow"), "wb") as file:
         with pa.ipc.new_file(file, schema) as writer:
             for batch in batches:
@@ -42,9 +43,9 @@ class Table:
     elastic_fingerprint: str
     """A hash of the rows and their order, which workers compare."""
     dialect: dict[str, Any]
-    """How its text was written, for `read_table(other, like=...)`. Plain values."""
+    """How the text files were written, for `read_table(other, like=...)`. Plain values."""
     parsed_columns: list[str]
-    """Those that JSON, Parquet or Arrow held as text, and that are numbers or booleans here."""
+    """The columns that JSON, Parquet or Arrow held as text, and that became numbers or booleans."""
 
     def __init__(self, folder: str, reopen: Callable[[], "Table"] | None = None) -> None:
         with open(os.path.join(folder, "index.json")) as file:
@@ -55,10 +56,12 @@ class Table:
         with pa.memory_map(os.path.join(folder, "rows.arrow")) as mapped:
             buffer = mapped.read_buffer()
         self._reader = pa.ipc.open_file(buffer, options=pa.ipc.IpcReadOptions(use_threads=False))
-        self._folder, self._reopen = folder, reopen
+        self._folder = folder
+        self._reopen = reopen
         self._open: dict[int, pa.RecordBatch] = {}
         notes = notes_of(self._reader.schema)
-        self.dialect, self.parsed_columns = notes["dialect"], notes["parsed"]
+        self.dialect = notes["dialect"]
+        self.parsed_columns = notes["parsed"]
         self.schema: pa.Schema = self._reader.schema
         self.column_names: list[str] = self.schema.names
 
@@ -99,7 +102,7 @@ class Table:
             yield self._reader.get_batch(number)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The other side may be another node, with a cache of its own.
+        # The table may be unpickled on another node, which has a cache of its own.
         return (self._reopen, ()) if self._reopen else (Table, (self._folder,))
 
     def __repr__(self) -> str:

@@ -1,64 +1,73 @@
-"""Opens a text file in the encoding that it was saved in."""
+"""Opens a table's text file, or refuses it with the line that does not decode."""
 
 import codecs
+import itertools
+import logging
 import re
-from collections.abc import Iterator
 from typing import TextIO
 
 from elastic.errors import DataError
-from elastic.util.text_encoding import declared_encoding, not_western
+from elastic.tables.options import Options
+from elastic.util.text import encoding_of
 
+logger = logging.getLogger(__name__)
 _BLOCK = 1 << 20
-_BINARY = re.compile(rb"[\x01-\x08\x0e-\x19]")
+_CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19]")
+_ADVICE = 'Save it as UTF-8, or pass its encoding, such as encoding="cp1251".'
 
 
-def open_text(path: str, name: str, encoding: str | None, likely: str | None) -> TextIO:
-    """The whole file is checked first, so that reading it cannot fail half-way.
-
-    `likely` is the code page to try if the file is not Unicode.
-    """
+def detected_encoding(path: str) -> str | None:
     with open(path, "rb") as file:
-        head = file.read(4096)
-    stated = encoding or declared_encoding(head)
-    if not stated and len(_BINARY.findall(head)) > max(2, len(head) // 100):
+        try:
+            return encoding_of(file)
+        except UnicodeError:
+            return None
+
+
+def open_text(path: str, name: str, options: Options) -> TextIO:
+    """Opens `path` once all of it is known to decode, so that reading cannot fail half-way."""
+    stated = options.encoding
+    encoding = stated or detected_encoding(path)
+    if not stated and encoding in ("utf-8", "cp1252", None) and _is_binary(path):
         raise DataError(f"{name} is not text, Parquet or Arrow. Save it as CSV or one of those.")
-    encoding = stated or "utf-8"
-    if (line := _first_bad_line(path, encoding, guessed=False)) is not None:
-        if stated:
-            raise DataError(
-                f"{name}, line {line}: this is not {stated} text. Save the file as UTF-8, or pass "
-                "its encoding=."
-            )
-        # Nearly any bytes decode as UTF-16, which would have shown itself above.
-        if likely and "a".encode(likely) == b"a" and not _first_bad_line(path, likely, False):
-            return open(path, encoding=likely, newline=None)
-        encoding = "cp1252"
-        if _first_bad_line(path, encoding, guessed=True) is not None:
+    if not stated and encoding in ("cp1252", None):
+        # `like=` passes on only a code page: nearly any bytes would decode as UTF-16.
+        earlier = options.like.encoding
+        if earlier and "a".encode(earlier) == b"a" and not _first_bad_line(path, earlier):
+            return open(path, encoding=earlier)
+        line = _first_bad_line(path, "utf-8") or 1
+        # Accents above that line are UTF-8, so the file is damaged or joins two encodings.
+        if encoding is None or not _is_ascii_above(path, line) or _first_bad_line(path, encoding):
             raise DataError(
                 f"{name}, line {line}: this is not UTF-8, and the file does not read as Western "
-                "Windows text either. Save it as UTF-8, or pass its encoding, such as "
-                'encoding="cp1251".'
+                f"Windows text either. {_ADVICE}"
             )
-    return open(path, encoding=encoding, newline=None)
+        logger.warning("%s is read as Windows-1252. Are its letters wrong? %s", name, _ADVICE)
+    elif encoding and (bad := _first_bad_line(path, encoding)):
+        shown = stated or encoding.removesuffix("-sig").upper()
+        raise DataError(f"{name}, line {bad}: this is not {shown} text. {_ADVICE}")
+    return open(path, encoding=encoding)
 
 
-def _first_bad_line(path: str, encoding: str, guessed: bool) -> int | None:
-    line = 1
-    try:
-        for text in _decoded(path, encoding):
-            if guessed and (at := not_western(text)) is not None:
-                return line + text.count("\n", 0, at)
-            line += text.count("\n")
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
-    except UnicodeError:
-        return line
-    return None
-
-
-def _decoded(path: str, encoding: str) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder(encoding)()
+def _is_binary(path: str) -> bool:
     with open(path, "rb") as file:
-        while block := file.read(_BLOCK):
-            yield decoder.decode(block)
-    yield decoder.decode(b"", final=True)
+        head = file.read(4096)
+    return len(_CONTROL.findall(head)) > max(2, len(head) // 100)
+
+
+def _is_ascii_above(path: str, line: int) -> bool:
+    with open(path, "rb") as file:
+        return all(map(bytes.isascii, itertools.islice(file, line - 1)))
+
+
+def _first_bad_line(path: str, encoding: str) -> int | None:
+    line = 1
+    with open(path, "rb") as file:
+        try:
+            for text in codecs.iterdecode(iter(lambda: file.read(_BLOCK), b""), encoding):
+                line += text.count("\n")
+        except UnicodeDecodeError as error:
+            return line + error.object[: error.start].count(b"\n")
+        except UnicodeError:
+            return line
+    return None

@@ -28,7 +28,9 @@ def small_pieces(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("context", [2, 17, 1000])
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n"), ("utf-32", "\n")]
+)
 def test_each_token_of_a_file_is_predicted_once(tmp_path, tokenizer, context, encoding, newline):
     (tmp_path / "book.txt").write_text(TEXT, encoding, newline=newline)
     samples = tokenized(str(tmp_path), "text", tokenizer, context).to_pylist()

@@ -124,7 +124,7 @@ NUMBERS = "x,y\n" + "1,a\n" * 9
             {"encoding": "cp1251"},
             "Привет",
         ),
-        ("x,y\nMałe,1\n".encode("cp1250"), "line 2.*not UTF-8", {"encoding": "cp1250"}, "Małe"),
+        (b"x\n\x80\n", "line 2.*not UTF-8", {"encoding": "cp1252"}, "€"),
     ],
 )
 def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
@@ -146,13 +146,33 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         ("x,y,z\npen,3,,\ndesk,1,200,,\n", "line 3: this row has 5 cells"),
         ("x,y,x\n1,2,3\n", "two columns called 'x'"),
         ("x,y\né,1\n".encode() + "é,2\n".encode("cp1252"), "line 3: this is not UTF-8"),
+        ("x,y\né,1\n".encode("utf-8-sig") + b"\xe9,2\n", "line 3: this is not UTF-8"),
+        ("x,y\né,1\n".encode() + b"a,1\n" * 999 + b"\xc3,2\n", "line 1002: this is not UTF-8"),
+        (b"x,y\n\xe9,1\n" + b"a,1\n" * 999 + b"\x81,2\n", "does not read as Western"),
         (bytes(range(256)), "is not text"),
         ("", "is empty"),
     ],
+    ids=lambda value: repr(value[:40]),
 )
 def test_a_broken_file_is_refused_with_its_line(read, content, message):
     with pytest.raises(DataError, match=message):
         read(content)
+
+
+def test_a_guess_of_windows_1252_is_announced_until_the_encoding_is_given(read, caplog):
+    content = "x,y\nMałe,1\n".encode("cp1250")
+    assert read(content, encoding="cp1250")[0]["x"] == "Małe"
+    assert read(CLEAN) == ROWS
+    assert not caplog.text
+    read(content)
+    assert "data.csv is read as Windows-1252" in caplog.text
+    assert "encoding=" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_the_first_accent_may_come_late(read, encoding):
+    content = "x,y\n" + "Smith,1\n" * 2000 + "Müller,2\n"
+    assert read(content.encode(encoding))[-1]["x"] == "Müller"
 
 
 def test_the_last_cell_has_a_say_in_the_type(read, monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 
 from elastic import DataError
 from elastic.data import read_table
+from elastic.tables.files import find_files
 
 ROWS = [{"id": index, "word": f"w{index % 3}"} for index in range(18)]
 CSV = ("id,word\n" + "".join(f"{row['id']},{row['word']}\n" for row in ROWS)).encode()
@@ -73,6 +74,31 @@ def test_files_of_1_0_and_17_rows_are_one_table(tmp_path, scheme, tail):
     for other in ("_SUCCESS", ".part-0.parquet", "README.md", "info.json"):
         (tmp_path / other).write_text("not data")
     assert list(read_table(f"{scheme}{tmp_path}{tail}")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("*.csv", ["a.csv", "b [1].csv"]),
+        ("**.csv", ["a.csv", "b [1].csv"]),
+        ("**/*.csv", ["a.csv", "b [1].csv", "in/c.csv", "link/c.csv"]),
+        ("[ai]*/**", ["a.csv", "in/c.csv"]),
+        ("b [[]1].*", ["b [1].csv"]),
+        ("**/*[!x]?.csv", ["b [1].csv"]),
+        ("_*", ["_d.csv"]),
+        ("~*", ["~$a.csv"]),
+        ("*/.*", ["in/.e.csv", "link/.e.csv"]),
+        ("**/_old/*", ["_old/f.csv"]),
+    ],
+)
+def test_a_glob_finds_hidden_names_only_if_it_spells_them(tmp_path, pattern, found):
+    shown = ["a.csv", "b [1].csv", "in/c.csv"]
+    for name in [*shown, "_d.csv", "~$a.csv", "in/.e.csv", "_old/f.csv", "_old/_old/g.csv"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "link").symlink_to("in")
+    paths = [file.path for file in find_files(f"{tmp_path}/{pattern}")]
+    assert paths == [f"{tmp_path}/{name}" for name in found]
 
 
 def test_partition_folders_become_columns(tmp_path):

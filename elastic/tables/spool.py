@@ -1,4 +1,4 @@
-"""Batches parked on disk until the last of them has had its say on the columns' types."""
+"""Record batches kept on disk until all are read, since any may change a column's type."""
 
 import os
 from collections.abc import Iterator
@@ -11,9 +11,9 @@ from elastic.errors import DataError
 ARROW_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError)
 
 
-class Stage:
+class BatchSpool:
     def __init__(self, scratch: str) -> None:
-        self._path = os.path.join(scratch, "stage")
+        self._path = os.path.join(scratch, "spool")
         self._count = 0
 
     def add(self, batch: pa.RecordBatch) -> None:
@@ -38,7 +38,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def common_schema(one: pa.Schema, other: pa.Schema, where: str) -> pa.Schema:
-    """Columns that hold both, such as floats for integers and floats."""
+    """A schema that holds the values of both, such as floats for integers and floats."""
     other = pa.schema([(field.name, _storable(field.type)) for field in other])
     try:
         return pa.unify_schemas([one, other], promote_options="permissive")
@@ -61,7 +61,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, where: str) -> pa.RecordBa
 
 
 def _storable(kind: Any) -> Any:
-    """One Arrow file holds one dictionary for a column, and the sources may each have their own."""
+    """`kind` without dictionaries and views: an Arrow file allows one dictionary a column."""
     if pa.types.is_dictionary(kind):
         return _storable(kind.value_type)
     if pa.types.is_string_view(kind):
