@@ -27,7 +27,7 @@ def test_text_comes_back_as_it_was_saved(read, text, encoding):
 @pytest.mark.parametrize("encoding", UNICODE)
 @pytest.mark.parametrize(
     "text",
-    ["€", "20°C", "x\n½\n", "µg/m³", "→★", ",,,,", "\x1b[0m\x1a", "+/v8 a", "# coding: cp1252\né"],
+    ["€", "§ 3", "x,y\n½,1\n", "🌇✌", ",,,,", "\x1b[0m\x1a", "+/v8 a", "# coding: cp1252\né"],
 )
 def test_unicode_is_read_however_implausible(read, text, encoding):
     assert read(text.encode(encoding)) == text
