@@ -20,6 +20,14 @@ def train(source, folder, stop_at=12):
     return {file.stem: torch.load(file) for file in sorted(folder.glob("*.pt"))}
 
 
+def exactly(values):
+    """As text that shows every bit, and in which NaN equals NaN."""
+    return {
+        key: repr((value.dtype, value.tolist()) if isinstance(value, torch.Tensor) else value)
+        for key, value in values.items()
+    }
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("commit", RELEASES)
@@ -34,5 +42,5 @@ def test_runs_and_resumes_end_with_the_released_bits(commit, tmp_path):
     assert len(expected) == 5
     for folder in ("now", "resumed"):
         for name, run in train(ROOT, tmp_path / folder).items():
-            assert repr(run["history"]) == repr(expected[name]["history"]), name
-            torch.testing.assert_close(run["weights"], expected[name]["weights"], rtol=0, atol=0)
+            for part in ("history", "weights"):
+                assert exactly(run[part]) == exactly(expected[name][part]), name
