@@ -1,27 +1,28 @@
-"""Updates the tables of settings in a page: `python -m elastic.config.reference docs/config.md`."""
+"""Writes the reference of config keys from the schema."""
 
 import inspect
 import json
 import re
-import sys
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from elastic.config.check import range_of
 from elastic.config.schema import Config
 
+_HEAD = """<!-- Generated: python -m elastic.config.reference > docs/config.md -->
+# Config keys
 
-def reference(page: str) -> str:
-    """`page`, with the part between its two comments written anew from the schema."""
-    head, start, _, end, tail = re.split(r"(<!-- .* -->)", page)
-    lines = [head + start]
+[Writing a config](config-files.md) has the file format, overrides, rules and limits."""
+
+
+def reference() -> str:
+    lines = [_HEAD]
     for name, kind in get_type_hints(Config).items():
         about = _meaning(Config, name) if name == "task" else kind.__doc__
         lines += ["", f"## `{name}`", "", about]
         if name != "task":
             lines += ["", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
             lines += [_row(kind, k, t, _meaning(kind, k)) for k, t in get_type_hints(kind).items()]
-    return "\n".join([*lines, "", end + tail])
+    return "\n".join(lines)
 
 
 def _row(section: Any, key: str, hint: Any, meaning: str) -> str:
@@ -38,4 +39,4 @@ def _meaning(section: type, key: str) -> str:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(reference(Path(sys.argv[1]).read_text()))
+    print(reference())

@@ -9,11 +9,13 @@ from elastic.config import Config, interpolate, load_config, tree
 from elastic.config.reference import reference
 from elastic.errors import ConfigError
 
-PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "config-files.md").read_text()
 
 
 def test_the_page_is_current():
-    assert reference(PAGE) == PAGE, "run: python -m elastic.config.reference docs/config.md"
+    current = (DOCS / "config.md").read_text() == reference() + "\n"
+    assert current, "run: python -m elastic.config.reference > docs/config.md"
 
 
 def test_the_page_states_the_limits():
