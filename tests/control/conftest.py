@@ -20,7 +20,7 @@ from tests.support.tasks import Regression
 class Recorder:
     """`Controls` that note each request and give fixed answers, for tests of the transport.
 
-    They judge nothing. What a run accepts or refuses is tested on a real one, in `training`.
+    They check nothing. What a run accepts or refuses is tested on a real one, in `training`.
     """
 
     def __init__(self):

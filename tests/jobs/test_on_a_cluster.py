@@ -111,11 +111,16 @@ def test_a_job_grows_shrinks_and_loses_a_node_with_the_bits_of_one_worker(autosc
     assert len(nodes) == 3
     assert nodes == autoscaler.nodes()
 
-    until(lambda: scraped(autoscaler, job.run.name).get("workers") == 3, "the metrics")
-    metrics = scraped(autoscaler, job.run.name)
+    def metrics_in_training():
+        """An export can be seconds old: from when the workers had joined, but taken no step."""
+        metrics = scraped(autoscaler, job.run.name)
+        positive = ("step", "loss", "samples_per_second", "generation", "goodput")
+        training = all(metrics.get(name, 0) > 0 for name in positive)
+        return training and metrics.get("workers") == 3 and metrics
+
+    metrics = until(metrics_in_training, "the metrics of three workers in training")
     assert (metrics["total_steps"], metrics["target_workers"]) == (STEPS, 3)
-    assert min(metrics[name] for name in ("step", "loss", "samples_per_second", "generation")) > 0
-    assert 0 < metrics["goodput"] < 1
+    assert metrics["goodput"] < 1
 
     for refused in (["scale", 4], ["scale", 0], ["drain", 99], ["drain", "no-such-node"]):
         assert job.elastic(*refused).returncode == 2

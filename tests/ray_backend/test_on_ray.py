@@ -106,7 +106,7 @@ def test_on_a_full_cluster_a_drained_shard_makes_room_for_its_replacement(
 )
 def test_a_resource_that_no_node_has(configure, monkeypatch, scaling, missing):
     if missing in ray.cluster_resources():
-        pytest.skip("this machine has one")
+        pytest.skip(f"needs a machine without a {missing}")
     config = configure(scaling=scaling, faults={"startup_timeout_s": 7})
     with pytest.raises(ClusterError, match=f"This machine cannot hold.*No node has {missing}"):
         ElasticTrainer(Noisy(), config).fit()

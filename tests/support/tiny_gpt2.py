@@ -14,12 +14,12 @@ PRETRAINED = "distilbert/distilgpt2"
 def _vocabulary():
     from tokenizers import ByteLevelBPETokenizer
 
-    learner = ByteLevelBPETokenizer()
+    bpe = ByteLevelBPETokenizer()
     # Each of these words becomes one token, as it is in GPT-2.
     numbers = ["one", "two", "three", "four", "five", "six", "seven"]
     texts = [topics["specialnames"], *(f"{word} {word}" for word in numbers * 1000)]
-    learner.train_from_iterator(texts, 600, special_tokens=["<|endoftext|>"], show_progress=False)
-    learned = json.loads(learner.to_str())["model"]
+    bpe.train_from_iterator(texts, 600, special_tokens=["<|endoftext|>"], show_progress=False)
+    learned = json.loads(bpe.to_str())["model"]
     return learned["vocab"], [tuple(pair) for pair in learned["merges"]]
 
 
