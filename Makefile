@@ -15,7 +15,6 @@ install: .venv/.installed
 
 .venv/.test-tools: .venv/.installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[test]'
-	$(BIN)/python -m tests.support.download
 	touch $@
 
 demo: install
@@ -69,7 +68,6 @@ test-versions-%: .venv-%/.test-tools
 .venv-%/.test-tools: pyproject.toml versions/%.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -c versions/$*.txt -e '.[test]'
-	$(@D)/bin/python -m tests.support.download
 	touch $@
 
 bench: install

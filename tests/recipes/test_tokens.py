@@ -10,15 +10,14 @@ import pytest
 from elastic import DataError
 from elastic.recipes import documents, tokens
 from elastic.recipes.tokens import tokenized
+from tests.support.tiny_gpt2 import tiny_tokenizer
 
 TEXT = "".join(topics.values())[:6000] + " naïve"
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    return tiny_tokenizer()
 
 
 @pytest.fixture(autouse=True)
