@@ -13,6 +13,7 @@ from elastic.util.text import decode
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]")
 _ODD_SPACE = "[\xa0\u2000-\u200b\u202f\u3000\ufeff]"
+_UNREADABLE = "\U0010fffd"  # Marks a byte of an unknown code page, which only a comment may hold.
 _RETYPE = "this line holds a non-breaking or invisible space. Retype its spaces."
 # The usual causes of a syntax error, by the look of its line and, below that, PyYAML's message.
 _CAUSES = {
@@ -31,11 +32,9 @@ def read_yaml_file(path: str, places: Places) -> Any:
         if len(data) > MAX_BYTES:
             advice = "Keep bulk data in a file that the Task opens."
             raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. {advice}")
-        text = decode(data)
+        text = decode(data, path)
     except UnicodeError:
-        line = re.split(b"[\x80-\xff]", data)[0].count(b"\n") + 1
-        problem = "from here on, this is not Unicode or Western text. Save the file as UTF-8."
-        raise ConfigError(f"{path}, line {line}: {problem}") from None
+        text = re.sub("[\udc80-\udcff]", _UNREADABLE, data.decode(errors="surrogateescape"))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ConfigError(f"Cannot read the config {path}: {reason}.") from None
@@ -124,6 +123,8 @@ class YamlReader:
         return merged | own
 
     def _text(self, event: Any) -> str:
+        if _UNREADABLE in event.value:
+            raise self._error("this is not Unicode or Western text. Save the file as UTF-8.")
         unquoted = "" if event.style else event.value
         if re.match("[\u201c\u201d\u201e\u2018\u2019]", unquoted):
             raise self._error("YAML takes no curly quotes. Use straight ones.")

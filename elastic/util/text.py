@@ -1,12 +1,14 @@
 """Bytes to text by charset_normalizer, held to the Unicode encodings and Windows-1252."""
 
 import codecs
+import logging
 import math
 from typing import BinaryIO
 
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import identify_sig_or_bom
 
+logger = logging.getLogger(__name__)
 _MARKED = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "utf_32": "utf-32"}
 # The library's measure of implausible text. Cyrillic or Greek that is read as Windows-1252
 # mostly scores above this, and Western text only if it is little but symbols.
@@ -15,9 +17,15 @@ _MAX_CHAOS = 0.5
 _SAMPLE_BYTES = 2048
 
 
-def decode(data: bytes) -> str:
-    """`data` as text, less its byte-order mark. Raises UnicodeError if no encoding fits."""
-    return data.decode(_encoding(data))
+def decode(data: bytes, name: str = "A file") -> str:
+    """`data` as text, less its byte-order mark. Raises UnicodeError if no encoding fits.
+
+    Other code pages can pass for Windows-1252, so that reading comes with a warning about `name`.
+    """
+    encoding = _encoding(data)
+    if encoding == "cp1252":
+        logger.warning("%s is read as Windows-1252. If it is not, save it as UTF-8.", name)
+    return data.decode(encoding)
 
 
 def encoding_of(file: BinaryIO) -> str:

@@ -77,6 +77,23 @@ def test_a_fault_is_named_with_file_and_line(load, content, message):
         load(content)
 
 
+@pytest.mark.parametrize(
+    ("comment", "encoding"),
+    [("学習の設定です。" * 3, "shift_jis"), ("Настройки обучения " * 30, "cp1251")],
+    ids=["japanese", "russian"],
+)
+def test_comments_may_be_in_any_code_page(load, comment, encoding):
+    plain = CLEAN.encode("ascii", "ignore").decode()
+    assert load(f"# {comment}\n{plain}  # {comment}\n".encode(encoding)) == load(plain)
+
+
+def test_a_guess_of_windows_1252_is_announced(load, caplog):
+    load(CLEAN)
+    assert not caplog.messages
+    load(CLEAN.encode("cp1252"))
+    assert "c.yaml is read as Windows-1252" in caplog.text
+
+
 @pytest.mark.parametrize("content", ["", "word", "12", "- a"])
 def test_a_file_that_is_no_config_is_refused(load, content):
     with pytest.raises(ConfigError, match=r"c\.yaml: (a config holds sections|.* is required)"):
