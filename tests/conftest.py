@@ -1,9 +1,14 @@
+import gc
 import itertools
 import json
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks all that torch and Ray have imported
 
 
 def small_config(name, storage, shared_memory, workers, sections):

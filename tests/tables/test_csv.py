@@ -170,7 +170,8 @@ def test_a_guess_of_windows_1252_is_announced_until_the_encoding_is_given(read, 
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
-def test_the_first_accent_may_come_late(read, encoding):
+def test_the_first_accent_may_come_late(read, encoding, monkeypatch):
+    monkeypatch.setattr(csv_plain, "_BLOCK", max(1000, csv_plain._BLOCK))  # by bytes, it takes long
     content = "x,y\n" + "Smith,1\n" * 2000 + "Müller,2\n"
     assert read(content.encode(encoding))[-1]["x"] == "Müller"
 
