@@ -14,7 +14,7 @@ install: .venv/.installed
 	touch $@
 
 .venv/.test-tools: .venv/.installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[lint,test]'
 	touch $@
 
 demo: install

@@ -1,6 +1,7 @@
 """`elastic train`: run the Task that a config names."""
 
 import logging
+import os
 from argparse import Namespace
 from typing import Any
 
@@ -29,6 +30,7 @@ def run(args: Namespace) -> int:
     from elastic.config import load_config
 
     if args.log_level:
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Ray takes lines of other steps for repeats
         logging.basicConfig()
         logging.getLogger("elastic").setLevel(args.log_level)
     config = load_config(args.config, args.overrides)

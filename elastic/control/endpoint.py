@@ -55,7 +55,7 @@ def token_places(run: Folder, endpoint: Endpoint) -> list[Path]:
 
 @contextlib.contextmanager
 def published(run: Folder, endpoint: Endpoint, token: str) -> Iterator[None]:
-    """Keep `control.json` and the token's file in path during the block."""
+    """Keep `control.json` and the token's file in place during the block."""
     paths = token_places(run, endpoint)
 
     def publish() -> None:

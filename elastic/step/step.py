@@ -175,7 +175,6 @@ def _history_row(context: StepContext, verdict: Verdict) -> dict[str, Any]:
 
 def _after_update(context: StepContext, step: int) -> None:
     if custom := overrides(context.task, "after_update"):
-        context.phases.end_range()  # a Task may restart its profiler there
         with torch.no_grad():
             context.task.after_update(context.state.model)
     context.structure.check(step)

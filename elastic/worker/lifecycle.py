@@ -33,7 +33,7 @@ from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.connections import Connections
 from elastic.worker.error_classification import asserted_on_device, lost_sibling, report_failure
 from elastic.worker.kernels import DeterministicKernels
-from elastic.worker.logs import showing_task_logs
+from elastic.worker.logs import show_task_logs
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.process import hardware, prepare_torch, wants_deterministic_kernels, warm_heap
 from elastic.worker.summary import summarize
@@ -60,9 +60,9 @@ class Lifecycle:
         self._task = _unpickled(spec.task)
         if warning := untested_version():
             mailbox.note(WorkerEvent("warning", warning))
+        show_task_logs(self._task, mailbox.status.worker, spec.log_levels)
         seed_all(config.run.seed, "setup")
-        with showing_task_logs(self._task, mailbox.status.worker, spec.log_levels):
-            self._task.setup(self._device)
+        self._task.setup(self._device)
         source = IndexedSource(self._task, config, spec.fit_id)
         self._loader = Loader(source, config.train.loader_workers)
 

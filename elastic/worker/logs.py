@@ -1,9 +1,9 @@
 """Python's `logging` in a worker. It goes to stderr, which Ray passes on to the driver."""
 
-import contextlib
 import logging
 import site
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 
 from elastic.protocol.states import Phase
 from elastic.task import Task
@@ -26,12 +26,11 @@ def log_phases(mailbox: Mailbox) -> None:
     mailbox.phases.listen(log)
 
 
-@contextlib.contextmanager
-def showing_task_logs(task: Task, worker: int, levels: Mapping[str, int]) -> Iterator[None]:
-    """Wraps `Task.setup`. From its start, the Task's own info lines show, as its prints do.
+def show_task_logs(task: Task, worker: int, levels: Mapping[str, int]) -> None:
+    """Make the Task's own info lines show, as its prints do.
 
-    `levels` are those that the driver has set, by logger. A Task that configures logging itself,
-    at import or in `setup`, keeps its own handlers.
+    `levels` are those that the driver has set, by logger. Handlers that the Task sets up, at any
+    time, take the place of ours.
     """
     root = logging.getLogger()
     if not root.handlers:
@@ -39,18 +38,14 @@ def showing_task_logs(task: Task, worker: int, levels: Mapping[str, int]) -> Ite
     for name in levels.keys() - {root.name}:
         logging.getLogger(name).setLevel(levels[name])
     handler = logging.StreamHandler()
-    handler.setFormatter(
-        _Formatter(f"%(asctime)s %(levelname)s worker {worker} %(name)s: %(message)s")
-    )
+    layout = f"%(asctime)s %(levelname)s worker {worker} %(name)s: %(message)s"
+    handler.setFormatter(_Formatter(layout))
     handler.addFilter(_QuietLibraries(task))
-    # A handler on the root would turn the Task's own call of basicConfig into a no-op.
-    usual = logging.lastResort
+    # On the root logger, the handler would turn the Task's own basicConfig into a no-op.
     logging.lastResort = handler
-    try:
-        yield
-    finally:
-        logging.lastResort = usual
-        logging.basicConfig(handlers=[handler])
+    # `logging.info` and its kin call basicConfig without arguments, to get a plain handler.
+    configure = logging.basicConfig
+    logging.basicConfig = lambda **options: configure(**(options or {"handlers": [handler]}))
 
 
 class _Formatter(logging.Formatter):
@@ -67,10 +62,11 @@ class _QuietLibraries(logging.Filter):
         self._own = {kind.__module__.partition(".")[0] for kind in type(task).__mro__}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING or not record.pathname.startswith(self._installed):
+        home = next((home for home in self._installed if record.pathname.startswith(home)), None)
+        if record.levelno >= logging.WARNING or home is None:
             return True
+        package = Path(record.pathname.removeprefix(home).split("/")[1]).stem
         source = logging.getLogger(record.name)
         while source.parent and not source.level:
             source = source.parent
-        from_own_package = not self._own.isdisjoint(record.pathname.split("/"))
-        return from_own_package or source.parent is not None
+        return package in self._own or source.parent is not None

@@ -53,11 +53,10 @@ class Worker:
     def _train(self, gpu: int | None) -> None:
         try:
             import_torch()
-            from torch.profiler import record_function
-
             from elastic.worker.lifecycle import Lifecycle
+            from elastic.worker.profiling import profile_phases
 
-            self._mailbox.phases.open_ranges_with(lambda phase: record_function(f"elastic.{phase}"))
+            profile_phases(self._mailbox.phases)
             lifecycle = Lifecycle(self._spec, self._mailbox, gpu)
             self._collectives = lifecycle.collectives
             lifecycle.run()

@@ -125,14 +125,14 @@ def starve(monkeypatch):
             monkeypatch.setattr(checkpoints, "write_manifest", write_manifest)
             trainer.cluster.resize(0)
             kill(0)(trainer)
-            until(lambda: len(failures) < saves, "the parting save")
+            until(lambda: len(failures) < saves, "the final save")
 
         return action
 
     return starve
 
 
-def test_a_failed_parting_save_is_tried_again_on_request(fit, starve):
+def test_a_failed_final_save_is_tried_again_on_request(fit, starve):
     def ask(trainer):
         with pytest.raises(CheckpointError, match="No space left"):
             trainer.checkpoint()
@@ -145,7 +145,7 @@ def test_a_failed_parting_save_is_tried_again_on_request(fit, starve):
 
 
 @pytest.mark.parametrize("failures", [1, 2])
-def test_a_failed_parting_save_is_tried_again_before_giving_up(fit, starve, tmp_path, failures):
+def test_a_failed_final_save_is_tried_again_before_giving_up(fit, starve, tmp_path, failures):
     def run_out_of_time(trainer):
         until(lambda: "min_workers" in trainer.status().waiting_for)
         trainer.cluster.skipped_s += trainer.config.faults.startup_timeout_s

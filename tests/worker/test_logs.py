@@ -4,12 +4,13 @@ import json
 import logging
 import os
 import re
+import site
 
 import pytest
 import torch
 import yaml
 
-from elastic import TaskError
+from elastic import Loss, TaskError
 from tests.support.tasks import Regression
 
 TRAIN = {"steps": 3, "global_batch_size": 4, "micro_batch_size": 2}
@@ -21,10 +22,13 @@ class Logging(Regression):
     def setup(self, device):
         os.dup2(os.open(self.stderr, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
         logging.getLogger("mine").info("setting up")
+
+    def model(self):
         self.configure()
+        return super().model()
 
     def configure(self):
-        pass
+        logging.info("building")
 
     def after_update(self, model):
         logging.info("step %d from s3://me:hunter2@bucket", self.progress.step)
@@ -48,7 +52,7 @@ def stderr_of(fit, tmp_path):
 
 def test_a_tasks_info_shows_once_without_secrets_or_the_libraries_chatter(stderr_of):
     lines = [line.split(" ", 2)[2] for line in stderr_of(Logging).splitlines()]
-    expected = ["INFO worker 0 mine: setting up"]
+    expected = ["INFO worker 0 mine: setting up", "INFO worker 0 root: building"]
     for step in (1, 2, 3):
         expected += [f"INFO worker 0 root: step {step} from s3://bucket"]
         expected += ["WARNING worker 0 library: loud"]
@@ -69,6 +73,29 @@ def test_a_task_that_configures_logging_keeps_its_own_way(stderr_of):
             logging.basicConfig(level=logging.WARNING, format="own %(message)s")
 
     assert stderr_of(OwnWay).splitlines()[1:] == ["own loud"] * 3
+
+
+def test_a_logger_with_a_handler_of_its_own_shows_once(stderr_of):
+    class OwnHandler(Regression):
+        def setup(self, device):
+            Logging.setup(self, device)
+            logging.getLogger("mine").addHandler(logging.StreamHandler())
+            logging.getLogger("mine").info("handled")
+
+    assert stderr_of(OwnHandler).splitlines()[1:] == ["handled"]
+
+
+def test_a_library_stays_quiet_whatever_its_folders_are_named(stderr_of):
+    class Elsewhere(Regression):
+        def setup(self, device):
+            Logging.setup(self, device)
+            for package in ("tests", "library/elastic"):
+                path = f"{site.getsitepackages()[0]}/{package}/module.py"
+                logging.root.handle(
+                    logging.LogRecord("x", logging.INFO, path, 1, package, (), None)
+                )
+
+    assert [line.split()[-1] for line in stderr_of(Elsewhere).splitlines()[1:]] == ["tests"]
 
 
 def test_the_drivers_root_level_holds_on_the_workers(stderr_of, caplog):
@@ -124,3 +151,19 @@ def test_each_phase_is_a_range_in_a_profile(fit, tmp_path):
     ((began, ended, _),) = (span for span in spans if span[2].startswith("Optimizer.step"))
     assert ranges[-1][0] <= began <= ended <= ranges[-1][1]
     assert not [e for e in events if e.get("args", {}).get("finished") is False]
+
+
+def test_a_profiler_may_start_again_in_the_middle_of_any_phase(fit):
+    class Restarting(Regression):
+        def setup(self, device):
+            self.profiler = torch.profiler.profile()
+            self.profiler.start()
+
+        def loss(self, model, batch):
+            self.profiler.stop()
+            ranges = [e for e in self.profiler.events() if e.name == "elastic.compute"]
+            self.setup(None)
+            return Loss(super().loss(model, batch), metrics={"ranges": len(ranges)})
+
+    result = fit(Restarting(), train=TRAIN, faults={"max_failures": 0})
+    assert result.history["ranges"].to_pylist() == [1, 1, 1]

@@ -2,7 +2,7 @@
 
 Its leaves are the micro-batches. A subtree is an aligned range of them: [k * 2^n, (k + 1) * 2^n),
 cut off at the last leaf. Floating-point addition commutes, so a sum that follows the tree has
-the same bits whoever computes which part of it.
+the same bits whoever computes which part of it. Two halves of one subtree are called a pair.
 """
 
 from collections.abc import Iterable
@@ -12,23 +12,23 @@ Subtree = tuple[int, int]
 
 
 def push(stack: list[Subtree], subtree: Subtree, leaves: int) -> int:
-    """Add the next subtree to the stack, join siblings, and return how many joins that took."""
+    """Add the next subtree to the stack, join pairs, and return how many joins that took."""
     joins = 0
-    while stack and _are_siblings(stack[-1], subtree, leaves):
+    while stack and _are_a_pair(stack[-1], subtree, leaves):
         subtree = (stack.pop()[0], subtree[1])
         joins += 1
     stack.append(subtree)
     return joins
 
 
-def _are_siblings(left: Subtree, right: Subtree, leaves: int) -> bool:
+def _are_a_pair(left: Subtree, right: Subtree, leaves: int) -> bool:
     start = left[0]
     width = left[1] - left[0]
     return start % (2 * width) == 0 and right[1] == min(start + 2 * width, leaves)
 
 
 def joined(parts: Iterable[Subtree], leaves: int) -> tuple[Subtree, ...]:
-    """What remains of adjacent subtrees once all siblings among them are joined."""
+    """What remains of adjacent subtrees once all pairs among them are joined."""
     stack: list[Subtree] = []
     for subtree in parts:
         push(stack, subtree, leaves)
@@ -36,7 +36,7 @@ def joined(parts: Iterable[Subtree], leaves: int) -> tuple[Subtree, ...]:
 
 
 def buffers_needed(share: range, leaves: int) -> int:
-    """How many buffers it takes to sum these leaves in order. A right sibling needs none."""
+    """How many buffers it takes to sum these leaves in order. A pair's second leaf needs none."""
     stack: list[Subtree] = []
     most = 0
     for leaf in share:

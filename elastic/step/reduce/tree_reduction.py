@@ -87,7 +87,7 @@ class TreeReduction:
 
 
 def _join(parts: dict[Subtree, torch.Tensor], own: set[Subtree], leaves: int) -> list[torch.Tensor]:
-    """Join siblings, into this worker's first buffer where it can: that saves a last copy."""
+    """Join pairs, into this worker's first buffer where it can: that saves a last copy."""
     subtrees: list[Subtree] = []
     stack: list[tuple[torch.Tensor, bool]] = []
     for subtree in sorted(parts):
