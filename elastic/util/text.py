@@ -10,9 +10,6 @@ from charset_normalizer.utils import identify_sig_or_bom
 
 logger = logging.getLogger(__name__)
 _MARKED = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "utf_32": "utf-32"}
-# The library's measure of implausible text. Cyrillic or Greek that is read as Windows-1252
-# mostly scores above this, and Western text only if it is little but symbols.
-_MAX_CHAOS = 0.5
 # The library scores a sample of this size as a whole, and a longer one in excerpts.
 _SAMPLE_BYTES = 2048
 
@@ -55,11 +52,11 @@ def _encoding(data: bytes) -> str:
         return marked
     # Almost any bytes are valid UTF-16, so it competes only where its zero bytes show.
     rivals = ["utf_16_le", "utf_16_be"] if data.count(0) > len(data) // 8 else ["cp1252"]
-    # With a finite threshold, the library drops valid UTF-8 that is short or full of symbols.
+    # Any finite threshold drops valid text that is short or repetitive, such as a column of "été".
     matches = from_bytes(
         data, cp_isolation=["utf_8", *rivals], threshold=math.inf, preemptive_behaviour=False
     )
     best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-    if best is None or (best.encoding != "utf_8" and best.chaos >= _MAX_CHAOS):
+    if best is None:
         raise UnicodeError("the bytes are neither Unicode nor Western Windows text")
     return codecs.lookup(best.encoding).name

@@ -66,7 +66,7 @@ def test_a_file_as_people_save_it_equals_the_clean_one(load, form):
         (CLEAN + "mesh: [1\n", "line 14: not valid YAML.*line 13"),
         (CLEAN.replace("données.csv", "*data"), "line 3: .*quote it"),
         (CLEAN.replace("1.10", "!!python/name:os.getcwd"), "line 8: the tag"),
-        ("task:\n  a: Привет\n".encode("cp1251"), "line 2: .*Save the file as UTF-8"),
+        ("task:\n  a: 東京、大阪\n".encode("shift_jis"), "line 2: .*Save the file as UTF-8"),
         ("task: &a {b: *a}", "line 1: .*no finished &a"),
         (b"a: 1\n\x01", "line 2: .*control character"),
     ],

@@ -119,12 +119,11 @@ NUMBERS = "x,y\n" + "1,a\n" * 9
         ("x y\n1 2\n3 4\n", "line 2: spaces", {"delimiter": " "}, 3),
         ("x,,z\n1,2,3\n4,5,6\n", "line 2: column 2.*no name", {"columns": ["x"]}, 4),
         (
-            ("x,y\n" + "Привет" + ",1\n").encode("cp1251"),
+            "x,y\n東京、大阪,1\n".encode("shift_jis"),
             "line 2.*not UTF-8",
-            {"encoding": "cp1251"},
-            "Привет",
+            {"encoding": "shift_jis"},
+            "東京、大阪",
         ),
-        (b"x\n\x80\n", "line 2.*not UTF-8", {"encoding": "cp1252"}, "€"),
     ],
 )
 def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
@@ -159,9 +158,12 @@ def test_a_broken_file_is_refused_with_its_line(read, content, message):
         read(content)
 
 
-def test_a_guess_of_windows_1252_is_announced_until_the_encoding_is_given(read, caplog):
-    content = "x,y\nMałe,1\n".encode("cp1250")
-    assert read(content, encoding="cp1250")[0]["x"] == "Małe"
+@pytest.mark.parametrize(("word", "encoding"), [("Małe", "cp1250"), ("Привет", "cp1251")])
+def test_a_guess_of_windows_1252_is_announced_until_the_encoding_is_given(
+    read, caplog, word, encoding
+):
+    content = f"x,y\n{word},1\n".encode(encoding)
+    assert read(content, encoding=encoding)[0]["x"] == word
     assert read(CLEAN) == ROWS
     assert not caplog.text
     read(content)

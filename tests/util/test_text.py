@@ -33,6 +33,23 @@ def test_unicode_is_read_however_implausible(read, text, encoding):
     assert read(text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["x\n€\n", "x,y\n" + "été,1\n" * 9, "x,y\n" + "créé,1\n" * 500, "1,2\n" * 600 + "5 €,1\n"],
+    ids=len,
+)
+def test_windows_1252_is_read_however_implausible(read, text):
+    assert read(text.encode("cp1252")) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Привет, Владимир", "cp1251"), ("Γιώργος Παπαδόπουλος", "cp1253")]
+)
+def test_a_code_page_that_passes_for_windows_1252_gets_a_warning(caplog, text, encoding):
+    decode(text.encode(encoding), "names.txt")
+    assert "names.txt is read as Windows-1252" in caplog.text
+
+
 @pytest.mark.parametrize("encoding", [*UNICODE, "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("shift", range(4))
 def test_the_sample_ends_between_characters(encoding, shift):
@@ -43,8 +60,7 @@ def test_the_sample_ends_between_characters(encoding, shift):
 @pytest.mark.parametrize(
     "data",
     [
-        "name: Привет, Владимир".encode("cp1251"),
-        "name: Γιώργος Παπαδόπουλος".encode("cp1253"),
+        "name: 学習の設定です。".encode("shift_jis"),
         "name\nZoë\n".encode("utf-8-sig") + "Müller\n".encode("cp1252"),
         "name\nZoë\n".encode("utf-16")[:-1],
         b"a\x81b",
