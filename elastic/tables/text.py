@@ -28,7 +28,7 @@ def open_text(path: str, name: str, options: Options) -> TextIO:
     """Opens `path` once all of it is known to decode, so that reading cannot fail half-way."""
     stated = options.encoding
     encoding = stated or detected_encoding(path)
-    if not stated and encoding in ("utf-8", "cp1252", None) and _is_binary(path):
+    if not stated and _is_binary(path, encoding):
         raise DataError(f"{name} is not text, Parquet or Arrow. Save it as CSV or one of those.")
     if not stated and encoding in ("cp1252", None):
         # `like=` passes on only a code page: nearly any bytes would decode as UTF-16.
@@ -49,9 +49,14 @@ def open_text(path: str, name: str, options: Options) -> TextIO:
     return open(path, encoding=encoding)
 
 
-def _is_binary(path: str) -> bool:
+def _is_binary(path: str, encoding: str | None) -> bool:
     with open(path, "rb") as file:
         head = file.read(4096)
+    if encoding and encoding.endswith(("-le", "-be")):
+        # Arrays of numbers have zero bytes as UTF-16 has, but some decode to NUL.
+        return "\0" in head.decode(encoding, "replace").rstrip("\0")
+    if encoding not in ("utf-8", "cp1252", None):
+        return False  # it has a byte-order mark
     return len(_CONTROL.findall(head)) > max(2, len(head) // 100)
 
 

@@ -10,6 +10,7 @@ from charset_normalizer.utils import identify_sig_or_bom
 
 logger = logging.getLogger(__name__)
 _MARKED = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "utf_32": "utf-32"}
+_WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 # The library scores a sample of this size as a whole, and a longer one in excerpts.
 _SAMPLE_BYTES = 2048
 
@@ -51,7 +52,7 @@ def _encoding(data: bytes) -> str:
     if marked := marked_encoding(data):
         return marked
     # Almost any bytes are valid UTF-16, so it competes only where its zero bytes show.
-    rivals = ["utf_16_le", "utf_16_be"] if data.count(0) > len(data) // 8 else ["cp1252"]
+    rivals = _WIDE if data.count(0) > len(data) // 8 else ["cp1252"]
     # Any finite threshold drops valid text that is short or repetitive, such as a column of "été".
     matches = from_bytes(
         data, cp_isolation=["utf_8", *rivals], threshold=math.inf, preemptive_behaviour=False

@@ -1,3 +1,5 @@
+import struct
+
 import pytest
 
 from elastic import DataError
@@ -149,6 +151,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         ("x,y\né,1\n".encode() + b"a,1\n" * 999 + b"\xc3,2\n", "line 1002: this is not UTF-8"),
         (b"x,y\n\xe9,1\n" + b"a,1\n" * 999 + b"\x81,2\n", "does not read as Western"),
         (bytes(range(256)), "is not text"),
+        (struct.pack("1000f", *range(1000)), "is not text"),
         ("", "is empty"),
     ],
     ids=lambda value: repr(value[:40]),

@@ -7,6 +7,7 @@ from elastic.util.text import decode, encoding_of
 
 WESTERN = "name;Größe;price\nZoë Müller;1,80 m;12,50 €\n„Gruß“;20 °C;3 £\n"
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+UNMARKED = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
 def streamed(data):
@@ -18,7 +19,7 @@ def read(request):
     return request.param
 
 
-@pytest.mark.parametrize("encoding", [*UNICODE, "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", [*UNICODE, *UNMARKED, "cp1252"])
 @pytest.mark.parametrize("text", [WESTERN, WESTERN * 99, "x,y\n1,2\n", "x\né\n", ""], ids=len)
 def test_text_comes_back_as_it_was_saved(read, text, encoding):
     assert read(text.encode(encoding)) == text
@@ -38,8 +39,9 @@ def test_unicode_is_read_however_implausible(read, text, encoding):
     ["x\n€\n", "x,y\n" + "été,1\n" * 9, "x,y\n" + "créé,1\n" * 500, "1,2\n" * 600 + "5 €,1\n"],
     ids=len,
 )
-def test_windows_1252_is_read_however_implausible(read, text):
-    assert read(text.encode("cp1252")) == text
+@pytest.mark.parametrize("encoding", ["cp1252", *UNMARKED])
+def test_western_text_is_read_however_implausible(read, text, encoding):
+    assert read(text.encode(encoding)) == text
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_a_code_page_that_passes_for_windows_1252_gets_a_warning(caplog, text, e
     assert "names.txt is read as Windows-1252" in caplog.text
 
 
-@pytest.mark.parametrize("encoding", [*UNICODE, "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", [*UNICODE, *UNMARKED])
 @pytest.mark.parametrize("shift", range(4))
 def test_the_sample_ends_between_characters(encoding, shift):
     text = "a" * shift + "to 😊😊😊 中文 é\n" * 500
