@@ -55,9 +55,8 @@ def _is_binary(path: str, encoding: str | None) -> bool:
     if encoding and encoding.endswith(("-le", "-be")):
         # Arrays of numbers have zero bytes as UTF-16 has, but some decode to NUL.
         return "\0" in head.decode(encoding, "replace").rstrip("\0")
-    if encoding not in ("utf-8", "cp1252", None):
-        return False  # it has a byte-order mark
-    return len(_CONTROL.findall(head)) > max(2, len(head) // 100)
+    unmarked = encoding in ("utf-8", "cp1252", None)
+    return unmarked and len(_CONTROL.findall(head)) > max(2, len(head) // 100)
 
 
 def _is_ascii_above(path: str, line: int) -> bool:
