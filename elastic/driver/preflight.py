@@ -34,6 +34,7 @@ def checked_task(task: Any) -> Task:
 
 
 def pickled(task: Task) -> bytes:
+    dumps_by_value(None)  # imports Ray here, so that a failure of that is not blamed on the Task
     try:
         data = dumps_by_value(task)
     except Exception as error:

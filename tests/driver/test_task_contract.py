@@ -1,6 +1,7 @@
 """What a Task gets, and what it is told when it breaks its contract."""
 
 import dataclasses
+import sys
 import threading
 
 import pytest
@@ -99,6 +100,12 @@ def test_what_can_be_refused_before_a_cluster_starts_is(configure, monkeypatch):
             ElasticTrainer(task, configure()).fit()
     with pytest.raises(ElasticError, match="only while fit"):
         ElasticTrainer(Regression(), configure()).scale(1)
+
+
+def test_a_ray_that_does_not_import_is_not_blamed_on_the_task(configure, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError, match="ray"):
+        ElasticTrainer(Regression(), configure()).fit()
 
 
 def test_the_users_exception_ends_the_run_with_their_traceback_not_a_peers_error(configure):

@@ -89,7 +89,8 @@ def fit(number):
 
 
 def interrupt_the_start():
-    while not children():
+    # Any child would not do: some releases of Ray run a shell command as they are imported.
+    while not of_each(children(), lambda c: [c] * (c.name() == "gcs_server")):
         threading.Event().wait(0.01)
     os.kill(os.getpid(), signal.SIGINT)
 
