@@ -16,7 +16,9 @@ def profile_phases(phases: PhaseTracker) -> None:
 
     def begin_range(phase: Phase) -> None:
         current.close()
-        current.enter_context(profiler.record_function(f"elastic.{phase}"))
+        # A range takes time even when nothing records it. The flag is private, hence the default.
+        if getattr(profiler, "_is_profiler_enabled", True):
+            current.enter_context(profiler.record_function(f"elastic.{phase}"))
 
     def closing_range_first(stop: Any) -> Any:
         @functools.wraps(stop)

@@ -167,3 +167,22 @@ def test_a_profiler_may_start_again_in_the_middle_of_any_phase(fit):
 
     result = fit(Restarting(), train=TRAIN, faults={"max_failures": 0})
     assert result.history["ranges"].to_pylist() == [1, 1, 1]
+
+
+def test_no_range_is_opened_without_a_profiler(fit):
+    class Counting(Regression):
+        def setup(self, device):
+            self.opened = opened = []
+
+            class Noted(torch.autograd.profiler.record_function):
+                def __enter__(self):
+                    opened.append(self.name)
+                    return super().__enter__()
+
+            torch.autograd.profiler.record_function = Noted
+
+        def loss(self, model, batch):
+            ours = sum(name.startswith("elastic.") for name in self.opened)
+            return Loss(super().loss(model, batch), metrics={"ranges": ours})
+
+    assert fit(Counting(), train=TRAIN).history["ranges"].to_pylist() == [0, 0, 0]
