@@ -133,6 +133,9 @@ def _broken_rules(config: Config) -> Iterator[tuple[str, ...]]:
         even = "" if size % shard else f", or a train.micro_batch_size of {size // shard}"
         yield "train.global_batch_size", problem, f"Use {_nearest(size, shard * micro)}{even}."
 
+    if config.run.local and config.mesh.size > 1:
+        problem = f"trains in one process, and this mesh needs {config.mesh.size}."
+        yield "run.local", problem, "Set mesh.shard and mesh.tensor to 1 for it."
     for key in ("min_workers", "max_workers"):
         if (workers := getattr(config, key)) % (replica := config.mesh.size):
             problem = f"({workers}) is no multiple of mesh.shard x mesh.tensor ({replica})."

@@ -25,6 +25,10 @@ class RunConfig:
     """Decides the initial weights, the order of samples and every random draw."""
     init_from: str | None = None
     """A checkpoint, run folder or safetensors file whose weights a new run starts from."""
+    fork_from: str | None = None
+    """A checkpoint of another run. A new run takes its whole state, its step and its history."""
+    local: bool = False
+    """No Ray: one worker in the caller's own thread, with a cluster's bits. Ignores `scaling`."""
 
 
 @dataclass
@@ -65,6 +69,10 @@ class TrainConfig:
     """Processes for each worker that load micro-batches ahead."""
     max_skipped_steps: Count = 25
     """Fail after this many skipped steps in a row, not counting a loss scale's way down to 1."""
+    skip_steps: list[Count] = field(default_factory=list)
+    """These steps are `skipped`: their samples are not loaded, and the data moves on."""
+    lr_scale: Amount = 1.0
+    """Multiplies the rates that optimizers and schedulers give. It may change on a resume."""
 
 
 @dataclass

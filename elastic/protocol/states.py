@@ -56,13 +56,14 @@ Phase = Literal[
     "update",  # optimizers, schedulers, after_update()
     "evaluate",  # scoring the evaluation set
     "audit",  # taking the digest of the state
+    "check",  # rehearsing a micro-batch, to find state that a joiner would lack
     "save",  # starting a checkpoint, or waiting for storage
     "callbacks",  # held after an evaluation, until the driver's callbacks have seen it
 ]
 
 STARTING = frozenset({"boot", "build", "restore"})
 """A worker that outlasts `faults.startup_timeout_s` in one of these phases is evicted."""
-OWN_WORK = frozenset({"load", "compute", "update", "evaluate", "audit"})
+OWN_WORK = frozenset({"load", "compute", "update", "evaluate", "audit", "check"})
 """A worker that outlasts `faults.hang_timeout_s` in one of these phases is evicted."""
 WAITING_FOR_PEERS = frozenset({"form", "transfer", "reduce", "vote"})
 """A long stay in one of these phases is another worker's fault, or the network's."""

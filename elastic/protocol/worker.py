@@ -79,6 +79,8 @@ class BuildSummary:
     hyperparameters: dict[str, float]
     total_steps: int
     hardware: str
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of a sample of each dataset, of the initial weights, and of one loss."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -146,7 +146,7 @@ def test_steps_that_outlast_the_silence_timeout_evict_nobody():
 @pytest.mark.parametrize(
     ("phase", "limit_s"),
     [
-        *((phase, HANG_S) for phase in ("load", "compute", "update", "evaluate", "audit")),
+        *((phase, HANG_S) for phase in ("load", "compute", "update", "evaluate", "audit", "check")),
         *((phase, STARTUP_S) for phase in ("build", "restore")),
     ],
 )
