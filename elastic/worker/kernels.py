@@ -7,6 +7,7 @@ lenient, and attention alone runs strictly. No worker ever changes its mode, so 
 
 import re
 import warnings
+import weakref
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,8 @@ STRICT_OPERATORS = (
 _LACKS_KERNEL = re.compile(
     r"(.+?) (does not have a deterministic implementation|defaults to a non-deterministic)"
 )
+_libraries: weakref.WeakSet[torch.library.Library] = weakref.WeakSet()
+"""The one that is in use, if any: torch refuses a second kernel for an operator."""
 
 
 class DeterministicKernels:
@@ -33,18 +36,16 @@ class DeterministicKernels:
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.benchmark = False
         torch.backends.cuda.enable_cudnn_sdp(False)  # as strict mode does
-        self._library = torch.library.Library("aten", "IMPL")
-        with if_still_there("torch", "Attention on a GPU may give other bits in each run."):
-            for name in STRICT_OPERATORS:
-                operator = getattr(torch.ops.aten, name).default
-                # This key comes right before the device's own kernel, in compiled code too.
-                strictly = partial(_run_strictly, operator)
-                self._library.impl(operator, strictly, "BackendSelect", with_keyset=True)
+        self._library: object = next(iter(_libraries), None) or _strict_attention()
         self._lacking: list[str] = []
         self._told = 0
         self._filter: object = None
         self._hook: object = None
         self._listen()
+
+    def close(self) -> None:
+        """Give attention its own kernels back, which torch does as the library is freed."""
+        self._library = None
 
     def new_warnings(self) -> list[str]:
         """A warning for each operation that ran without a deterministic kernel, each only once."""
@@ -70,6 +71,18 @@ class DeterministicKernels:
             show_others(message, *args, **kwargs)
         elif match[1] not in self._lacking:
             self._lacking.append(match[1])
+
+
+def _strict_attention() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.add(library)
+    with if_still_there("torch", "Attention on a GPU may give other bits in each run."):
+        for name in STRICT_OPERATORS:
+            operator = getattr(torch.ops.aten, name).default
+            # This key comes right before the device's own kernel, in compiled code too.
+            strictly = partial(_run_strictly, operator)
+            library.impl(operator, strictly, "BackendSelect", with_keyset=True)
+    return library
 
 
 def _run_strictly(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:

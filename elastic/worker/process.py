@@ -34,7 +34,11 @@ def enter_users_world(spec: WorkerSpec) -> None:
         os.chdir(spec.directory)
     # torch reads this as it loads. It would log a stack trace for each connection that drops.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
-    if wants_deterministic_kernels(spec.config):
+    set_kernel_variables(spec.config)
+
+
+def set_kernel_variables(config: Config) -> None:
+    if wants_deterministic_kernels(config):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("FLASH_ATTENTION_DETERMINISTIC", "1")  # transformers reads it
 
@@ -52,6 +56,10 @@ def import_torch() -> None:
 def wants_deterministic_kernels(config: Config) -> bool:
     chosen = config.train.deterministic_kernels
     return config.train.deterministic if chosen is None else chosen
+
+
+def thread_count(config: Config) -> int:
+    return max(1, int(config.scaling.cpus_per_worker))
 
 
 def tune_allocator(sharded: bool) -> None:
@@ -78,7 +86,7 @@ def warm_heap(weight_bytes: int) -> object:
 def prepare_torch(config: Config, gpu: int | None) -> "torch.device":
     import torch
 
-    torch.set_num_threads(max(1, int(config.scaling.cpus_per_worker)))
+    torch.set_num_threads(thread_count(config))
     if gpu is None:
         tune_allocator(config.mesh.shard > 1)
         return torch.device("cpu")
