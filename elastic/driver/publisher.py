@@ -68,6 +68,8 @@ class Publisher:
 
     def publish(self, lineage: int, records: list[StepRecord]) -> list[StepRecord]:
         """Publish the records that are new, and return those."""
+        if again := self.ledger.accept_evaluation(lineage, records):
+            self._writer.replace_evaluation(again.row)  # callbacks see each step only once
         if records := self.ledger.accept(lineage, records):
             self._writer.add_rows([record.row for record in records])
         for record in records:

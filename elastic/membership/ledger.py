@@ -26,6 +26,11 @@ class Outbox:
     def owes_evaluation(self) -> bool:
         return bool(self.records) and not self.records[-1].complete
 
+    def evaluate_again(self, step: int, generation: int) -> None:
+        """Owe an evaluation of `step`, whose row an earlier lineage has published."""
+        record = StepRecord(step, generation, {"step": step}, complete=False, evaluation_only=True)
+        self.records.append(record)
+
     def add_evaluation(self, columns: dict[str, float]) -> None:
         if self.owes_evaluation:
             last = self.records[-1]
@@ -37,7 +42,8 @@ class Outbox:
 
     def confirm(self, published: StepMark) -> None:
         if published.lineage == self.lineage:
-            self.records = [record for record in self.records if record.step > published.step]
+            # The mark does not move for an evaluation alone, so it cannot confirm one.
+            self.records = [r for r in self.records if r.step > published.step or r.evaluation_only]
 
 
 class Ledger:
@@ -45,6 +51,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.mark = StepMark()
+        self._evaluated_again: StepMark | None = None
 
     def restart(self, lineage: int, step: int) -> None:
         """From now on, whatever an older lineage sends is void."""
@@ -60,3 +67,12 @@ class Ledger:
                 raise AssertionError(f"step {record.step} arrived after step {self.mark.step}")
             self.mark = StepMark(lineage, record.step)
         return new
+
+    def accept_evaluation(self, lineage: int, records: list[StepRecord]) -> StepRecord | None:
+        """Return a new evaluation of the last published step, the first time that it comes."""
+        for record in records:
+            mark = StepMark(lineage, record.step)
+            if record.evaluation_only and mark == self.mark and mark != self._evaluated_again:
+                self._evaluated_again = mark
+                return record
+        return None

@@ -19,6 +19,8 @@ class StepRecord:
     """Time before the step that went into evaluation, callbacks or a save."""
     complete: bool = True
     """False while the row lacks its evaluation."""
+    evaluation_only: bool = False
+    """The step is in the history already, and `row` has only its new evaluation."""
 
 
 @dataclass(frozen=True, order=True)

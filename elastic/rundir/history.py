@@ -26,11 +26,7 @@ PART_STEPS = 20_000
 
 
 def read_history(run: Folder) -> pa.Table:
-    parts = [
-        pq.read_table(pa.BufferReader((run / "history").read(name)))
-        for name in _part_names(run / "history")
-    ]
-    return _joined([_table([]), *parts])
+    return _joined([_table([]), *_read_parts(run / "history")])
 
 
 def read_events(run: Folder) -> list[Event]:
@@ -52,7 +48,9 @@ class History:
 
     def __init__(self, run: Folder) -> None:
         self._run = run
-        self._table = read_history(run)
+        parts = _read_parts(run / "history")
+        self._table = _joined([_table([]), *parts])
+        self._part_columns = {index: part.column_names for index, part in enumerate(parts)}
         self._rows: list[dict[str, Any]] = []
         self._stored = len(self._table)
         self._cut = False
@@ -78,18 +76,35 @@ class History:
             self._stored = len(self._table)
             self._cut = True
 
+    def replace_evaluation(self, evaluation: dict[str, Any]) -> dict[str, Any] | None:
+        """Replace the last row's `eval_*` columns, if it is of that `step`. Returns the new row."""
+        table = self.table()
+        if not table or table["step"][-1].as_py() != evaluation["step"]:
+            return None
+        before = table.slice(0, len(table) - 1)
+        (last,) = table.slice(len(before)).to_pylist()
+        row = {k: v for k, v in last.items() if not k.startswith("eval_")} | evaluation
+        unused = [k for k in last if k not in row and before[k].null_count == len(before)]
+        self._table = _joined([before.drop_columns(unused), _table([row])])
+        self._stored = min(self._stored, len(before))
+        return row
+
     def flush(self) -> None:
         table = self.table()
         folder = self._run / "history"
         if self._cut:
             for name in reversed(_part_names(folder)[-(-self._stored // PART_STEPS) :]):
                 folder.delete(name)
-        if self._cut or self._stored < len(table):
-            for start in range(self._stored - self._stored % PART_STEPS, len(table), PART_STEPS):
-                with folder.writing(f"part-{start // PART_STEPS:06d}.parquet") as path:
+        changed = self._cut or self._stored < len(table)
+        for index, start in enumerate(range(0, len(table), PART_STEPS)):
+            # Readers of the folder take its columns from the first part, so all parts have all.
+            other_columns = self._part_columns.get(index) != table.column_names
+            if other_columns or (changed and start + PART_STEPS > self._stored):
+                with folder.writing(f"part-{index:06d}.parquet") as path:
                     pq.write_table(table.slice(start, PART_STEPS), path)
-            self._stored = len(table)
-            self._cut = False
+                self._part_columns[index] = table.column_names
+        self._stored = len(table)
+        self._cut = False
         if self._events_stored < len(self.events):
             self._run.write("events.jsonl", "".join(map(_line, self.events)).encode())
             self._events_stored = len(self.events)
@@ -101,6 +116,10 @@ def _line(event: Event) -> str:
 
 def _part_names(folder: Folder) -> list[str]:
     return [name for name in folder.names() if name.startswith("part-")]
+
+
+def _read_parts(folder: Folder) -> list[pa.Table]:
+    return [pq.read_table(pa.BufferReader(folder.read(name))) for name in _part_names(folder)]
 
 
 def _table(rows: list[dict[str, Any]]) -> pa.Table:

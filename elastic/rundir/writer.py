@@ -153,6 +153,17 @@ class RunWriter:
 
         self._submit(add)
 
+    def replace_evaluation(self, evaluation: dict[str, Any]) -> None:
+        """Give the last row these `eval_*` columns, in place of those that it has."""
+
+        def replace() -> None:
+            row = self.history.replace_evaluation(evaluation)
+            if row and self._tensorboard:
+                self._tensorboard.truncate(row["step"] - 1)
+                self._tensorboard.add([row])
+
+        self._submit(replace)
+
     def add_event(self, event: Event) -> None:
         self._submit(lambda: self.history.events.append(event))
 

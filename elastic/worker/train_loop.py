@@ -79,7 +79,10 @@ class TrainLoop:
             if plan.checkpoint:
                 self._checkpointer.restore(plan.checkpoint)
             step = self._state.step
-            self._mailbox.adopt(Outbox(plan.lineage, step), step, plan.generation)
+            outbox = Outbox(plan.lineage, step)
+            if step == self._context.source.total_steps and self._evaluates(step):
+                outbox.evaluate_again(step, plan.generation)  # the evaluation set may be another
+            self._mailbox.adopt(outbox, step, plan.generation)
         if verdict := missed_verdict(self._mailbox, self._context, self._groups):
             self._step(verdict)
         self._audit(lone_holder=len(plan.holders) <= 1)
