@@ -64,7 +64,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("data", "recipes"):
+    if name in ("data", "recipes", "testing"):
         return import_module(f"elastic.{name}")
     for module, names in _HOMES.items():
         if name in names:
