@@ -1,5 +1,8 @@
 """What one worker holds of the training run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import nn
 
 from elastic.comm.mesh import Mesh
@@ -28,6 +31,18 @@ class TrainState:
         """The last finished step."""
         self.skips = 0
         """How many steps in a row were skipped."""
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The model as it is evaluated. Afterwards every mode is as it was."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train()
+            for module, training in modes:
+                module.training = training
 
     def refresh_copies(self) -> None:
         """Bring the copies of buffers and offloaded weights up to date with the model."""

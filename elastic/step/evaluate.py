@@ -25,10 +25,8 @@ def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]
     share = balanced_shares(context.leaves(count), (1.0,) * groups.size)[groups.rank]
     wants_outputs = overrides(context.task, "eval_metrics")
     context.source.announce(context.state.step, training=False)
-    modes = [(module, module.training) for module in context.state.model.modules()]
-    context.state.model.eval()
     own = {}
-    try:
+    with context.state.evaluating():
         wanted = micro_batch_ids(context, context.state.step, share, count, training=False)
         for _, index, loss in forward_passes(context, share, wanted):
             outputs = _on_cpu(loss.outputs or {}) if wants_outputs else {}
@@ -36,12 +34,8 @@ def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]
                 own[index] = (loss.read(), outputs)
             if context.mesh.size == 1:
                 groups.control.check()
-    finally:
-        context.state.model.train()
-        for module, training in modes:
-            module.training = training
-    if context.sharding:
-        context.sharding.reshard()
+        if context.sharding:
+            context.sharding.reshard()
     context.phases.enter("vote")
     scored = {
         i: score for replica in groups.vote(own) for part in replica for i, score in part.items()
