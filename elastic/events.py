@@ -6,6 +6,7 @@ from typing import Any, Literal
 Kind = Literal[
     "start",  # fit() began with a new run
     "resume",  # training goes on from a checkpoint, and no step repeats
+    "fork",  # the run has taken another's state at `step`; a "resume" follows
     "waiting",  # too few workers to train; the message says what is awaited
     "join",  # `worker` became a member
     "leave",  # `worker` left at a step boundary, or lost its replica

@@ -113,6 +113,9 @@ class Checkpointing:
             self.requests.newest = found[0] if found else None
         planned = self.requests.final is not None
         self._publisher.restart(plan.lineage, self.requests.saved_step, planned)
+        if summary := self._compatibility.summary:
+            manifest = self._compatibility.for_manifest()
+            self._writer.begin_span(self.requests.saved_step, summary, manifest)
         newest = self.requests.newest
         self._restoring = replace(plan, checkpoint=str(newest) if newest else None)
 

@@ -80,6 +80,8 @@ class Supervisor:
 
     def start(self, resumed: CheckpointId | None, last_generation: int) -> None:
         self._checkpointing.resume_from(resumed)
+        if (origin := self._writer.fork.origin) and origin.draft:
+            self._publisher.emit("fork", origin.describe())
         self._backend.start(self._spec, self._inbox.put)
         # The first workers need not wait for the coordinator to start and ask for them.
         self._workers.open(self._coordinator.first_workers(last_generation, self.step))

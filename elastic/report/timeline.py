@@ -31,6 +31,7 @@ class Timeline:
     def __init__(self, events: list[Event], steps: np.ndarray, times: np.ndarray) -> None:
         # Rows are stamped by workers, whose clocks may disagree a little.
         self._steps = steps
+        self._forked_at = next((e.step for e in reversed(events) if e.kind == "fork"), 0)
         self._times = np.maximum.accumulate(times)
         self._fits = _fits(events, self._times)
         edges = np.array([[fit[0].time, fit[-1].time] for fit in self._fits]).reshape(-1, 2)
@@ -45,7 +46,8 @@ class Timeline:
         return np.interp(unix, self._unix, self._running) if self._fits else np.zeros_like(unix)
 
     def step_ends(self) -> np.ndarray:
-        return self.at(self._times)
+        """When each step ended, without those that a fork has from its source."""
+        return self.at(self._times[self._steps > self._forked_at])
 
     def memberships(self) -> list[Membership]:
         found: list[Membership] = []

@@ -76,6 +76,13 @@ class History:
             self._stored = len(self._table)
             self._cut = True
 
+    def start_over(self, rows: pa.Table | None = None) -> None:
+        """Forget all rows, and take these in their place."""
+        self._table = rows or _table([])
+        self._rows = []
+        self._stored = 0
+        self._cut = True
+
     def replace_evaluation(self, evaluation: dict[str, Any]) -> dict[str, Any] | None:
         """Replace the last row's `eval_*` columns, if it is of that `step`. Returns the new row."""
         table = self.table()

@@ -62,6 +62,12 @@ class Folder:
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def parent(self) -> Folder:
+        base, mark, query = (self.location, "", "") if self.local else self.location.partition("?")
+        location = base.rstrip("/").rpartition("/")[0] + mark + query
+        return Folder(self.filesystem, self.path.rpartition("/")[0], location)
+
     def exists(self, name: str) -> bool:
         return self.filesystem.get_file_info(self._of(name)).type != fs.FileType.NotFound
 
@@ -81,6 +87,13 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         with self.writing(name) as path, open(path, "wb") as file:
             file.write(data)
+
+    def copying(self, name: str, source: Folder) -> Iterator[bytes]:
+        """Copy that file of `source`, yielding its blocks. It is in place once all are taken."""
+        with self.writing(name) as path, open(path, "wb") as file:
+            for block in source.blocks(name):
+                file.write(block)
+                yield block
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[str]:

@@ -101,6 +101,14 @@ class TensorBoardLog:
                 break
 
 
+def copy_up_to(source: Folder, run: Folder, step: int) -> None:
+    """Give `run` the event files of the run `source` that begin by `step`, still to be cut."""
+    folder = source / "tensorboard"
+    for name in folder.names():
+        if (part := _PART.fullmatch(name)) and int(part[2]) <= step:
+            (run / "tensorboard").write(name, folder.read(name))
+
+
 def _records_up_to(data: bytes, step: int) -> Iterator[bytes]:
     """The records of an event file up to `step`, or up to one that a crash tore."""
     from tensorboardX.proto.event_pb2 import Event

@@ -1,6 +1,7 @@
 """The one writer of a run's folder: history, events, manifests and pruning."""
 
 import contextlib
+import json
 import threading
 import time
 import uuid
@@ -16,10 +17,12 @@ from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
 from elastic.protocol.driver import CheckpointOutcome, Fail, Post, StorageWarning
 from elastic.protocol.records import CheckpointId
-from elastic.protocol.worker import CheckpointPart
+from elastic.protocol.worker import BuildSummary, CheckpointPart
 from elastic.rundir import checkpoints
+from elastic.rundir.fork import Fork, require_other_run
 from elastic.rundir.history import History
 from elastic.rundir.lease import BEAT_S, LAPSE_S, Lease, State
+from elastic.rundir.settings import SettingsLog, Span, built_by, deciding_keys
 from elastic.rundir.storage import Folder
 from elastic.rundir.tensorboard import TensorBoardLog
 from elastic.util.credentials import without_credentials
@@ -53,6 +56,7 @@ class RunWriter:
         post: Post,
         on_close: Callable[[Folder], object],
     ) -> None:
+        require_other_run(folder, config.run.fork_from)
         self.folder = folder
         self.checkpoints = folder / "checkpoints"
         self.fit_id = uuid.uuid4().hex
@@ -62,6 +66,7 @@ class RunWriter:
         self._damaged: set[CheckpointId] = set()
         self._newest: CheckpointId | None = None
         self._failing = False
+        self._fork_is_prepared = False
         self._closed = threading.Event()
         self._flushing: Future[None] | None = None
         self._tensorboard: TensorBoardLog | None = None
@@ -85,6 +90,8 @@ class RunWriter:
         self._lease = Lease(self.folder, self._closed)
         try:
             self.history = History(self.folder)
+            self._settings = SettingsLog(self.folder)
+            self.fork = Fork(self.folder, self.history, self._settings)
         except BaseException as error:
             self._lease.release("failed", str(error))
             raise
@@ -110,17 +117,27 @@ class RunWriter:
         self._submit(self._write_config)
 
     def _write_config(self) -> None:
+        self._settings.flush()  # an older release's config.yaml is the only record of its steps
         self.folder.write("config.yaml", dump_config(self._config).encode())
 
     def newest(self) -> tuple[CheckpointId, dict[str, Any]] | None:
-        """The newest whole checkpoint, once those under way are finished."""
+        """The newest whole checkpoint, once those under way are finished.
+
+        For a new fork, the first call copies it from `run.fork_from`.
+        """
+
+        def warn(message: str) -> None:
+            self._post(StorageWarning(message))
 
         def on_damage(name: CheckpointId, problem: str) -> None:
             if name not in self._damaged:
                 self._damaged.add(name)
-                self._post(StorageWarning(f"{problem} Trying the checkpoint before it"))
+                warn(f"{problem} Trying the checkpoint before it")
 
         def find() -> tuple[CheckpointId, dict[str, Any]] | None:
+            if not self._fork_is_prepared:
+                self.fork.prepare(self._config.run.fork_from, warn)
+                self._fork_is_prepared = True
             found = checkpoints.newest_whole(self.checkpoints, on_damage)
             self._newest = found[0] if found else None
             return found
@@ -145,8 +162,27 @@ class RunWriter:
 
         self._call(rewind)
 
+    def begin_span(self, step: int, summary: BuildSummary, compatibility: dict[str, Any]) -> None:
+        """Record that the steps after `step` are taken under this `fit()`'s settings."""
+        span = Span(
+            first_step=step + 1,
+            config=deciding_keys(self._config),
+            hardware=summary.hardware,
+            hash_seed=compatibility.get("hash_seed"),
+            task=json.loads(json.dumps(compatibility["task"])),  # as plain as in a manifest
+            built=built_by(summary),
+        )
+
+        def begin() -> None:
+            self._settings.begin(span)
+            with contextlib.suppress(OSError):  # the next flush reports it
+                self._settings.flush()
+
+        self._submit(begin)
+
     def add_rows(self, rows: list[dict[str, Any]]) -> None:
         def add() -> None:
+            self.fork.keep()
             self.history.add(rows)
             if self._tensorboard:
                 self._tensorboard.add(rows)
@@ -184,6 +220,7 @@ class RunWriter:
 
     def _commit(self, parts: list[CheckpointPart], compatibility: dict[str, Any]) -> None:
         name = parts[0].name
+        self.fork.keep()
         if self._newest and (name.step == self._newest.step or name < self._newest):
             # A step's first save stays, as somebody may hold its path. A late one may be pruned.
             with contextlib.suppress(OSError):
@@ -195,7 +232,7 @@ class RunWriter:
         try:
             if not failure:
                 self._lease.renew()
-                self.history.flush()
+                self._store()
                 content = {"step": name.step, "time": time.time(), "files": files, **compatibility}
                 checkpoints.write_manifest(self.checkpoints / str(name), content)
                 self._newest = name
@@ -223,7 +260,7 @@ class RunWriter:
         self._thread.finish()
         try:
             self._lease.renew()
-            self.history.flush()
+            self._store()
             if self._tensorboard:
                 self._tensorboard.close()
             self.folder.delete(".probes")
@@ -249,7 +286,7 @@ class RunWriter:
 
     def _flush(self) -> None:
         try:
-            self.history.flush()
+            self._store()
             if self._tensorboard:
                 self._tensorboard.flush()
             self._failing = False
@@ -259,6 +296,11 @@ class RunWriter:
                     StorageWarning(f"Cannot write the history, which stays in memory: {error}")
                 )
             self._failing = True
+
+    def _store(self) -> None:
+        self.fork.flush()
+        self._settings.flush()
+        self.history.flush()
 
     def _submit(self, work: Callable[[], None]) -> Future[None]:
         def guarded() -> None:

@@ -63,3 +63,14 @@ def test_a_lease_without_locks_refuses_a_live_run_and_outlasts_a_dead_one(bucket
     lease.Lease(run)
     with pytest.raises(ConfigError, match="Another live run"):
         first.renew()
+
+
+def test_a_fork_from_a_bucket_keeps_its_credentials_out(fit, bucket):
+    source = fit(Noisy(), run={"name": "run", "storage_path": bucket}, train={"steps": 4})
+    run = {"name": "fork", "storage_path": bucket, "fork_from": bucket.replace("?", "/run?")}
+    result = fit(Noisy(), run=run, train={"steps": 6})
+    assert result.history.slice(0, 4) == source.history
+    assert result.metrics["step"] == 6
+    folder = Folder.at(bucket) / "fork"
+    files = ("config.yaml", "settings.yaml", "fork.json", "events.jsonl", "report.html")
+    assert not any(b"hunter2" in folder.read(name) for name in files)
