@@ -1,10 +1,13 @@
 """Prefetching micro-batches in child processes."""
 
+import contextlib
+import fcntl
 import itertools
 import multiprocessing
 import os
 import pickle
 import signal
+import stat
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -17,6 +20,7 @@ from elastic.data.source import IndexedSource, MicroBatchId
 from elastic.ray_backend import pickling
 
 _AHEAD_PER_PROCESS = 2
+_DESCRIPTORS = "/proc/self/fd"
 _source: IndexedSource  # set in each child
 
 
@@ -35,7 +39,7 @@ class Loader:
             # Forked, as torch's loaders are, so that the open dataset is shared, not pickled.
             context = multiprocessing.get_context("fork")
             self._pool = ProcessPoolExecutor(
-                processes, context, _start_child, (source, os.getpid())
+                processes, context, _start_child, (source, os.getpid(), _read_offsets())
             )
             # Fork now, before there is a group whose sockets the children would keep open.
             self._pool.submit(int).result()
@@ -59,10 +63,39 @@ class Loader:
                     self._pending[ahead] = self._pool.submit(_load, ahead)
             yield pickle.loads(self._pending.pop(batch_id).result())
 
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
 
-def _start_child(source: IndexedSource, parent: int) -> None:
+
+def _read_offsets() -> dict[int, int]:
+    """Where each file that is open for reading stands, by descriptor. Only Linux lists them."""
+    offsets = {}
+    for name in os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ():
+        with contextlib.suppress(OSError):  # such as that of the listing itself
+            descriptor = int(name)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            is_log = descriptor <= 2 or flags & (os.O_WRONLY | os.O_APPEND)
+            if stat.S_ISREG(os.fstat(descriptor).st_mode) and not is_log:
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return offsets
+
+
+def _reopen(offsets: dict[int, int]) -> None:
+    """Give this child its own offset in each file. Forks share one, and would move each other's."""
+    for descriptor, offset in offsets.items():
+        with contextlib.suppress(OSError):  # it was closed before the fork
+            access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            own = os.open(f"{_DESCRIPTORS}/{descriptor}", access)
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
+            os.close(own)
+
+
+def _start_child(source: IndexedSource, parent: int, offsets: dict[int, int]) -> None:
     global _source
     _source = source
+    _reopen(offsets)
     torch.set_num_threads(1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()

@@ -78,15 +78,18 @@ class IndexedSource:
             self._task, Progress(step, self.sampler.epoch(step), self.total_steps, training)
         )
 
-    def load(self, batch_id: MicroBatchId) -> tuple[Any, int]:
-        """The collated micro-batch, and its number of samples."""
+    def load(self, batch_id: MicroBatchId, purpose: str = "load") -> tuple[Any, int]:
+        """The collated micro-batch, and its number of samples. `purpose` labels the seed."""
         if batch_id.training or self.eval_sampler is None:
             dataset = self.dataset
             indices = self.sampler.samples(batch_id.step, batch_id.micro_batch)
         else:
             dataset = self.eval_dataset
             indices = self.eval_sampler.samples(1, batch_id.micro_batch)
-        batch_id.seed(self._seed, "load")
-        fetch = getattr(dataset, "__getitems__", None)
-        samples = fetch(indices) if fetch else [dataset[index] for index in indices]
-        return self._task.collate(samples), len(indices)
+        batch_id.seed(self._seed, purpose)
+        return self._task.collate(fetch(dataset, indices)), len(indices)
+
+
+def fetch(dataset: Any, indices: list[int]) -> list[Any]:
+    at_once = getattr(dataset, "__getitems__", None)
+    return at_once(indices) if at_once else [dataset[index] for index in indices]

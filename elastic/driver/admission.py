@@ -1,5 +1,7 @@
 """Whether a new worker may join, and what follows when it may not."""
 
+from collections.abc import Mapping
+
 from elastic.driver.compatibility import Compatibility
 from elastic.driver.publisher import Publisher
 from elastic.errors import CheckpointError, ElasticError, TaskError
@@ -24,6 +26,8 @@ class Admission:
         self._refusals = 0
         """How many there were since a worker last joined."""
         self._refused_nodes: set[str] = set()
+        self._first: dict[str, dict[str, str]] = {}
+        """The first `BuildSummary.digests` from each kind of hardware."""
 
     def review(
         self, sender: WorkerStatus, note: BuildSummary | StorageUnusable, state: CoordinatorState
@@ -41,6 +45,10 @@ class Admission:
             return self._refuse(sender, reason, TaskError, state)
         if warning := compatibility.brings_second_hardware(note):
             self._publisher.warn_once(warning)
+        first = self._first.setdefault(note.hardware, {})
+        if warning := content_differs(note.digests, first):
+            self._publisher.warn_once(warning)
+        first |= note.digests | first
         return []
 
     def note_join(self) -> None:
@@ -63,3 +71,27 @@ class Admission:
         if self._refusals > self._max_refusals:
             messages.append(SaveAndFail(error))
         return messages
+
+
+def content_differs(own: Mapping[str, str], first: Mapping[str, str]) -> str:
+    """A warning if two workers have other samples, or get another loss from the same weights."""
+    differing = [key for key in own if first.get(key, own[key]) != own[key]]
+    causes = (
+        "the order of a folder's files, a generator without a seed, the time, or a file that "
+        "differs between nodes"
+    )
+    if data := [key for key in differing if key.endswith("dataset()")]:
+        return (
+            f"{data[0]} gives other samples on one worker than on another, so the result depends "
+            f"on the cluster. Look for {causes}"
+        )
+    if "loss" not in differing or "weights" in differing:  # a joiner gets the members' weights
+        return ""
+    tensors = [key.removeprefix("tensor ") for key in differing if key.startswith("tensor ")]
+    named = (
+        f" They differ in {tensors[0]}, which is not part of the training state." if tensors else ""
+    )
+    return (
+        "loss() gives another value on one worker than on another, from the same weights and "
+        f"samples, so the result depends on the cluster.{named} Look for {causes}"
+    )

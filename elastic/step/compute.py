@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -34,7 +35,7 @@ def compute(
     send_early = partial(context.reducer.send_early, groups, shares) if groups.size > 1 else None
     versions = _versions(context)
     for leaf, index, loss in forward_passes(context, leaves, wanted, _guess_next(context, wanted)):
-        used = _add_gradient(context, leaf, loss, send_early if leaf == share[-1] else None)
+        used = add_gradient(context, leaf, loss, send_early if leaf == share[-1] else None)
         if index is not None:
             attempt.losses[index] = loss.detached()
             attempt.used[index] = used
@@ -72,18 +73,12 @@ def forward_passes(
     The model's buffers are put back before each next pass. `then` is what to prefetch afterwards.
     """
     mesh = context.mesh
-    config = context.config
     batches = context.loader.batches(wanted, then)
     for leaf, batch_id in zip(leaves, wanted, strict=True):
         context.phases.enter("load")
         batch, samples = next(batches)
         context.phases.enter("compute" if batch_id.training else "evaluate")
-        if mesh.device.type != "cpu":
-            batch = to_device(batch, mesh.device)
-        batch_id.seed(config.run.seed, "loss")
-        sharded = context.sharding.forward_pass() if context.sharding else nullcontext()
-        with autocast(config.train.precision, mesh.device), sharded:
-            loss = checked_loss(context.task.loss(context.state.model, batch), samples)
+        loss = forward(context, batch_id, batch, samples)
         if batch_id.micro_batch == leaf * mesh.shard + mesh.shard_rank:
             yield leaf, batch_id.micro_batch, loss
         else:
@@ -91,7 +86,19 @@ def forward_passes(
         context.state.buffers.restore()
 
 
-def _add_gradient(
+def forward(context: StepContext, batch_id: MicroBatchId, batch: Any, samples: int) -> PendingLoss:
+    """`Task.loss` for one micro-batch of so many `samples`, under its seed."""
+    config = context.config
+    device = context.mesh.device
+    if device.type != "cpu":
+        batch = to_device(batch, device)
+    batch_id.seed(config.run.seed, "loss")
+    sharded = context.sharding.forward_pass() if context.sharding else nullcontext()
+    with autocast(config.train.precision, device), sharded:
+        return checked_loss(context.task.loss(context.state.model, batch), samples)
+
+
+def add_gradient(
     context: StepContext, leaf: int, loss: PendingLoss, on_full: Callable[[Bucket], None] | None
 ) -> int:
     """Returns the bits of the parameters that the leaf used."""

@@ -19,6 +19,7 @@ from elastic.step.vote import Verdict
 from elastic.task import Task
 
 if TYPE_CHECKING:
+    from elastic.step.hidden.search import HiddenStateSearch
     from elastic.step.sharding import Sharding
 
 
@@ -47,6 +48,8 @@ class StepContext:
         self.sharding = sharding
         self.phases = phases
         self.structure = StructureCheck(state.model, state.optimizers)
+        self.search: HiddenStateSearch | None = None
+        """Unset in a replay, which runs no micro-batch but the step's own."""
         self.attempt: Attempt | None = None
         """The step under way. If a peer is lost before any sum is changed, a part of it is kept."""
         self.held: tuple[int, int] | None = None

@@ -44,8 +44,15 @@ def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]
     total = mean(scored[index][0] for index in range(count))
     results = {"loss": total.loss, **total.metrics}
     if wants_outputs:
-        seed_all(context.config.run.seed, "eval_metrics")
-        extra = context.task.eval_metrics(_joined([scored[index][1] for index in range(count)]))
+
+        def compute_metrics() -> Mapping[str, Any]:
+            seed_all(context.config.run.seed, "eval_metrics")
+            return context.task.eval_metrics(_joined([scored[index][1] for index in range(count)]))
+
+        if context.search:
+            context.search.before_metrics(compute_metrics)
+        context.phases.enter("evaluate")
+        extra = compute_metrics()
         if not isinstance(extra, Mapping):
             raise TaskError(f"eval_metrics() returned {type(extra).__name__}, not a dict.")
         results |= scalars(extra, "eval_metrics()")

@@ -54,8 +54,11 @@ def train_step(
 
     while verdict is None or verdict.redo:
         began = time.perf_counter()
-        shares = balancer.shares(context.leaves_of_step(step))
         context.drop_held()
+        if step in train.skip_steps:
+            verdict = _vote(context, groups, Ballot.blank(boundary_request()))
+            break
+        shares = balancer.shares(context.leaves_of_step(step))
 
         # 1. Compute this worker's micro-batches. Buckets start to go out during the last backward.
         stopwatch = Stopwatch(context.mesh.device)
@@ -72,16 +75,7 @@ def train_step(
 
         # 4. Vote. If any member sees the vote end, every member holds the right gradient.
         ballot = _ballot(context, attempt, norms, stopwatch, began, boundary_request)
-        context.held = (groups.generation, step)
-        context.attempt = None
-        context.phases.enter("vote")
-        verdict = count_ballots(
-            groups.vote(ballot),
-            generation=groups.generation,
-            step=step,
-            loss_scale=state.loss_scale.scale,
-            norm_type=train.clip_norm_type,
-        )
+        verdict = _vote(context, groups, ballot)
         if verdict.redo:
             context.gradients.stop_streaming()
 
@@ -159,6 +153,20 @@ def _ballot(
     )
 
 
+def _vote(context: StepContext, groups: GenerationGroups, ballot: Ballot) -> Verdict:
+    step = context.state.step + 1
+    context.held = (groups.generation, step)
+    context.attempt = None
+    context.phases.enter("vote")
+    return count_ballots(
+        groups.vote(ballot),
+        generation=groups.generation,
+        step=step,
+        loss_scale=context.state.loss_scale.scale,
+        norm_type=context.config.train.clip_norm_type,
+    )
+
+
 def _history_row(context: StepContext, verdict: Verdict) -> dict[str, Any]:
     return {
         "step": verdict.step,
@@ -185,6 +193,8 @@ def _after_update(context: StepContext, step: int) -> None:
 def _skip(context: StepContext, verdict: Verdict) -> None:
     state = context.state
     state.clear_gradients()
+    if verdict.step in context.config.train.skip_steps:
+        return
     # An overflow that a lower loss scale may cure is routine, and does not count.
     if not (verdict.overflow and state.loss_scale.scale > 1):
         state.skips += 1

@@ -1,6 +1,7 @@
 """The one small exchange that ends a step, and what it decides."""
 
 import math
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,8 @@ class BoundaryRequest(NamedTuple):
     """The driver's callbacks have yet to see the last evaluation."""
     save: int = 0
     """The number of the driver's open request for a checkpoint."""
+    audit: bool = False
+    """The worker has found hidden state that may make the replicas drift apart."""
 
     @staticmethod
     def of_all(requests: Iterable["BoundaryRequest"]) -> "BoundaryRequest":
@@ -42,6 +45,21 @@ class Ballot(NamedTuple):
     step_s: float
     time: float
     request: BoundaryRequest
+
+    @staticmethod
+    def blank(request: BoundaryRequest) -> "Ballot":
+        """For one of `train.skip_steps`, in which nothing is computed."""
+        return Ballot(
+            losses={},
+            used=0,
+            norms=[],
+            buffers=None,
+            redo=False,
+            compute_s=0.0,
+            step_s=0.0,
+            time=time.time(),
+            request=request,
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import copy
 
 from elastic.comm.generation import GenerationGroups
 from elastic.comm.shards import local
-from elastic.errors import ClusterError
+from elastic.errors import ClusterError, ElasticError, TaskError
 from elastic.membership.agreement import Audit, CommitState, NoMajority, catch_up, trusted
 from elastic.protocol.membership import Plan
 from elastic.protocol.worker import WorkerEvent
@@ -55,7 +55,7 @@ def audit(
         try:
             donors = trusted(audits)
         except NoMajority:
-            raise ClusterError(_no_majority(plan, audits)) from None
+            raise _drifted(context, groups, plan, audits) from None
         takers = [rank for rank in range(groups.size) if rank not in donors]
         if not takers:
             return
@@ -138,11 +138,20 @@ def _report_drift(
             mailbox.note(WorkerEvent("drift", message, worker))
 
 
-def _no_majority(plan: Plan, audits: list[Audit | None]) -> str:
+def _drifted(
+    context: StepContext, groups: GenerationGroups, plan: Plan, audits: list[Audit | None]
+) -> ElasticError:
+    """All members call it together, so that the error has any member's finding."""
     held = [(r.members[0].id, each) for r, each in zip(plan.replicas, audits, strict=True) if each]
     digests = ", ".join(f"worker {worker}: {each.digest[:8]}" for worker, each in held)
-    return (
+    drift = (
         f"The replicas' states have drifted apart by step {held[0][1].step}, with no majority to "
-        f"heal them from ({digests}). Either a machine is faulty, or the Task changes its model "
-        "or optimizer in a way that differs by worker. Run again to resume from a checkpoint."
+        f"heal them from ({digests})."
+    )
+    ballots = groups.vote(context.search.findings.all if context.search else [])
+    if found := dict.fromkeys(each for replica in ballots for part in replica for each in part):
+        return TaskError("\n".join([drift, *(f"{finding}." for finding in found)]))
+    return ClusterError(
+        f"{drift} Either a machine is faulty, or the Task changes its model or optimizer in a way "
+        "that differs by worker. Run again to resume from a checkpoint."
     )

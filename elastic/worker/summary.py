@@ -7,6 +7,7 @@ import xxhash
 
 from elastic.protocol.worker import BuildSummary
 from elastic.step.context import StepContext
+from elastic.step.hidden.search import HiddenStateSearch
 
 
 def summarize(context: StepContext, hardware: str) -> BuildSummary:
@@ -42,7 +43,10 @@ def summarize(context: StepContext, hardware: str) -> BuildSummary:
     for index, scheduler in enumerate(optimizers.schedulers):
         hyperparameters |= dict(_settings(scheduler.state_dict(), str(index)))
     shape["schedulers"] = ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none"
-    return BuildSummary(shape, hyperparameters, source.total_steps, hardware)
+    context.search = HiddenStateSearch(context)
+    context.search.at_build()
+    digests = context.search.digests
+    return BuildSummary(shape, hyperparameters, source.total_steps, hardware, digests)
 
 
 def _settings(state: Any, number: str) -> Iterator[tuple[str, float]]:

@@ -40,6 +40,8 @@ class TrainLoop:
         self._mailbox = mailbox
         self._context = context
         self._state = context.state
+        assert context.search is not None
+        self._search = context.search
         self._checkpointer = checkpointer
         self._plan = plan
         self._groups = groups
@@ -61,13 +63,19 @@ class TrainLoop:
         request, owes_evaluation = self._settle()
         self._mailbox.sends_records = self._is_first
         self._report_share(self._context.leaves_of_step(1))
+        self._search.begin(joins=bool(self._plan.holders))
+        if 0 < len(self._plan.holders) < self._groups.size:
+            self._search.before_step(handing_over=True)
         while self._cross_boundary(request, owes_evaluation):
             self._link()
             verdict = self._step()
-            self._rebalance(verdict)
+            if verdict.step not in self._spec.config.train.skip_steps:
+                self._rebalance(verdict)
             audit_is_due = verdict.step % self._spec.config.faults.audit_every_steps == 0
-            if audit_is_due and self._groups.size > 1:
+            if (audit_is_due or verdict.request.audit) and self._groups.size > 1:
                 self._audit()
+                self._search.findings.suspects_drift = False
+            self._search.after_step(self._groups.size)
             request = verdict.request
             owes_evaluation = self._evaluates(verdict.step)
 
@@ -120,12 +128,15 @@ class TrainLoop:
             verdict=verdict,
         )
         verdict = finished.verdict
+        left_out = verdict.step in self._spec.config.train.skip_steps
         self._mailbox.record(
             StepRecord(
                 step=verdict.step,
                 generation=verdict.generation,
                 row=finished.row,
-                samples=len(self._context.source.sampler.positions(verdict.step)),
+                samples=0
+                if left_out
+                else len(self._context.source.sampler.positions(verdict.step)),
                 seconds=verdict.step_s,
                 pause_s=self._mailbox.pause_s,
                 complete=not self._evaluates(verdict.step),
@@ -162,6 +173,7 @@ class TrainLoop:
             stop=requests.stop,
             hold=self._spec.wait_for_callbacks and unseen,
             save=requests.save,
+            audit=self._search.findings.suspects_drift,
         )
 
     def _settle(self) -> tuple[BoundaryRequest, bool]:
@@ -185,8 +197,7 @@ class TrainLoop:
             with self._mailbox.editing_outbox() as outbox:
                 outbox.add_evaluation(columns)
                 outbox.settle(step)
-        for warning in self._new_warnings():
-            self._mailbox.note(WorkerEvent("warning", warning))
+        self._pass_on_warnings()
         gated = self._spec.wait_for_callbacks and self._plan.train and self._evaluates(step)
         while True:  # callbacks may ask for several checkpoints before they let training go on
             if gated:
@@ -201,10 +212,17 @@ class TrainLoop:
             if saves or request.pause:
                 self._settle()
             if saves:
+                self._checkpointer.wait_for_copy()  # a rehearsal may touch the state
+                self._search.before_step(handing_over=ends_training)
+                self._pass_on_warnings()
                 self._save(request.save, ends_training, ends_run)
             if ends_training or request.pause or not held:
                 self._mailbox.pause_s += time.perf_counter() - began
                 return not (ends_training or request.pause)
+
+    def _pass_on_warnings(self) -> None:
+        for warning in self._new_warnings() + self._search.findings.new():
+            self._mailbox.note(WorkerEvent("warning", warning))
 
     def _evaluates(self, step: int) -> bool:
         source = self._context.source

@@ -1,0 +1,47 @@
+"""What a worker has built, in digests that the driver compares with other workers'."""
+
+import contextlib
+from typing import Any
+
+from elastic.data.source import fetch
+from elastic.step.context import StepContext
+from elastic.step.hidden.fingerprint import fingerprint
+from elastic.step.hidden.inventory import DATA_ROOTS, Inventory
+from elastic.step.hidden.rehearsal import undone
+from elastic.step.hidden.roots import as_it_is
+from elastic.step.hidden.weights import parameter_digests
+from elastic.util.seeds import seed_all
+
+_SAMPLES = 8
+_TENSORS = 64
+
+
+def data_digests(context: StepContext) -> dict[str, str]:
+    """Of a few samples from all over each dataset. Manifests store them, so the choice is fixed."""
+    source = context.source
+    now = as_it_is(context, with_training_state=False)
+
+    def digest(dataset: Any, indices: list[int]) -> str:
+        with undone(context, now, ()):
+            source.announce(1)
+            seed_all(context.config.run.seed, "check")
+            return fingerprint(fetch(dataset, indices))
+
+    digests = {}
+    for name, dataset in zip(DATA_ROOTS, (source.dataset, source.eval_dataset), strict=True):
+        if dataset is None:
+            continue
+        last = len(dataset) - 1
+        indices = sorted({last * part // (_SAMPLES - 1) for part in range(_SAMPLES)})
+        with contextlib.suppress(Exception):  # left for the step that has that sample
+            if digest(dataset, [0]) == digest(dataset, [0]):  # else it may just hold the time
+                digests[name] = digest(dataset, indices)
+    return digests
+
+
+def model_digests(context: StepContext, built: Inventory) -> dict[str, str]:
+    """Of the weights and buffers, and by name of the first tensors outside the training state."""
+    weights = [parameter_digests(context), context.state.buffers.copy()]
+    cells = [cell for cell in built.cells if cell.address and not cell.path.startswith(DATA_ROOTS)]
+    others = {f"tensor {cell}": fingerprint(cell.noted.values) for cell in cells[:_TENSORS]}
+    return others | {"weights": fingerprint(weights)}

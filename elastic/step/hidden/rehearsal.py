@@ -1,0 +1,231 @@
+"""A throw-away step over one micro-batch, which leaves no trace."""
+
+import bdb
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from elastic.comm.generation import meet
+from elastic.data.source import MicroBatchId
+from elastic.state.snapshot import capture, digest, install
+from elastic.step.clip import chunk_norm
+from elastic.step.compute import add_gradient, forward, micro_batch_ids
+from elastic.step.context import StepContext
+from elastic.step.hidden.cells import Cell
+from elastic.step.hidden.fingerprint import fingerprint
+from elastic.step.hidden.inventory import Inventory
+from elastic.step.hidden.roots import as_it_is
+from elastic.step.loss_stats import LossStats, PendingLoss
+from elastic.util.seeds import seed_all
+
+Values = Mapping[Cell, Any]
+BATCH = "the batch"
+LOSS = "the loss"
+GRADIENT = "the gradient"
+EVALUATION = "the evaluation"
+UPDATE = "the update"
+
+
+@dataclass
+class Outcome:
+    digests: dict[str, str] = field(default_factory=dict)
+    """By the name under which a message refers to each result."""
+    sizes: dict[str, float] = field(default_factory=dict)
+    """The loss and the gradient's norm, by which rounding is told from a real difference."""
+    error: str = ""
+    changed: list[Cell] = field(default_factory=list)
+    """What was not as built after the micro-batch."""
+    counted: dict[str, int] = field(default_factory=dict)
+    """By how much each integer went up."""
+
+    def differences(self, other: "Outcome") -> list[str]:
+        if bool(self.error) != bool(other.error):
+            return [f"whether the Task raises ({self.error or other.error})"]
+        return [name for name, own in self.digests.items() if other.digests.get(name, own) != own]
+
+
+def among_siblings(context: StepContext, value: Any) -> list[Any]:
+    """Siblings rehearse together, so each decision is made over all their values."""
+    siblings = context.mesh.siblings
+    return meet(siblings, context.phases, value) if siblings.size > 1 else [value]
+
+
+def any_sibling(context: StepContext, condition: object) -> bool:
+    return any(among_siblings(context, bool(condition)))
+
+
+def training_batch(context: StepContext, step: int) -> MicroBatchId:
+    count = context.source.sampler.micro_batches(step)
+    return micro_batch_ids(context, step, range(1), count, training=True)[0]
+
+
+@contextlib.contextmanager
+def undone(context: StepContext, now: Inventory, cells: Iterable[Cell]) -> Iterator[None]:
+    """After the block, the worker and these cells are as they were."""
+    before = {cell: cell.read() for cell in cells}
+    try:
+        yield
+    finally:
+        context.state.clear_gradients()
+        _write(before)
+        now.restore()
+        context.state.buffers.restore()
+
+
+def become_joiner(context: StepContext, values: Values) -> None:
+    """Give the cells these values, then install a snapshot, which brings back all that it holds."""
+    snapshot = capture(context.state)
+    # A cell may turn out to be in the snapshot, and its tensor is about to be overwritten.
+    addresses = {cell.address for cell in values}
+    parts = {key: piece.tensor for key, piece in snapshot.pieces.items()}
+    for key, part in parts.items():
+        if part.untyped_storage().data_ptr() in addresses:
+            parts[key] = part.clone()
+    _write(values)
+    install(context.state, snapshot.tree, parts)
+
+
+def _write(values: Values) -> None:
+    for cell, value in values.items():
+        assert cell.write is not None
+        cell.write(value)
+
+
+class Rehearsal:
+    """Runs the first micro-batch of `step`, as often as asked. Siblings do all of it together.
+
+    With `evaluates` it also scores one micro-batch of the evaluation set. With `updates` it also
+    steps the optimizers and calls `after_update`.
+    """
+
+    def __init__(
+        self, context: StepContext, built: Inventory, step: int, evaluates: bool, updates: bool
+    ) -> None:
+        self._updates = updates
+        self._context = context
+        self._built = built
+        self._step = step
+        self._evaluates = evaluates and context.source.eval_sampler is not None
+        self._now = as_it_is(context, with_training_state=updates)
+        # The gradient buffers are about to be used, so nothing of an earlier attempt stays.
+        context.attempt = None
+        context.drop_held()
+
+    def run(
+        self, values: Values | None = None, forgets: bool = False, samples_of: int | None = None
+    ) -> Outcome:
+        """As this worker is, or as a joiner whose cells hold `values`.
+
+        With `forgets`, those cells lose what the micro-batch leaves in them, as on a worker that
+        did not run it. `samples_of` names another step to take the samples from.
+        """
+        context = self._context
+        outcome = Outcome()
+        context.phases.enter("check")
+        batch_id = training_batch(context, samples_of or self._step)
+        with undone(context, self._now, values or ()), self._noting_errors(outcome):
+            context.source.announce(self._step)
+            # An earlier load shows a dataset that keeps what it once drew for an index.
+            self._load(batch_id, "load", outcome)
+            if values is not None:
+                become_joiner(context, values)
+            start = {cell: cell.read() for cell in values or () if forgets}
+            if not (loaded := self._load(batch_id, "check", outcome)):
+                return outcome
+            used, weight = self._train(batch_id, loaded, outcome)
+            _write(start)
+            if self._evaluates:
+                self._evaluate(outcome)
+            if self._updates:
+                self._update(used, weight, outcome)
+            outcome.counted = {
+                cell.path: cell.read() - cell.noted
+                for cell in self._now.changed()
+                if type(cell.noted) is int and type(cell.read()) is int
+            }
+        return outcome
+
+    def _train(
+        self, batch_id: MicroBatchId, loaded: tuple[Any, int], outcome: Outcome
+    ) -> tuple[int, float]:
+        """Returns the bits of the parameters that got a gradient, and the loss's weight."""
+        context = self._context
+        outcome.digests[BATCH] = fingerprint(loaded[0])
+        loss = forward(context, batch_id, *loaded)
+        context.gradients.begin(range(1), 1, again=False)
+        used = add_gradient(context, 0, loss, on_full=None)
+        context.gradients.finish()
+        stats = _note(outcome, LOSS, loss)
+        chunks = [chunk for chunk, _ in context.gradients.totals()]
+        outcome.digests[GRADIENT] = fingerprint(chunks)
+        norm = math.hypot(*(float(chunk_norm(chunk, 2)) for chunk in chunks))
+        outcome.sizes = {LOSS: stats.loss, GRADIENT: norm}
+        context.state.buffers.restore()
+        outcome.changed = self._built.changed()
+        return used, stats.weight
+
+    def _evaluate(self, outcome: Outcome) -> None:
+        context = self._context
+        batch_id = MicroBatchId(self._step, 0, training=False)
+        context.source.announce(self._step, training=False)
+        if loaded := self._load(batch_id, "load", outcome):
+            with torch.no_grad(), context.state.evaluating():
+                loss = forward(context, batch_id, *loaded)
+                _note(outcome, EVALUATION, loss)
+                if context.sharding:
+                    context.sharding.reshard()
+            context.state.buffers.restore()
+        context.source.announce(self._step)
+
+    def _update(self, used: int, weight: float, outcome: Outcome) -> None:
+        context = self._context
+        state = context.state
+        for chunk, _ in context.gradients.totals():
+            chunk.div_((weight or 1.0) * state.loss_scale.scale).nan_to_num_(0.0, 0.0, 0.0)
+        seed_all(context.config.run.seed, "update", self._step)
+        context.gradients.attach(used)
+        state.optimizers.step()
+        state.clear_gradients()
+        with torch.no_grad():
+            context.task.after_update(state.model)
+        outcome.digests[UPDATE] = digest(capture(state))
+
+    def _load(
+        self, batch_id: MicroBatchId, purpose: str, outcome: Outcome
+    ) -> tuple[Any, int] | None:
+        """None if any sibling could not load its micro-batch."""
+        loaded = None
+        try:
+            loaded = self._context.source.load(batch_id, purpose)
+        except bdb.BdbQuit:
+            raise
+        except Exception as error:
+            outcome.error = brief(error)
+        return loaded if all(among_siblings(self._context, loaded is not None)) else None
+
+    @contextlib.contextmanager
+    def _noting_errors(self, outcome: Outcome) -> Iterator[None]:
+        """An error is left for the real step to raise. But a mesh cannot go on after one."""
+        try:
+            yield
+        except Exception as error:
+            if self._context.mesh.size > 1 or isinstance(error, bdb.BdbQuit):
+                raise
+            outcome.error = brief(error)
+            self._context.gradients.wipe()
+
+
+def _note(outcome: Outcome, name: str, loss: PendingLoss) -> LossStats:
+    stats = loss.read()
+    outcome.digests[name] = repr((stats.loss, stats.weight))
+    outcome.digests |= {f"{name}'s metric {k!r}": repr(v) for k, v in stats.metrics.items()}
+    return stats
+
+
+def brief(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"

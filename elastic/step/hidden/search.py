@@ -1,0 +1,189 @@
+"""When a worker looks for hidden state, and how much of a step it rehearses for that."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from elastic.config import FaultsConfig
+from elastic.protocol.phases import PhaseTracker
+from elastic.step.context import StepContext
+from elastic.step.hidden import messages
+from elastic.step.hidden.cells import Cell
+from elastic.step.hidden.comparison import Comparison, Findings
+from elastic.step.hidden.digests import data_digests, model_digests
+from elastic.step.hidden.fingerprint import fingerprint
+from elastic.step.hidden.inventory import DATA_ROOTS
+from elastic.step.hidden.rehearsal import (
+    LOSS,
+    Outcome,
+    Rehearsal,
+    any_sibling,
+    become_joiner,
+    brief,
+    undone,
+)
+from elastic.step.hidden.roots import UPDATE_ROOTS, as_built, as_it_is, is_torchs, weights_of
+from elastic.step.hidden.weights import parameter_digests, written_parameter
+from elastic.task import overrides
+
+_FIRST_STEPS = (1, 2, 4, 8, 16, 32, 64)
+_PASSES_BETWEEN = 500
+"""A worker runs this many micro-batches, at the default pace of audits, for each pair that it
+rehearses without cause."""
+
+
+class HiddenStateSearch:
+    """Belongs to one build of the model. Siblings call each method together, between steps."""
+
+    def __init__(self, context: StepContext) -> None:
+        self.findings = Findings()
+        self.digests: dict[str, str] = {}
+        """See `BuildSummary.digests`."""
+        self._context = context
+        self._built = as_built(context)
+        self._rehearsed: set[str] = set()
+        """The paths of the changed cells that have been through a rehearsal."""
+        self._scored: set[str] = set()
+        """Those that have been through `eval_metrics`."""
+        self._counters: set[str] = set()
+        """Those that have been tried with later counts."""
+        self._left: set[str] = set()
+        """The paths of what micro-batches leave behind, though `after_update` may clear it."""
+        self._first_step: int | None = None
+        optimizers = context.state.optimizers
+        kinds = map(type, optimizers.all + optimizers.schedulers)
+        self._owes_update = not all(map(is_torchs, kinds))
+
+    def at_build(self) -> None:
+        """Rehearse step 1, before the worker joins and anybody waits for it."""
+        context = self._context
+        phases = context.phases
+        context.phases = PhaseTracker()  # the worker stays in "build", with its longer time limit
+        weights = weights_of(context)
+        try:
+            self.digests = data_digests(context)
+            loss = self._search([])
+        finally:
+            weights.restore()
+            context.phases = phases
+        if loss and context.mesh.position == 0:
+            self.digests |= model_digests(context, self._built) | {"loss": loss}
+
+    def begin(self, joins: bool) -> None:
+        """Once the worker has the state. A late joiner leaves the first checks to the others."""
+        step = self._context.state.step
+        if self._first_step is None or not joins:
+            late = joins and step > _FIRST_STEPS[-1]
+            self._first_step = 0 if late else step
+            self._owes_update &= not late
+
+    def after_step(self, replicas: int) -> None:
+        """Look for changes in the first steps and at audits. At some audits, rehearse anyway."""
+        context = self._context
+        step = context.state.step
+        every = context.config.faults.audit_every_steps
+        if step % every == 0:
+            share = max(1, context.leaves_of_step(1) // replicas)
+            audits = -(-_PASSES_BETWEEN // (FaultsConfig.audit_every_steps * share))
+            self.before_step(always=step // every % audits == 0)
+        elif step - (self._first_step or 0) in _FIRST_STEPS:
+            self.before_step()
+
+    def before_step(self, always: bool = False, handing_over: bool = False) -> None:
+        """Rehearse the next step, if something has changed that never had before.
+
+        `handing_over` means that a worker will start from a snapshot of this one. Then an old
+        change counts too, since a value that was harmless may no longer be.
+        """
+        context = self._context
+        if self.findings.unrepeatable or not 0 < context.state.step < context.source.total_steps:
+            return
+        cells = self._suspects()
+        lost = handing_over and any(not c.path.startswith(DATA_ROOTS + UPDATE_ROOTS) for c in cells)
+        new = any(cell.path not in self._rehearsed for cell in cells)
+        if any_sibling(context, always or lost or new or self._owes_update):
+            self._search(cells)
+
+    def before_metrics(self, compute: Callable[[], Mapping[str, Any]]) -> None:
+        """After an evaluation's micro-batches. `compute` calls `eval_metrics` on their outputs."""
+        context = self._context
+        cells = [c for c in self._suspects() if not c.path.startswith(DATA_ROOTS + UPDATE_ROOTS)]
+        if not any_sibling(context, any(cell.path not in self._scored for cell in cells)):
+            return
+        self._scored.update(cell.path for cell in cells)
+        now = as_it_is(context, with_training_state=False)
+
+        def run(reset: Sequence[Cell] | None) -> Outcome:
+            context.phases.enter("check")
+            with undone(context, now, reset or ()):
+                if reset is not None:
+                    become_joiner(context, {cell: cell.noted for cell in reset})
+                try:
+                    metrics = compute().items()
+                except Exception as error:
+                    return Outcome(error=brief(error))
+                return Outcome({f"eval_metrics()[{k!r}]": fingerprint(v) for k, v in metrics})
+
+        own = run(None)
+        if not any_sibling(context, own.error):
+            Comparison(context, self.findings, own, ()).with_joiner(cells, run)
+
+    def _suspects(self) -> list[Cell]:
+        """What has changed since the build, and has not been blamed yet."""
+        cells = self.findings.unblamed(self._built.changed())
+        for cell in cells:
+            if cell.write is None and not cell.path.startswith(DATA_ROOTS):
+                self.findings.add(messages.too_large(cell), [cell])
+        return [cell for cell in cells if cell.write]
+
+    def _search(self, cells: list[Cell]) -> str | None:
+        """Returns a digest of the loss, unless that differs from run to run."""
+        context = self._context
+        step = context.state.step + 1
+        while step in context.config.train.skip_steps:
+            step += 1
+        self._rehearsed.update(cell.path for cell in cells)
+        wants_update = self._owes_update or self._update_may_read(cells)
+        updates = any_sibling(context, wants_update and context.state.step > 0)
+        weights = parameter_digests(context)
+        rehearsal = Rehearsal(context, self._built, step, any_sibling(context, cells), updates)
+        own = rehearsal.run()
+        if warning := written_parameter(context, rehearsal, step, weights):
+            self.findings.add(warning)
+            own = rehearsal.run()
+        known = {cell.path for cell in cells}
+        left = [c for c in self.findings.unblamed(own.changed) if c.write and c.path not in known]
+        self._left.update(cell.path for cell in left)
+        self._owes_update = not updates and (wants_update or self._update_may_read(cells))
+        if any_sibling(context, own.error):
+            return None
+
+        def run(reset: Sequence[Cell] | None) -> Outcome:
+            values = None if reset is None else {cell: cell.noted for cell in reset}
+            return rehearsal.run(values, forgets=True)
+
+        comparison = Comparison(context, self.findings, own, self._built.iterators)
+        comparison.with_joiner(cells + left, run, installs=updates)
+        rises = {cell: own.counted.get(cell.path, 0) for cell in self.findings.unblamed(cells)}
+        counters = {
+            c: rise for c, rise in rises.items() if rise > 0 and c.path not in self._counters
+        }
+        if counters and context.mesh.size == 1 and not self.findings.unrepeatable:
+            self._counters.update(cell.path for cell in counters)
+            comparison.with_later_counts(rehearsal, counters)
+        return None if LOSS in comparison.noise else own.digests[LOSS]
+
+    def _update_may_read(self, cells: Sequence[Cell]) -> bool:
+        """Whether an update is worth rehearsing, which takes a copy of the training state."""
+        paths = self._left.union(cell.path for cell in cells)
+        if all(path.startswith(DATA_ROOTS) for path in paths):
+            return False
+        if overrides(self._context.task, "after_update"):
+            return True
+        # A module's extra state is saved, but each worker's micro-batches may leave another.
+        model = self._context.state.model
+        tensors = chain(
+            model.named_parameters("", True, False), model.named_buffers("", True, False)
+        )
+        extra = model.state_dict().keys() - dict(tensors).keys()
+        return bool(extra) or any(path.startswith(UPDATE_ROOTS) for path in paths)

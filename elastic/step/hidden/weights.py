@@ -1,0 +1,44 @@
+"""A forward pass that writes to a parameter through `.data`, where no version counter sees it."""
+
+from elastic.comm.shards import local
+from elastic.errors import TaskError
+from elastic.state.snapshot import digest_of
+from elastic.step.context import StepContext
+from elastic.step.hidden.rehearsal import Rehearsal, among_siblings
+
+Digests = dict[str, bytes]
+
+
+def parameter_digests(context: StepContext) -> Digests:
+    return {name: digest_of(local(each)) for name, each in context.state.parameters.items()}
+
+
+def written_parameter(
+    context: StepContext, rehearsal: Rehearsal, step: int, before: Digests
+) -> str | None:
+    """A warning if the last rehearsal changed a parameter.
+
+    It raises if another micro-batch changes it yet again: no two workers would stay alike.
+    """
+    first = parameter_digests(context)
+    if not (name := _changed(context, before, first)):
+        return None
+    rehearsal.run(samples_of=step + 1)
+    config = context.config
+    one_pass = context.source.sampler.micro_batches(1) == 1 and config.max_workers == 1
+    if (again := _changed(context, first, parameter_digests(context))) and not one_pass:
+        raise TaskError(
+            f"In step {step} loss() changed the parameter {again} in place, to other values for "
+            "each micro-batch, so the workers' weights would drift apart. Change weights in "
+            "after_update() instead. To set them from data, run one batch through the model in "
+            "model()."
+        )
+    return (
+        f"loss() changes the parameter {name} in place. A worker that gets no micro-batch in a "
+        "step would drift apart from the others. Change weights in after_update() instead"
+    )
+
+
+def _changed(context: StepContext, before: Digests, after: Digests) -> str | None:
+    own = next((name for name in before if before[name] != after[name]), None)
+    return next(filter(None, among_siblings(context, own)), None)

@@ -1,0 +1,172 @@
+"""Hidden state is named in the first steps of a real run, and a harmless cache never is."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from elastic import TaskError
+from tests.support import hiding as h
+from tests.support.faults import Script, events, resize
+from tests.support.reference import assert_matches, assert_same_bits, plain_loop
+from tests.support.shaking import assert_survives_shaking
+from tests.support.tasks import Noisy, Regression
+
+TRAIN = {"steps": 6, "global_batch_size": 16, "micro_batch_size": 4}
+HIDING = {
+    "model.1.calls (in Annealed)": h.Around(layer=h.Annealed),
+    "the gradient depends on model.1.strength": h.Around(layer=h.Reversal),
+    "model.1.mean (in RunningMean)": h.Around(layer=h.RunningMean),
+    "depends on model.1.bank (in Bank)": h.Around(layer=h.Bank),
+    "model.1.bank (in Bank) changes": h.Around(layer=partial(h.Bank, torch.randn)),
+    "model.1.generator (in OwnNoise)": h.Around(layer=h.OwnNoise),
+    "model.1.scale (in FirstBatch)": h.Around(layer=h.FirstBatch),
+    "model.1.calls (in EverySeventh)": h.Around(layer=h.EverySeventh),
+    "Shared.calls": h.Around(layer=h.Shared),
+    "_LEVEL (in Global.forward())": h.Around(layer=h.Global),
+    "level (in hook())": h.Around(layer=h.hooked),
+    "the loss comes out differently": h.Around(layer=h.Unseeded),
+    "changes the parameter 1.weight": h.Around(layer=h.Masked),
+    "the update depends on model.1.loads (in Router)": h.Balanced(),
+    "the loss depends on self.temperature": h.Cooling(),
+    "the update depends on self.updates": h.WarmingDecay(),
+    "the evaluation depends on self.average.": h.AverageOnSelf(),
+    "metric 'seen' depends on self.seen": h.RunningTotal(),
+    "optimizer.dice (in NoisySGD)": h.NoisyOptimizer(),
+    "dataset().rng (in OwnGenerator)": h.Over(data=h.OwnGenerator),
+    "dataset().cache (in KeptAugmentation)": h.Over(data=h.KeptAugmentation),
+    "position of dataset().turns": h.Over(data=h.Cycling),
+    "dataset().tensors[0] (in InPlace)": h.Over(data=h.InPlace),
+}
+HARMLESS = {
+    "caches and a log": h.Around(layer=h.Cached),
+    "a recomputed weight": h.Around(layer=h.weight_normed),
+    "extra state": h.CountsInExtraState(),
+    "a dataset's cache": h.Over(data=h.Memoized),
+}
+
+
+def warnings(result):
+    return [event.message for event in events(result, "warning")]
+
+
+@pytest.mark.parametrize("named", HIDING)
+def test_hidden_state_is_named_once_in_the_first_steps(fit, named):
+    (warning,) = events(fit(HIDING[named], train=TRAIN), "warning")
+
+    assert named in warning.message
+    assert warning.step <= 1
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_harmless_change_is_not_told_and_keeps_the_bits(fit, name):
+    every_step = {"audit_every_steps": 1}
+
+    assert warnings(assert_survives_shaking(fit, HARMLESS[name], faults=every_step)) == []
+
+
+def test_a_log_on_the_task_and_a_timing_among_the_metrics_are_harmless(fit):
+    assert warnings(fit(h.Logging(), train=TRAIN, faults={"audit_every_steps": 1})) == []
+
+
+@pytest.mark.parametrize(
+    "task", [h.WarmingDecay(), h.Cooling(), h.NoisyOptimizer(), h.Over(data=h.OwnGenerator)]
+)
+def test_rehearsals_leave_no_trace_in_a_run_that_was_told(fit, configure, task):
+    result = fit(task, train=TRAIN, faults={"audit_every_steps": 1})
+
+    assert_matches(result, plain_loop(task, configure(train=TRAIN), accumulate=True))
+
+
+def test_rehearsing_at_every_step_changes_no_bit(fit, undisturbed):
+    train = {"global_batch_size": 20, "micro_batch_size": 2}
+    result = fit(Noisy(), 2, train=train, faults={"audit_every_steps": 1})
+
+    assert_same_bits(result, undisturbed(Noisy(), train=train))
+    assert warnings(result) == []
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_weights_set_from_the_first_batch_are_an_error_in_step_1(fit, workers):
+    script = Script()
+
+    with pytest.raises(TaskError, match=r"In step 1 loss\(\) changed the parameter 1\.shift"):
+        fit(h.Around(layer=h.ActNorm), workers, script, train=TRAIN)
+    assert script.steps == []
+
+
+def test_a_drift_that_is_sure_to_come_ends_the_run_early_and_names_the_buffer(fit):
+    script = Script()
+
+    with pytest.raises(TaskError, match=r"(?s)drifted apart by step 2.*model\.1\.loads"):
+        fit(h.Balanced(), 2, script, train=TRAIN | {"steps": 50})
+    assert len(script.steps) <= 2
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_metric_that_adds_up_in_a_submodule_is_named(fit, workers):
+    found = warnings(fit(h.Accuracy(), workers, train=TRAIN))
+
+    assert found
+    assert all("model.accuracy." in each and "MulticlassAccuracy" in each for each in found)
+    assert "Loss.outputs" in found[0]
+
+
+def test_a_file_that_is_read_in_order_is_named(fit, tmp_path):
+    (warning,) = warnings(fit(h.FromFile(path=h.records_file(tmp_path), seeks=False), train=TRAIN))
+
+    assert "dataset().file (in Records)" in warning
+
+
+def test_loader_processes_do_not_share_a_file_offset(fit, undisturbed, tmp_path):
+    train = {"steps": 40, "global_batch_size": 16, "micro_batch_size": 4}
+    result = fit(h.FromFile(path=h.records_file(tmp_path)), train=train | {"loader_workers": 2})
+
+    assert_same_bits(result, undisturbed(Regression(), train=train))
+    assert warnings(result) == []
+
+
+@pytest.mark.parametrize(
+    ("task", "named"),
+    [
+        (h.Over(data=h.ByProcess), "dataset() gives other samples"),
+        (h.Around(layer=h.PerProcess), "They differ in model.1.shift (in PerProcess)"),
+    ],
+)
+def test_what_differs_between_workers_is_named(fit, task, named):
+    (warning,) = warnings(fit(task, 2, train=TRAIN))
+
+    assert named in warning
+
+
+@pytest.mark.parametrize(
+    ("sections", "script"),
+    [
+        ({"faults": {"audit_every_steps": 11}}, {}),
+        ({"checkpoint": {"every_steps": 11}}, {}),
+        ({}, {11: lambda trainer: trainer.stop()}),
+        ({}, {1: resize(1), 11: resize(2)}),
+    ],
+    ids=["audit", "save", "stop", "join"],
+)
+def test_state_that_appears_late_is_named_before_it_is_lost(fit, sections, script):
+    train = TRAIN | {"steps": 14, "eval_every_steps": 1}
+    result = fit(h.Cooling(since=9), (1, 1 + (1 in script)), script, train=train, **sections)
+
+    (warning,) = events(result, "warning")
+    assert "self.temperature" in warning.message
+    assert warning.step <= 11
+
+
+def test_hidden_state_on_a_mesh_is_named(fit):
+    (warning,) = warnings(fit(h.WarmingDecay(), 2, train=TRAIN, mesh={"shard": 2}))
+
+    assert "the update depends on self.updates" in warning
+
+
+def test_a_cache_on_a_mesh_is_harmless(fit, configure):
+    task = h.Around(layer=h.Cached)
+    result = fit(task, 2, train=TRAIN, mesh={"shard": 2}, faults={"audit_every_steps": 1})
+
+    assert warnings(result) == []
+    assert_matches(result, plain_loop(task, configure(train=TRAIN), accumulate=True))
