@@ -99,18 +99,33 @@ class Task:
 
     @property
     def progress(self) -> Progress:
-        try:
-            return self.__dict__["_elastic_progress"]
-        except KeyError:
+        """Workers set it. So may a unit test: `task.progress = Progress(...)`."""
+        if (progress := self.__dict__.get("_elastic_progress")) is None:
             raise TaskError(
                 "self.progress is known on a worker from optimizer() on, once the length of the "
-                "dataset is. Read it there, or in scheduler(), loss() or after_update()."
-            ) from None
+                "dataset is. Read it there, or in scheduler(), loss() or after_update(). In a unit "
+                "test, set it first: task.progress = elastic.Progress(step=1, epoch=0, "
+                "total_steps=10, training=True), or on a frozen dataclass "
+                "object.__setattr__(task, 'progress', ...)."
+            )
+        return progress
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        if not isinstance(progress, Progress):
+            raise AttributeError(
+                f"self.progress holds the run's elastic.Progress, not a {type(progress).__name__}. "
+                "Give your attribute another name."
+            )
+        set_progress(self, progress)
 
 
-def set_progress(task: Task, progress: Progress) -> None:
+def set_progress(task: Task, progress: Progress | None) -> None:
     # Through __dict__, so that a frozen dataclass can be a Task.
-    task.__dict__["_elastic_progress"] = progress
+    if progress is None:
+        task.__dict__.pop("_elastic_progress", None)
+    else:
+        task.__dict__["_elastic_progress"] = progress
 
 
 def overrides(task: Task, method: str) -> bool:

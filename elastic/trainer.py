@@ -60,8 +60,9 @@ class ElasticTrainer:
         from actors.worker import ElasticWorker
         from elastic.ray_backend.pool import open_backend
 
+        session = self._live()
         return open_backend(
-            self.config, self._live().folder.name, ElasticWorker, ElasticCoordinator
+            self.config, session.folder.name, session.hash_seed, ElasticWorker, ElasticCoordinator
         )
 
     @property
@@ -74,13 +75,13 @@ class ElasticTrainer:
             return supervisor.status
         return RunStatus(
             state="starting",
-            waiting_for="Ray to start",
+            waiting_for="the worker to start" if self.config.run.local else "Ray to start",
             step=0,
             total_steps=0,
             loss=None,
             samples_per_s=0.0,
             generation=0,
-            target_workers=self.config.max_workers,
+            target_workers=1 if self.config.run.local else self.config.max_workers,
             stall_s=0.0,
             goodput=0.0,
             workers=(),
@@ -88,6 +89,7 @@ class ElasticTrainer:
 
     def scale(self, workers: int) -> None:
         """Go to this many workers. It overrules `scaling.policy` for the rest of the run."""
+        self._require_a_cluster("scale")
         low = self.config.min_workers
         high = self.config.max_workers
         unit = self.config.mesh.size
@@ -105,6 +107,7 @@ class ElasticTrainer:
 
         Returns the ids of the workers that will leave.
         """
+        self._require_a_cluster("drain")
         workers = self.status().workers
         text = str(target)
         if chosen := [worker.id for worker in workers if str(worker.id) == text]:
@@ -136,6 +139,7 @@ class ElasticTrainer:
         answer: Future[CheckpointId] = Future()
         session.inbox.put(SaveRequest(answer))
         while not answer.done() and not session.ended.wait(0.01):
+            session.serve_save_request()
             if timeout_s is not None and time.monotonic() - began > timeout_s:
                 raise CheckpointError(
                     f"No checkpoint after {timeout_s:g} s. The request still stands."
@@ -155,6 +159,13 @@ class ElasticTrainer:
     def stop(self) -> None:
         """Save at the next step boundary, and let `fit()` return."""
         self._live().inbox.put(Stop())
+
+    def _require_a_cluster(self, action: str) -> None:
+        if self.config.run.local:
+            raise ConfigError(
+                f"Cannot {action}: with run.local, one worker trains in this process and `scaling` "
+                "is ignored. Stop the run, and resume it without run.local."
+            )
 
     def _live(self) -> Session:
         if (session := self._session) is None:

@@ -2,8 +2,12 @@
 
 import logging
 import os
+import sys
 from argparse import Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from elastic.config import Config
 
 
 def register(subparsers: Any) -> None:
@@ -34,6 +38,8 @@ def run(args: Namespace) -> int:
         logging.basicConfig()
         logging.getLogger("elastic").setLevel(args.log_level)
     config = load_config(args.config, args.overrides)
+    if config.run.local and os.path.isfile(args.config):  # a pipe cannot be read again
+        _take_runs_hash_seed(config)
     task = build_task(config.task)
 
     from elastic.report.progress import ProgressDisplay
@@ -41,8 +47,32 @@ def run(args: Namespace) -> int:
     from elastic.rundir.storage import Folder
     from elastic.trainer import ElasticTrainer
 
-    with ProgressDisplay() as display:
+    # A live bar would redraw over a debugger's prompt, and take its output.
+    with ProgressDisplay(_plain(sys.stdout) if config.run.local else None) as display:
         result = ElasticTrainer(task, config, callbacks=[display]).fit()
     print(f"Run:    {printable(str(result.path))}")
     print(f"Report: {printable(str(Folder.at(result.path) / 'report.html'))}")
     return 0
+
+
+def _take_runs_hash_seed(config: "Config") -> None:
+    from elastic.commands.restart import recorded_hash_seed, restart_with_hash_seed
+    from elastic.driver.preflight import run_location
+
+    seed = recorded_hash_seed(run_location(config))
+    if seed is None and config.run.fork_from:
+        seed = recorded_hash_seed(config.run.fork_from)
+    restart_with_hash_seed(seed)
+
+
+def _plain(stream: TextIO) -> Any:
+    """The stream, posing as no terminal."""
+
+    class Plain:
+        def isatty(self) -> bool:
+            return False
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(stream, name)
+
+    return Plain()

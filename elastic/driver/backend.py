@@ -1,4 +1,4 @@
-"""What the supervisor needs of a cluster. `elastic.ray_backend.pool` provides it on Ray."""
+"""What the supervisor needs of a cluster. Ray provides it, and `local_backend` does."""
 
 from typing import Protocol
 
@@ -20,6 +20,8 @@ class Backend(Protocol):
     """The cluster is this one machine, and will never be more."""
     environment: dict[str, str | None]
     """See `WorkerSpec.environment`."""
+    hash_seed: int | None
+    """The PYTHONHASHSEED of every worker. None if it is a random one, as in a local run."""
 
     def start(self, spec: WorkerSpec, post: Post) -> None:
         """Comes first. From then on the backend posts a `Drain` for each node that is to go."""

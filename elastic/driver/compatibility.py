@@ -10,7 +10,9 @@ from elastic.errors import ConfigError
 from elastic.protocol.worker import BuildSummary
 from elastic.task import Task
 
-_FIXED = ("global_batch_size", "micro_batch_size", "shuffle", "drop_last")
+_MICRO_BATCH = "train.micro_batch_size"
+"""The one recorded setting that a resume may change."""
+_RECORDED = ("global_batch_size", "micro_batch_size", "shuffle", "drop_last")
 _WAY_OUT = (
     "Change it back, or start a new run: another run.name, with run.init_from for the weights."
 )
@@ -19,7 +21,7 @@ _WAY_OUT = (
 class Compatibility:
     def __init__(self, task: Task, config: Config) -> None:
         self._settings = {"run.seed": config.run.seed}
-        self._settings |= {f"train.{key}": getattr(config.train, key) for key in _FIXED}
+        self._settings |= {f"train.{key}": getattr(config.train, key) for key in _RECORDED}
         self._arguments = {
             key: os.fspath(value) if isinstance(value, os.PathLike) else value
             for key, value in vars(task).items()
@@ -28,6 +30,9 @@ class Compatibility:
         self._saved: dict[str, Any] | None = None
         self._where = ""
         self._hardware: set[str] = set()
+        self._is_local = config.run.local
+        self.hash_seed: int | None = None
+        """That of this `fit()`'s workers."""
         self.summary: BuildSummary | None = None
         """What the first worker built. All others must build the same."""
 
@@ -39,12 +44,16 @@ class Compatibility:
             "shape": self.summary.shape,
             # The first fit()'s values stay, since the optimizer's state carries them on.
             "hyperparameters": (self._saved or vars(self.summary))["hyperparameters"],
+            "hash_seed": self.hash_seed,
+            "hardware": self.summary.hardware,
+            "digests": self.summary.digests,
         }
 
     def resume_from(self, manifest: dict[str, Any], where: str) -> None:
         self._saved = manifest
         self._where = where
-        if difference := _difference(self._settings, manifest["settings"]):
+        then = manifest["settings"] | {_MICRO_BATCH: self._settings[_MICRO_BATCH]}
+        if difference := _difference(self._settings, then):
             raise self._cannot_resume(difference)
 
     def accept_first(self, summary: BuildSummary) -> list[str]:
@@ -66,6 +75,14 @@ class Compatibility:
                     f"Cannot resume {self._where} with more steps: its scheduler ends after {old} "
                     f"steps. {_WAY_OUT}"
                 )
+        warnings = [
+            self._changed_task(summary, saved),
+            self._changed_micro_batch(saved),
+            self._changed_samples(summary, saved),
+        ]
+        return [warning for warning in warnings if warning]
+
+    def _changed_task(self, summary: BuildSummary, saved: dict[str, Any]) -> str:
         kept = [
             f"{key} stays {old}, not {summary.hyperparameters[key]}"
             for key, old in saved["hyperparameters"].items()
@@ -77,12 +94,45 @@ class Compatibility:
             if repr(self._arguments.get(key, old)) != repr(old)
         ]
         if not (kept or changed):
-            return []
-        return [
+            return ""
+        return (
             f"The Task changed since the checkpoint{': ' if changed else ''}{', '.join(changed)}. "
             "The optimizer and scheduler keep the checkpoint's settings"
             f"{': ' if kept else ''}{', '.join(kept)}. Everywhere else the new values hold"
-        ]
+        )
+
+    def _changed_micro_batch(self, saved: dict[str, Any]) -> str:
+        then = saved["settings"][_MICRO_BATCH]
+        if (now := self._settings[_MICRO_BATCH]) == then:
+            return ""
+        return (
+            f"{_MICRO_BATCH} was {then}, and is now {now}. Each step has the same global batch as "
+            "before, but from here on the bits differ from an undisturbed run's, and so do random "
+            "draws and BatchNorm's statistics"
+        )
+
+    def _changed_samples(self, summary: BuildSummary, saved: dict[str, Any]) -> str:
+        """Only on the same hardware: on another, the same code may round differently."""
+        then = saved.get("digests", {}).get("dataset()")
+        now = summary.digests.get("dataset()")
+        if None in (then, now) or then == now or saved.get("hardware") != summary.hardware:
+            return ""
+        warning = (
+            "The samples of dataset() differ from those that the run has trained on. Its files, "
+            "its preprocessing or a library may have changed, or it may depend on the order of a "
+            "folder or a set, or on a generator of its own without a seed"
+        )
+        seed = saved.get("hash_seed")
+        if seed is None:
+            return (
+                f"{warning}. The checkpoint is of a local run under a random hash seed, so the "
+                "order of a set cannot be had again: use sorted()"
+            )
+        if self._is_local and seed != self.hash_seed:
+            return (
+                f"{warning}. For the run's order of sets, start Python with PYTHONHASHSEED={seed}"
+            )
+        return warning
 
     def differs(self, summary: BuildSummary) -> str:
         """How a worker's model or data differs from the first one's, if it does."""

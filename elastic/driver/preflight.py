@@ -5,9 +5,12 @@ import os
 import sys
 import time
 import uuid
+from dataclasses import replace
 from typing import Any
 
-from elastic.config import Config
+import cloudpickle
+
+from elastic.config import Config, ScalingConfig
 from elastic.errors import ConfigError, TaskError
 from elastic.protocol.membership import Rules
 from elastic.ray_backend.pickling import dumps_by_value
@@ -15,6 +18,7 @@ from elastic.rundir.storage import is_uri
 from elastic.task import Task, is_function, overrides
 
 MAX_TASK_BYTES = 64 << 20
+_NEVER_S = 1e9
 
 
 def checked_task(task: Any) -> Task:
@@ -33,15 +37,17 @@ def checked_task(task: Any) -> Task:
     return task
 
 
-def pickled(task: Task) -> bytes:
-    dumps_by_value(None)  # imports Ray here, so that a failure of that is not blamed on the Task
+def pickled(task: Task, local: bool = False) -> bytes:
+    """A local run pickles too, so that it refuses the Tasks that a cluster would."""
+    dumps = cloudpickle.dumps if local and "ray" not in sys.modules else dumps_by_value
+    dumps(None)  # imports Ray here, so that a failure of that is not blamed on the Task
     try:
-        data = dumps_by_value(task)
+        data = dumps(task)
     except Exception as error:
         culprit = "something that its methods use"
         for name, value in vars(task).items():
             try:
-                dumps_by_value(value)
+                dumps(value)
             except Exception:
                 culprit = f"self.{name}"
                 break
@@ -73,8 +79,19 @@ def run_location(config: Config) -> str:
     return os.path.join(path, name)
 
 
+def with_one_worker(config: Config) -> Config:
+    """For a local run. Of `scaling`, only what decides bits stays: the device and the threads."""
+    given = config.scaling
+    scaling = ScalingConfig(use_gpu=given.use_gpu, cpus_per_worker=given.cpus_per_worker)
+    return replace(config, scaling=scaling)
+
+
 def rules(config: Config) -> Rules:
     faults = config.faults
+    if config.run.local:  # its worker may sit at a breakpoint for as long as it likes
+        faults = replace(
+            faults, silence_timeout_s=_NEVER_S, hang_timeout_s=_NEVER_S, startup_timeout_s=_NEVER_S
+        )
     return Rules(
         replica_size=config.mesh.size,
         min_workers=config.min_workers,

@@ -1,5 +1,7 @@
 """One `fit()`: opening the folder and the cluster, serving callbacks, and closing everything."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import threading
@@ -8,19 +10,22 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from elastic.callbacks import Callback
 from elastic.config import Config
 from elastic.control.server import serve
 from elastic.driver import preflight
 from elastic.driver.backend import Backend
+from elastic.driver.callback_runner import CallbackRunner
 from elastic.driver.compatibility import Compatibility
-from elastic.driver.publisher import PublishedStep, Publisher, log_event
+from elastic.driver.publisher import Publisher, log_event
 from elastic.driver.signals import saving_on_signals
 from elastic.driver.supervisor import Supervisor
+from elastic.driver.task_section import with_task_section
+from elastic.errors import CheckpointError, ElasticError
 from elastic.events import Event
-from elastic.protocol.driver import CallbacksDone, Fail, Message
+from elastic.protocol.driver import Fail, Message
 from elastic.protocol.membership import Stop
 from elastic.protocol.worker import WorkerSpec
 from elastic.report.html import write_report
@@ -30,8 +35,13 @@ from elastic.rundir.storage import Folder
 from elastic.rundir.writer import RunWriter, storage_errors
 from elastic.status import Controls
 from elastic.task import Task
+from elastic.util.copying import copy_as_pickled
 from elastic.util.credentials import without_credentials
+from elastic.util.hash_seed import VARIABLE, wanted_hash_seed
 from elastic.util.serial import within
+
+if TYPE_CHECKING:
+    from elastic.driver.local_backend import LocalBackend
 
 T = TypeVar("T")
 _HURRY_S = 2.0
@@ -42,28 +52,30 @@ class _Abandoned(Exception):
 
 
 class Session:
-    """The thread of `fit()` runs the callbacks, and another the supervisor."""
+    """The thread of `fit()` runs the callbacks and a local run's worker, another the supervisor."""
 
     def __init__(self, task: Task, config: Config, callbacks: Sequence[Callback]) -> None:
         self._task = task
         self._config = config
         self._callbacks = callbacks
-        self._pickled = preflight.pickled(task)
+        self._pickled = preflight.pickled(task, config.run.local)
         self._location = preflight.run_location(config)
         self.folder = Folder.at(self._location)
         self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.supervisor: Supervisor | None = None
         self.ended = threading.Event()
-        self._for_callbacks: SimpleQueue[PublishedStep | Event | BaseException | None] = (
-            SimpleQueue()
-        )
-        """The last item is None, or the error with which the supervisor ended."""
+        self.hash_seed: int | None = None
+        """The one that the checkpoint or the user asks for, known before the backend opens."""
+        self._runner = CallbackRunner(callbacks, self.inbox.put)
+        self._thread = threading.current_thread()
+        self._local: LocalBackend | None = None
 
     def run(
         self, open_backend: Callable[[], AbstractContextManager[Backend]], controls: Controls
     ) -> Result:
-        writer = RunWriter(self.folder, self._config, self.inbox.put, on_close=write_report)
-        publisher = Publisher(writer, self._for_callbacks.put)
+        recorded = with_task_section(self._config, self._task)
+        writer = RunWriter(self.folder, recorded, self.inbox.put, on_close=write_report)
+        publisher = Publisher(writer, self._runner.queue.put)
         with saving_on_signals(lambda: self.inbox.put(Stop())) as take_signals_back:
             try:
                 with contextlib.ExitStack() as stack:
@@ -104,7 +116,12 @@ class Session:
         if source := config.run.init_from:
             self._read(Folder.at(source), lambda: checkpoints.find_weights(source))
         generation = writer.open()
+        self.hash_seed = wanted_hash_seed(resumed[1].get("hash_seed") if resumed else None)
+        if config.run.local:
+            config = preflight.with_one_worker(config)
+            open_backend = self._open_local_backend
         backend = stack.enter_context(open_backend())
+        compatibility.hash_seed = backend.hash_seed
         spec = WorkerSpec(
             task=self._pickled,
             config=config,
@@ -115,7 +132,7 @@ class Session:
             wait_for_callbacks=bool(self._callbacks),
             directory=os.getcwd(),
             import_path=preflight.import_path(),
-            environment=backend.environment,
+            environment=backend.environment | {VARIABLE: str(backend.hash_seed or 0)},
             resumes=resumed is not None,
             log_levels=preflight.log_levels(),
         )
@@ -127,6 +144,12 @@ class Session:
             publisher.emit("start", f"Starting {self.folder}")
         self.supervisor = supervisor
         return supervisor
+
+    def _open_local_backend(self) -> LocalBackend:
+        from elastic.driver.local_backend import LocalBackend  # imports torch
+
+        self._local = LocalBackend(copy_as_pickled(self._task), self._runner.serve)
+        return self._local
 
     def _read(self, folder: Folder, work: Callable[[], T]) -> T:
         with storage_errors(folder):
@@ -143,39 +166,45 @@ class Session:
                 publisher.emit(
                     "finish" if finished else "stop", f"{verb} at step {supervisor.step}"
                 )
-                self._for_callbacks.put(None)
+                self._runner.queue.put(None)
             except BaseException as error:
-                self._for_callbacks.put(error)
+                self._runner.queue.put(error)
             finally:
                 self.ended.set()
+                if self._local:
+                    self._local.kill(0)
 
         thread = threading.Thread(target=work, name="elastic-supervisor", daemon=True)
         thread.start()
         try:
-            self._serve_callbacks()
+            if self._local:
+                self._train_here(self._local)
+            else:
+                self._runner.serve_to_the_end()
         finally:
             self.inbox.put(Fail(_Abandoned()))
             thread.join(_HURRY_S)  # it has ended, unless a second signal came while storage hung
         return supervisor.step == supervisor.status.total_steps > 0
 
-    def _serve_callbacks(self) -> None:
-        raised: Exception | None = None
-        while (item := self._for_callbacks.get()) is not None:
-            if isinstance(item, BaseException):
-                raise raised or item
-            try:
-                for callback in () if raised else self._callbacks:
-                    if isinstance(item, Event):
-                        callback.on_event(item)
-                    else:
-                        callback.on_step(dict(item.row))
-            except Exception as error:
-                raised = error  # the steps so far are sound, so they are saved first
-                self.inbox.put(Stop())
-            if isinstance(item, PublishedStep) and "eval_loss" in item.row:
-                self.inbox.put(CallbacksDone(item.mark))
-        if raised:
-            raise raised
+    def _train_here(self, local: LocalBackend) -> None:
+        self._runner.serve(0)
+        local.worker.run()
+        try:
+            self._runner.serve_to_the_end()
+        except ElasticError as error:
+            failure = local.with_frames(error)
+        else:
+            return
+        raise failure
+
+    def serve_save_request(self) -> None:
+        """Call it while waiting for a checkpoint: a local run's callback holds up the worker."""
+        if self._local is None or threading.current_thread() is not self._thread:
+            return
+        if loop := self._local.worker.held_loop:
+            loop.save_if_asked()
+        elif self.supervisor and not (self.supervisor.step or self.supervisor.newest_checkpoint):
+            raise CheckpointError("The run has nothing to save yet.")
 
     def _close_after(self, error: BaseException, writer: RunWriter) -> None:
         failed = isinstance(error, Exception)

@@ -19,13 +19,18 @@ from elastic.ray_backend.internals import (
     check_metadata_switch,
     forget_token,
     loopback_only,
+    own_interpreter,
     own_sessions,
     token_required,
 )
 from elastic.util.environment import environment
+from elastic.util.hash_seed import VARIABLE, wanted_hash_seed
 
 _embedded: dict[str, str | None] | None = None
 """While an embedded Ray runs: the user's values of the variables that were changed to start it."""
+
+_hash_seed = 0
+"""That of the processes of the embedded Ray."""
 
 _TOKEN = secrets.token_hex(32)
 """Shared by this process's embedded Rays, so that a second starts even if `forget_token` fails."""
@@ -71,15 +76,22 @@ def _token_environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def embedded_ray(cpus: float, **options: Any) -> Iterator[None]:
+def embedded_ray(cpus: float, hash_seed: int | None = None, **options: Any) -> Iterator[None]:
     """Run a private Ray on this machine during the block. `options` go to `ray.init`."""
-    global _embedded
+    global _embedded, _hash_seed
+    _hash_seed = wanted_hash_seed(hash_seed) or 0
     with tempfile.TemporaryDirectory(prefix="elastic-") as home, token_required():
         variables = quiet_environment(Path(home)) | _token_environment()
         variables |= {name: os.environ.get(name, value) for name, value in _TUNING.items()}
+        variables[VARIABLE] = str(_hash_seed)
         forget_token()
         try:
-            with environment(variables) as before, loopback_only(), own_sessions():
+            with (
+                environment(variables) as before,
+                loopback_only(),
+                own_sessions(),
+                own_interpreter(),
+            ):
                 ray.init(
                     **{
                         "address": "local",
@@ -107,8 +119,13 @@ def is_embedded() -> bool:
     return _embedded is not None
 
 
+def inherited_hash_seed() -> int | None:
+    """The hash seed that Ray's processes start with, where that is known."""
+    return _hash_seed if is_embedded() else None
+
+
 @contextlib.contextmanager
-def connection(cpus: float) -> Iterator[None]:
+def connection(cpus: float, hash_seed: int | None = None) -> Iterator[None]:
     """Use the Ray that is connected, or the one at RAY_ADDRESS, or else an embedded one."""
     address = os.environ.get("RAY_ADDRESS")
     if (address or "").startswith(("ray://", "http://", "https://")) and not ray.is_initialized():
@@ -119,7 +136,7 @@ def connection(cpus: float) -> Iterator[None]:
     if ray.is_initialized():
         yield
     elif not address or address == "local":
-        with embedded_ray(max(cpus, os.cpu_count() or 1)):
+        with embedded_ray(max(cpus, os.cpu_count() or 1), hash_seed):
             yield
     else:
         try:

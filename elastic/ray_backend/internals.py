@@ -100,6 +100,23 @@ def own_sessions() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def own_interpreter() -> Iterator[None]:
+    """Make a Ray that starts in this block run its workers with this interpreter.
+
+    Under `uv run`, Ray would upload the current folder and install its packages again. It has read
+    the variable that turns this off at import, so its constant is patched, unless the user set it.
+    """
+    name = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    with contextlib.ExitStack() as stack:
+        with if_still_there("ray", f"Under `uv run`, set {name}=0, or Ray installs all again."):
+            from ray._private import ray_constants
+
+            if name not in os.environ:
+                _replace(stack, ray_constants, name, False)
+        yield
+
+
 def _replace(stack: contextlib.ExitStack, owner: object, name: str, value: object) -> None:
     """Patch an attribute until `stack` closes. Raises AttributeError if it does not exist."""
     stack.callback(setattr, owner, name, getattr(owner, name))

@@ -1,8 +1,13 @@
 """A run's figures as Ray metrics, which the cluster's Prometheus scrapes as `ray_elastic_*`."""
 
+import logging
+from urllib.parse import quote
+
 from ray.util.metrics import Gauge
 
 from elastic.status import RunStatus
+
+logger = logging.getLogger("elastic.driver")
 
 _MEANINGS = {
     "step": "The last finished step.",
@@ -21,13 +26,25 @@ class RunMetrics:
     """The gauges of one run. Create it in the driver, once Ray is connected."""
 
     def __init__(self, run_name: str) -> None:
-        self._tags = {"run": run_name}
-        self._gauges = {
+        # Ray takes only ASCII in a tag. No run's name holds a %, so names stay apart.
+        self._tags = {"run": "".join(c if c.isascii() else quote(c) for c in run_name)}
+        self._gauges: dict[str, Gauge] = {}
+        self._has_failed = False
+
+    def update(self, status: RunStatus) -> None:
+        """Never raises: metrics are not worth a run."""
+        try:
+            self._set(status)
+        except Exception as error:
+            if not self._has_failed:
+                logger.warning("Ray's metrics of this run are not being updated: %r", error)
+            self._has_failed = True
+
+    def _set(self, status: RunStatus) -> None:
+        self._gauges = self._gauges or {
             name: Gauge(f"elastic_{name}", meaning, tag_keys=("run",))
             for name, meaning in _MEANINGS.items()
         }
-
-    def update(self, status: RunStatus) -> None:
         values = {
             "step": status.step,
             "total_steps": status.total_steps,

@@ -31,6 +31,7 @@ from elastic.ray_backend.internals import death_notices, draining_nodes
 from elastic.ray_backend.metrics import RunMetrics
 from elastic.ray_backend.placement import Placement, capacity, describe, needs
 from elastic.status import RunStatus
+from elastic.util.hash_seed import VARIABLE, hash_seed_in
 
 KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 """NVLink needs to see the node's other GPUs, and a late joiner's is not known in advance."""
@@ -40,13 +41,18 @@ _PATIENCE_S = 15.0
 
 @contextlib.contextmanager
 def open_backend(
-    config: Config, run_name: str, worker_class: type, coordinator_class: type
+    config: Config,
+    run_name: str,
+    hash_seed: int | None,
+    worker_class: type,
+    coordinator_class: type,
 ) -> Iterator["RayBackend"]:
+    """Without a `hash_seed`, workers get the one in the Ray job's runtime_env, or else 0."""
     scaling = config.scaling
     # One replica more, so that a drained one's replacement can start before it leaves.
     workers = config.max_workers + scaling.spares + config.mesh.size
-    with connect.connection(workers * scaling.cpus_per_worker):
-        backend = RayBackend(config, run_name, worker_class, coordinator_class)
+    with connect.connection(workers * scaling.cpus_per_worker, hash_seed):
+        backend = RayBackend(config, run_name, hash_seed, worker_class, coordinator_class)
         try:
             yield backend
         finally:
@@ -57,13 +63,25 @@ class RayBackend:
     """Implements `elastic.driver.backend.Backend`."""
 
     def __init__(
-        self, config: Config, run_name: str, worker_class: type, coordinator_class: type
+        self,
+        config: Config,
+        run_name: str,
+        hash_seed: int | None,
+        worker_class: type,
+        coordinator_class: type,
     ) -> None:
         total = ray.cluster_resources()
         chosen = config.scaling.use_gpu
         self.use_gpu = bool(total.get("GPU") if chosen == "auto" else chosen)
         self.environment = connect.users_environment()
         self.embedded = connect.is_embedded()
+        jobs_seed = hash_seed_in(ray.get_runtime_context().runtime_env.get("env_vars") or {})
+        self.hash_seed: int | None = (jobs_seed or 0) if hash_seed is None else hash_seed
+        self._variables = dict(KEEP_GPUS_VISIBLE) if self.use_gpu else {}
+        """For each worker's runtime_env, which Ray lays over the job's."""
+        # A runtime_env keeps an actor from using the processes that Ray has started ahead.
+        if self.hash_seed != (connect.inherited_hash_seed() if jobs_seed is None else jobs_seed):
+            self._variables[VARIABLE] = str(self.hash_seed)
         self._needs = needs(config, self.use_gpu)
         if self.embedded and capacity(total, self._needs) < config.min_workers:  # it cannot grow
             raise ClusterError(
@@ -118,8 +136,8 @@ class RayBackend:
             workers = tuple(number for number in workers if number in self._unplaced)
             chosen = self._placement.options(workers, avoid_nodes, pack) if workers else []
             for number, options in zip(workers, chosen, strict=True):
-                if self.use_gpu:
-                    options["runtime_env"] = {"env_vars": KEEP_GPUS_VISIBLE}
+                if self._variables:
+                    options["runtime_env"] = {"env_vars": self._variables}
                 actor = self._worker_class.options(**options)
                 self._workers[number] = actor.remote(number, self._spec)
                 if receipt := self._unplaced.pop(number):

@@ -15,7 +15,7 @@ from elastic.protocol.worker import WorkerSpec
 class Connections:
     """Hosts this worker's store, and makes its meshes and groups. Those come unconnected."""
 
-    def __init__(self, spec: WorkerSpec, device: torch.device, address: str) -> None:
+    def __init__(self, spec: WorkerSpec, device: torch.device) -> None:
         self._config = spec.config
         self._device = device
         rules = spec.rules
@@ -24,14 +24,18 @@ class Connections:
         self._wait_s = 2 * max(
             rules.hang_timeout_s, rules.startup_timeout_s, rules.silence_timeout_s
         )
+
+    def listen(self, address: str) -> int:
+        """Get ready for peers. Returns the port of this worker's store."""
         bind_backends(address)
-        if device.type == "cuda":
+        if self._device.type == "cuda":
             nccl.configure(
                 self._connect_s,
                 shares_gpu=self._config.scaling.gpus_per_worker < 1,
                 allreduces=not self._config.train.deterministic,
             )
-        self.store = host_store(address)
+        self._store = host_store(address)
+        return self._store.port
 
     def mesh(self, replica: Replica, worker: int) -> Mesh:
         """The mesh that joins `worker` to its siblings."""

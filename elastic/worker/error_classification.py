@@ -1,4 +1,4 @@
-"""Whose fault an exception is: the user's ends the run, the machine's costs this process."""
+"""Whose fault an exception is: the Task's or ours ends the run, the machine's only this worker."""
 
 import re
 import sys
@@ -8,6 +8,7 @@ from concurrent.futures.process import BrokenProcessPool
 from elastic.errors import ElasticError
 from elastic.protocol.worker import WorkerSpec
 from elastic.util.credentials import without_credentials
+from elastic.worker.blame import is_our_bug
 from elastic.worker.mailbox import Mailbox
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
@@ -37,7 +38,7 @@ def asserted_on_device(error: BaseException) -> bool:
 
 
 def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> None:
-    """Put the error into the status: as `error` if it is the Task's, else as `fatal`."""
+    """Put the error into the status: as `fatal` if it is the machine's, else as `error`."""
     phase, _ = mailbox.phases.read()
     text = without_credentials("".join(traceback.format_exception(error)).rstrip())
     runtime = str(error) if isinstance(error, RuntimeError) else ""
@@ -66,5 +67,11 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
         mailbox.update(fatal="one of its loader processes died")
     elif any(sign in runtime for sign in _STICKY):
         mailbox.update(fatal=f"its CUDA context is broken:\n{text}")
+    elif is_our_bug(error):
+        message = (
+            f"elastic-trainer itself failed on {where}. This is a bug of ours, not of the Task. "
+            f"Please report it with this traceback:\n\n{text}"
+        )
+        mailbox.update(error=("ElasticError", message))
     else:
         mailbox.update(error=("TaskError", f"The Task raised on {where}:\n\n{text}"))

@@ -36,9 +36,16 @@ class Hooks:
 _current: Hooks | None = None
 
 
-def install(mailbox: Mailbox) -> None:
+def install(mailbox: Mailbox) -> Callable[[], None]:
+    """Returns a function that takes the hooks out again."""
+    before = _current
+    _set(Hooks(mailbox))
+    return lambda: _set(before)
+
+
+def _set(hooks: Hooks | None) -> None:
     global _current
-    _current = Hooks(mailbox)
+    _current = hooks
 
 
 def current() -> Hooks:

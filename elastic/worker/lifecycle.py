@@ -9,6 +9,9 @@ import gc
 import pickle
 import time
 import traceback
+from collections.abc import Callable
+
+import torch
 
 from elastic.comm import nccl
 from elastic.comm.generation import GenerationGroups, ReplicaBroken
@@ -23,7 +26,7 @@ from elastic.protocol.worker import StorageUnusable, WorkerEvent, WorkerSpec
 from elastic.rundir.storage import Folder
 from elastic.state.saving import Saver
 from elastic.step.context import StepContext
-from elastic.task import Task
+from elastic.task import Task, set_progress
 from elastic.util.credentials import without_credentials
 from elastic.util.seeds import seed_all
 from elastic.util.torch_versions import untested_version
@@ -35,19 +38,22 @@ from elastic.worker.error_classification import asserted_on_device, lost_sibling
 from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.logs import show_task_logs
 from elastic.worker.mailbox import Mailbox
-from elastic.worker.process import hardware, prepare_torch, wants_deterministic_kernels, warm_heap
+from elastic.worker.process import hardware, wants_deterministic_kernels, warm_heap
 from elastic.worker.summary import summarize
 from elastic.worker.train_loop import TrainLoop
 
 
 class Lifecycle:
-    """Making one boots the worker: it sets up the Task and opens its data."""
+    """Making one boots the worker: it sets up the Task and opens its data.
 
-    def __init__(self, spec: WorkerSpec, mailbox: Mailbox, gpu: int | None) -> None:
+    The methods under "The host" are those in which a local run's worker differs.
+    """
+
+    def __init__(self, spec: WorkerSpec, mailbox: Mailbox, device: torch.device) -> None:
         config = spec.config
         self._spec = spec
         self._mailbox = mailbox
-        self._device = prepare_torch(config, gpu)
+        self._device = device
         self._kernels = DeterministicKernels() if wants_deterministic_kernels(config) else None
         self._saver = Saver(self._device, lambda: hooks.current().before_checkpoint_copy())
         self._mesh: Mesh | None = None
@@ -57,14 +63,13 @@ class Lifecycle:
         self._pristine = False
         """Whether the model is still as the Task built it."""
         self._warm_block: object = None
-        self._task = _unpickled(spec.task)
+        self._task = self._load_task()
+        set_progress(self._task, None)  # a unit test may have left one
         if warning := untested_version():
             mailbox.note(WorkerEvent("warning", warning))
-        show_task_logs(self._task, mailbox.status.worker, spec.log_levels)
         seed_all(config.run.seed, "setup")
         self._task.setup(self._device)
-        source = IndexedSource(self._task, config, spec.fit_id)
-        self._loader = Loader(source, config.train.loader_workers)
+        self._loader = self._open_loader(IndexedSource(self._task, config, spec.fit_id))
 
     def collectives(self) -> int:
         """How many collectives this worker has entered on its mesh. Safe from any thread."""
@@ -82,13 +87,45 @@ class Lifecycle:
             )
             mailbox.note(StorageUnusable(without_credentials(reason)))
             return
-        connections = Connections(self._spec, self._device, mailbox.status.address)
+        connections = Connections(self._spec, self._device)
+        port = self._listen(connections)
         mailbox.phases.enter("idle")
-        mailbox.update(port=connections.store.port)
+        mailbox.update(port=port)
         while not mailbox.status.fatal:
             mailbox.wait_until(lambda: mailbox.assignment.replica)
             if replica := mailbox.assignment.replica:
                 self._serve(replica, connections, folder)
+
+    # The host
+
+    def _load_task(self) -> Task:
+        task = _unpickled(self._spec.task)
+        show_task_logs(task, self._mailbox.status.worker, self._spec.log_levels)
+        return task
+
+    def _open_loader(self, source: IndexedSource) -> Loader:
+        return Loader(source, self._spec.config.train.loader_workers)
+
+    def _listen(self, connections: Connections) -> int:
+        return connections.listen(self._mailbox.status.address)
+
+    def _train_loop(self) -> Callable[..., TrainLoop]:
+        return TrainLoop
+
+    def _fail(self, error: Exception) -> None:
+        report_failure(self._mailbox, self._spec, error)
+
+    def _settle_heap(self) -> None:
+        assert self._context
+        state = self._context.state
+        if self._device.type == "cpu" and state.mesh.size == 1:
+            self._warm_block = warm_heap(sum(p.nbytes for p in state.parameters.values()))
+        # Else each full collection walks all of torch's objects, and every member waits for it.
+        gc.freeze()
+
+    def _release_heap(self) -> None:
+        gc.unfreeze()
+        gc.collect()
 
     # A replica
 
@@ -124,7 +161,7 @@ class Lifecycle:
                     mailbox.phases.enter("idle")
                     mailbox.update(orphaned=replica.id, orphaned_by=brief(error))
                 elif not ended():
-                    report_failure(mailbox, self._spec, error)
+                    self._fail(error)
                 mailbox.wait_until(ended)
                 # The report goes first: freeing a tensor in a broken CUDA context can be fatal.
                 traceback.clear_frames(error.__traceback__)
@@ -137,10 +174,7 @@ class Lifecycle:
         context = self._context = build(self._task, self._spec, self._loader, mesh, self._mailbox)
         self._checkpointer = Checkpointer(context, self._saver, self._mailbox, folder)
         self._pristine = True
-        if self._device.type == "cpu" and mesh.size == 1:
-            self._warm_block = warm_heap(sum(p.nbytes for p in context.state.parameters.values()))
-        # Else each full collection walks all of torch's objects, and every member waits for it.
-        gc.freeze()
+        self._settle_heap()
         return context
 
     def _drop_model(self) -> None:
@@ -148,8 +182,7 @@ class Lifecycle:
             self._context.close()
             self._context = None
             self._checkpointer = None
-            gc.unfreeze()
-            gc.collect()
+            self._release_heap()
 
     def _leave_replica(self, mesh: Mesh) -> None:
         """An error here is no fault of the Task's: an abort feeds garbage to its kernels."""
@@ -193,7 +226,7 @@ class Lifecycle:
                     self._start_afresh(groups, mesh, folder)
                 assert self._context and self._checkpointer
                 self._pristine = False
-                TrainLoop(
+                self._train_loop()(
                     self._spec,
                     mailbox,
                     self._context,

@@ -2,7 +2,8 @@
 
 import logging
 import site
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from elastic.protocol.states import Phase
@@ -26,14 +27,16 @@ def log_phases(mailbox: Mailbox) -> None:
     mailbox.phases.listen(log)
 
 
-def show_task_logs(task: Task, worker: int, levels: Mapping[str, int]) -> None:
+def show_task_logs(task: Task, worker: int, levels: Mapping[str, int]) -> Callable[[], None]:
     """Make the Task's own info lines show, as its prints do.
 
     `levels` are those that the driver has set, by logger. Handlers that the Task sets up, at any
-    time, take the place of ours.
+    time, take the place of ours. Returns a function that puts `logging` back.
     """
+    undo = ExitStack()
     root = logging.getLogger()
     if not root.handlers:
+        undo.callback(root.setLevel, root.level)
         root.setLevel(levels.get(root.name, logging.INFO))
     for name in levels.keys() - {root.name}:
         logging.getLogger(name).setLevel(levels[name])
@@ -41,11 +44,15 @@ def show_task_logs(task: Task, worker: int, levels: Mapping[str, int]) -> None:
     layout = f"%(asctime)s %(levelname)s worker {worker} %(name)s: %(message)s"
     handler.setFormatter(_Formatter(layout))
     handler.addFilter(_QuietLibraries(task))
+    undo.callback(root.removeHandler, handler)
+    for name in ("lastResort", "basicConfig"):
+        undo.callback(setattr, logging, name, getattr(logging, name))
     # On the root logger, the handler would turn the Task's own basicConfig into a no-op.
     logging.lastResort = handler
     # `logging.info` and its kin call basicConfig without arguments, to get a plain handler.
     configure = logging.basicConfig
     logging.basicConfig = lambda **options: configure(**(options or {"handlers": [handler]}))
+    return undo.close
 
 
 class _Formatter(logging.Formatter):

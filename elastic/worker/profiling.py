@@ -1,6 +1,7 @@
 """Each phase of a worker as a range in torch's profiler."""
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,9 +11,11 @@ from elastic.protocol.phases import PhaseTracker
 from elastic.protocol.states import Phase
 
 
-def profile_phases(phases: PhaseTracker) -> None:
-    """Call it once in a process, on the training thread."""
+def profile_phases(phases: PhaseTracker) -> Callable[[], None]:
+    """Call it on the training thread. Returns a function that puts torch's profilers back."""
     current = ExitStack()
+    undo = ExitStack()
+    undo.push(current)
 
     def begin_range(phase: Phase) -> None:
         current.close()
@@ -32,5 +35,7 @@ def profile_phases(phases: PhaseTracker) -> None:
     # range stayed open until the profiler had started again, its end would write to freed memory.
     kinds: list[Any] = [profiler.profile, profiler.emit_nvtx, profiler.emit_itt]
     for kind in kinds:
+        undo.callback(setattr, kind, "__exit__", kind.__exit__)
         kind.__exit__ = closing_range_first(kind.__exit__)
     phases.listen(begin_range)
+    return undo.close

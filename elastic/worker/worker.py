@@ -10,7 +10,7 @@ from elastic.worker import hooks
 from elastic.worker.error_classification import report_failure
 from elastic.worker.logs import log_phases
 from elastic.worker.mailbox import Mailbox
-from elastic.worker.process import enter_users_world, import_torch
+from elastic.worker.process import enter_users_world, import_torch, prepare_torch
 from elastic.worker.watchdog import Watchdog
 
 
@@ -57,7 +57,7 @@ class Worker:
             from elastic.worker.profiling import profile_phases
 
             profile_phases(self._mailbox.phases)
-            lifecycle = Lifecycle(self._spec, self._mailbox, gpu)
+            lifecycle = Lifecycle(self._spec, self._mailbox, prepare_torch(self._spec.config, gpu))
             self._collectives = lifecycle.collectives
             lifecycle.run()
         except BaseException as error:

@@ -8,6 +8,7 @@ import sys
 import threading
 
 import psutil
+import ray
 import torch
 
 from elastic import Callback, ElasticTrainer, Task
@@ -27,6 +28,7 @@ USERS = {name: os.environ[name] for name in WATCHED}
 class Line(Task):
     def setup(self, device):
         assert {name: os.environ[name] for name in WATCHED} == USERS
+        assert not sys.flags.hash_randomization
 
     def model(self):
         return torch.nn.Linear(1, 1)
@@ -76,6 +78,7 @@ class Interrupt(Callback):
                 head={name: heads[0][name] for name in WATCHED},
                 head_skips_probes=os.path.exists(f"{heads[0]['HOME']}/ray_bootstrap_config.yaml"),
                 listening=sorted({c.laddr.ip for c in sockets if c.status == "LISTEN"}),
+                runtime_env=dict(ray.get_runtime_context().runtime_env),
                 own={name: os.environ[name] for name in WATCHED},
             )
             os.kill(os.getpid(), number)

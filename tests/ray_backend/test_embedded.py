@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -29,13 +30,17 @@ def script(tmp_path):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "false",
     }
 
-    def run(*signals):
+    def run(*signals, under_uv=False):
         with open(tmp_path / "out", "w+") as out, open(tmp_path / "err", "w+") as err:
             command = [sys.executable, "driver.py", *signals]
+            if under_uv:  # Ray knows it by its parent's command line
+                (tmp_path / "run").write_text(f"{shlex.join(command)}\nexit $?\n")
+                command = ["uv", "run", "driver.py"]
             code = subprocess.call(
                 command,
+                executable=shutil.which("bash") if under_uv else None,
                 cwd=tmp_path,
-                env=os.environ | users,
+                env=os.environ | users | {"PYTHONHASHSEED": "random"},
                 stdout=out,
                 stderr=err,
                 timeout=280,
@@ -82,9 +87,10 @@ def test_ctrl_c_twice_over_then_sigterm_save_and_leave_nothing(script, tmp_path)
     assert all(address.is_loopback for address in addresses), addresses
 
 
-def test_a_killed_driver_leaves_nothing(script):
-    code, (facts,), _ = script("SIGKILL")
-    assert code == -signal.SIGKILL
+def test_a_driver_under_uv_uses_its_own_interpreter_and_a_kill_leaves_nothing(script):
+    code, (facts,), _ = script("SIGKILL", under_uv=True)
+    assert code == 128 + signal.SIGKILL
+    assert facts["runtime_env"] == {}
     assert_end(facts["pids"])
 
 

@@ -11,17 +11,20 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+import torch
+from torch.utils.data import TensorDataset
 
 from actors.worker import gpu_index
-from elastic import ClusterError, ConfigError, ElasticTrainer
+from elastic import ClusterError, ConfigError, ElasticTrainer, Loss
 from elastic.cli import main
 from elastic.ray_backend import internals
 from elastic.rundir.history import read_history
 from elastic.rundir.storage import Folder
 from elastic.util import private_names
+from elastic.util.environment import environment
 from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
-from tests.support.tasks import GATED, Noisy, Tokens
+from tests.support.tasks import GATED, Noisy, Regression, Tokens, table
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -136,6 +139,35 @@ def test_elastic_train_runs_a_task_from_the_current_folder(tmp_path, monkeypatch
     assert "\x1b" not in output
     assert Path(output.splitlines()[-1].removeprefix("Report: ")).exists()
     assert len(read_history(Folder.at(tmp_path / "runs/first"))) == 3
+
+
+class Words(Regression):
+    """Numbers its labels in the order of a set."""
+
+    def dataset(self):
+        x, _ = table(50).tensors
+        numbers = {word: i for i, word in enumerate({f"word {i}" for i in range(50)})}
+        return TensorDataset(x, torch.tensor([[numbers[f"word {i}"] / 50] for i in range(50)]))
+
+    def loss(self, model, batch):
+        return Loss(super().loss(model, batch), metrics={"hash": hash("word") % 2**20})
+
+
+def test_workers_and_resumes_share_one_hash_seed_under_any_name(configure, monkeypatch, caplog):
+    variables = {"PYTHONHASHSEED": "7"}
+    ask = [sys.executable, "-c", "print(hash('word') % 2**20)"]
+    expected = int(subprocess.check_output(ask, env=variables))
+    with environment(variables):
+        config = configure(2, run={"name": "modèle"}, train={"steps": 2})
+        ElasticTrainer(Words(), config).fit()
+    assert "metrics" not in caplog.text
+    # No failure of metrics ends a run.
+    monkeypatch.setattr("ray.util.metrics.Gauge.set", None)
+    config = configure(1, run={"name": "modèle"}, train={"steps": 4})
+    result = ElasticTrainer(Words(), config).fit()
+    assert result.history["hash"].to_pylist() == pytest.approx([expected] * 4, abs=0.01)
+    assert not events(result, "warning")
+    assert caplog.text.count("metrics of this run") == 1
 
 
 def test_an_embedded_ray_refuses_a_client_with_another_token():

@@ -1,7 +1,7 @@
 """A cluster without Ray: real processes, groups and kills, forked from a warm server."""
 
 import contextlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import random
@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from actors.coordinator import ElasticCoordinator
 from elastic import ElasticTrainer
 from elastic.protocol.membership import CoordinatorLost, Died, Drain, Unanswered
+from elastic.util.environment import environment
 from elastic.worker.worker import Worker
 from tests.support.faults import STRIKES
 
@@ -87,6 +88,8 @@ class LocalCluster:
     CUDA devices it hands out."""
 
     embedded = False
+    hash_seed = 0
+    """That of the server from which workers fork, whatever a run asks for."""
 
     def __init__(self, node_of=lambda worker: "node-0", capacity=64, gpus=0):
         self.node_of, self.capacity = node_of, capacity
@@ -101,6 +104,8 @@ class LocalCluster:
 
     def start(self, spec, post):
         self.spec, self.post = spec, post
+        with environment({"PYTHONHASHSEED": str(self.hash_seed)}):
+            multiprocessing.forkserver.ensure_running()
         self.free_gpus = list(range(self.gpus)) * int(1 / spec.config.scaling.gpus_per_worker)
 
     def spawn(self, workers, avoid_nodes):
