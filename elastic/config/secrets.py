@@ -19,8 +19,19 @@ _SECRET_WORD = re.compile(
     r"|(^|_)(api|access|private|account|auth|license|signing|encryption|wandb|openai)_keys?(_|$)"
     r"|(token|password|secret|(^|_)(auth|pass|cookie|dsn|connection_string))$"
 )
-# A tokenizer's special tokens are settings, not secrets.
-_VOCABULARY = r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|special|image|per|first|last)"
+# Names that only look like a secret's. These are lists of exceptions, so a doubt means a secret.
+_TERM = re.compile(
+    r"(^|_)(pad|padding|eos|bos|sos|eot|eod|unk|oov|blank|sep|cls|mask|start|end|stop|special"
+    r"|image|per|first|last)_token$"
+    r"|(^|_)(forward|backward|first|second|final|single|multi|two|low|high|band|per)_pass$"
+)
+_QUANTITY = re.compile(
+    r"(^|_)(n|nb|num|number|max|min|total)_(\w+_)?(token|pass)$"
+    r"|^(n|nb|num|number)_\w+s$"
+    r"|_(len|length|size|dim|bits|count|weight|rate|ratio|prob|fraction|timeout|ttl)(_s)?$"
+)
+_LOCATION = re.compile(r"_(file|path|dir|column|field)$")
+_SPECIAL_TOKEN = re.compile(r"<[|/]?[A-Za-z_]{1,24}\d{0,3}\|?>|\[/?[A-Z_]{1,24}\]")
 _VARIABLE = r"\$\{oc\.env:\w+\}"
 
 
@@ -33,8 +44,23 @@ def origins_of(config: Config) -> dict[KeyPath, Resolved]:
 def has_secret_name(key: str, value: Any) -> bool:
     """Whether any part of the dotted `key` marks this value as a secret."""
     names = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[- ]", "_", key).lower().split(".")
-    names = [name for name in names if not re.search(f"{_VOCABULARY}_token$", name)]
+    names = [_TERM.sub("", name) for name in names if not name.isdecimal()]
+    if names and _is_setting(names[-1], value):
+        names.pop()
     return not isinstance(value, bool | None) and any(map(_SECRET_WORD.search, names))
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Whether name and value together rule out a secret: `n_pass: 3`, `user_token: <|user|>`."""
+    text = value if isinstance(value, str) else ""
+    # An override on a command line is still text.
+    is_number = isinstance(untyped(Bare(text)) if text else value, numbers.Real)
+    return bool(
+        (is_number and _QUANTITY.search(name))
+        or (name.endswith("token") and _SPECIAL_TOKEN.fullmatch(text))
+        # Services hand out a key as a JSON file, and people paste its content for its path.
+        or (_LOCATION.search(name) and re.fullmatch(r"[\w ~./-]+", str(value)))
+    )
 
 
 def is_secret(config: Config, key: str, value: Any) -> bool:
