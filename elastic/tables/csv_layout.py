@@ -20,7 +20,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEAD_ROWS = 200
 _HEAD_CHARACTERS = 4 << 20
-_NUMBER = re.compile(r"[-+]?[.,]?[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+\uff0d]?[.,]?\d[\d.,\uff0e\uff0c]*([eE][-+]?\d+)?")
 
 Record = tuple[int, list[str]]
 

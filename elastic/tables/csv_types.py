@@ -26,9 +26,12 @@ def _number(point: str, comma: str) -> str:
 _NUMBER = {".": _number(r"\.", ","), ",": _number(",", r"\.")}
 _FRACTION = {".": r"[.eEiI]", ",": r"[,eEiI]"}
 _CURRENCY = "([$€£¥₹]|USD|EUR|GBP|CHF)"
+# Cells that are meant as numbers: with units, in another script, or a spreadsheet's errors.
 _DECORATED = (
     rf"^(?:[-+(]?{_CURRENCY}{_GROUP}?[-(]?[\d.,]+\)?"
     rf"|{_SIGN}([\d.,]|{_GROUP})*\d{_GROUP}?(%|{_CURRENCY})"
+    r"|[-+]?[^\P{Nd}0-9][\p{Nd}.,\x{66b}\x{66c}]*"
+    r"|#[¡¿]?[\p{Lu}/0_]+[!?]|#N/?[VDB]|#{3,}|Err:\d{3}|-?1\.#(INF|IND|QNAN)0*"
     r"""|\(\d[\d.,]*\)|\d[\d.,]*-|'-?\d[\d.,]*|="-?\d[\d.,]*"|\d\d?(,\d\d)+,\d\d\d(\.\d+)?)$"""
 )
 # In a column with this share of numbers, other cells are more likely typos than text.
@@ -51,16 +54,16 @@ class Evidence:
     numbers: int = 0
     first: dict[str, Cell] = field(default_factory=dict)
 
-    def add(self, cells: pa.Array, lines: pa.Array, file: str) -> None:
+    def add(self, written: pa.Array, lines: pa.Array, file: str) -> None:
         def note(kind: str, mask: pa.Array) -> None:
             if kind not in self.first and (at := pc.index(mask, True).as_py()) >= 0:
                 place = f"{file}, {self.unit} {lines[at].as_py()}"
-                self.first[kind] = Cell(place, cells[at].as_py())
+                self.first[kind] = Cell(place, written[at].as_py())
 
         def like(pattern: str) -> pa.Array:
             return pc.match_substring_regex(cells, pattern)
 
-        cells = _without_markers(cells)
+        cells = _normalized(written)
         count = len(cells) - cells.null_count
         self.filled += count
         if "not bool" not in self.first:
@@ -193,7 +196,7 @@ def is_marker(cell: str) -> bool:
 
 
 def _convert(cells: pa.Array, kind: str, decimal: str) -> pa.Array:
-    cells = _without_markers(cells)
+    cells = _normalized(cells)
     if kind == "bool":
         return pc.equal(pc.ascii_lower(cells), "true")
     target = pa.int64() if kind == "int" else pa.float64()
@@ -207,5 +210,10 @@ def _convert(cells: pa.Array, kind: str, decimal: str) -> pa.Array:
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-").cast(target)
 
 
-def _without_markers(cells: pa.Array) -> pa.Array:
+def _normalized(cells: pa.Array) -> pa.Array:
+    """`cells` with full-width forms as ASCII, and with markers as nulls."""
+    if pc.string_is_ascii(cells).false_count:
+        # Only those cells: NFKC would also make 102 of 10².
+        wide = pc.match_substring_regex(cells, r"^[ -~\x{2212}\x{ff01}-\x{ff5e}]*$")
+        cells = pc.if_else(wide, pc.utf8_normalize(cells, "NFKC"), cells)
     return pc.if_else(pc.is_in(pc.ascii_lower(cells), _MARKERS), None, cells)

@@ -21,7 +21,7 @@ from elastic.tables.text import detected_encoding
 from elastic.util.credentials import without_credentials
 
 # Raise this when the same file would be read differently, so that caches are made anew.
-_RULES_VERSION = 2
+_RULES_VERSION = 3
 _READERS: dict[str, Any] = {
     "csv": CsvReader,
     "jsonl": JsonReader,
