@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from elastic.errors import ConfigError, ElasticError
+from elastic.util.credentials import without_credentials
 
 _BATCH = 1024
 
@@ -43,6 +44,7 @@ def run(args: Namespace) -> int:
 
     import elastic
     from elastic.data import read_table
+    from elastic.recipes.tabular_matching import CategoryMatcher
     from elastic.recipes.tabular_model import TabularModel
 
     model = TabularModel.from_state_dict(elastic.load_weights(args.source))
@@ -53,13 +55,16 @@ def run(args: Namespace) -> int:
     table = read_table(
         args.file, features, types=encoding.types, missing=missing, numbers_in_text=True, **options
     )
+    matcher = CategoryMatcher(table, encoding, without_credentials(args.file))
+    for warning in matcher.warnings:
+        print(f"elastic: {warning}", file=sys.stderr)
     keep = list(dict.fromkeys(args.keep))
     kept = keep and read_table(args.file, keep, types=dict.fromkeys(keep, "text"), **options)
     with _writer(args.output) as writer:
         writer.writerow([*keep, "prediction", *(["probability"] if encoding.classes else [])])
         for start in range(0, len(table), _BATCH):
             indices = range(start, min(start + _BATCH, len(table)))
-            answers = model.predict(table.__getitems__(indices))
+            answers = model.predict([*map(matcher.respelt, table.__getitems__(indices))])
             copied = kept.__getitems__(indices) if kept else [{}] * len(indices)
             for row, answer in zip(copied, answers, strict=True):
                 shown = [f"{answer[1]:.6g}"] if encoding.classes else []

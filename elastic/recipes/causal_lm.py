@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -14,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from elastic import CheckpointError, ConfigError, DataError, Loss, Task, TaskError
-from elastic.recipes import language
+from elastic.recipes import arguments, language, model_config
 from elastic.recipes.tokens import TokenSamples, tokenized
 
 _IGNORED = -100
@@ -59,15 +58,16 @@ class CausalLM(Task):
         self.activation_checkpointing = activation_checkpointing
         self.eval_fraction = eval_fraction
         self.max_eval_samples = max_eval_samples
-        language.check_counts(self, "context", least=2)
-        language.check_counts(self, "max_eval_samples")
-        language.check_numbers(self, "lr", "weight_decay")
-        language.check_numbers(self, "warmup", "eval_fraction", below=1)
+        arguments.check_counts(self, "context", least=2)
+        arguments.check_counts(self, "max_eval_samples")
+        arguments.check_numbers(self, "lr", "weight_decay")
+        arguments.check_numbers(self, "warmup", "eval_fraction", below=1)
+        arguments.check_flags(self, "activation_checkpointing")
         if dropout is not None:
-            language.check_numbers(self, "dropout", below=1)
+            arguments.check_numbers(self, "dropout", below=1)
 
     def setup(self, device: torch.device) -> None:
-        longest = getattr(_load("AutoConfig", self.base), "max_position_embeddings", None)
+        longest = model_config.longest_context(_load("AutoConfig", self.base))
         if longest and self.context > longest:
             raise ConfigError(
                 f"CausalLM: context is {self.context}, and {self.base} takes at most {longest} "
@@ -85,9 +85,7 @@ class CausalLM(Task):
     def model(self) -> Any:
         config = _load("AutoConfig", self.base)
         if self.dropout is not None:
-            for name, value in config.to_dict().items():
-                if re.search("dropout|pdrop", name) and type(value) in (int, float):
-                    setattr(config, name, float(self.dropout))
+            model_config.set_dropout(config, self.dropout)
         # The weights are fp32 whatever the file holds; train.precision sets the compute dtype.
         model = _load("AutoModelForCausalLM", self.base, config=config, dtype=torch.float32)
         if self.activation_checkpointing:
@@ -112,13 +110,21 @@ class CausalLM(Task):
         return pad_sequence(samples, batch_first=True, padding_value=_IGNORED)
 
     def loss(self, model: Any, batch: torch.Tensor) -> Loss:
-        inputs = batch[:, :-1]
-        targets = batch[:, 1:].flatten()
+        auxiliary = model_config.adds_auxiliary_loss(getattr(model, "config", None))
+        # An auxiliary loss covers every token of a sample, also the last, which predicts nothing.
+        inputs = batch if auxiliary else batch[:, :-1]
+        labels = {"labels": batch} if auxiliary else {}
         mask = (inputs != _IGNORED).long()
-        logits = model(input_ids=inputs * mask, attention_mask=mask, use_cache=False).logits
-        value = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=_IGNORED)
+        output = model(input_ids=inputs * mask, attention_mask=mask, use_cache=False, **labels)
+        targets = batch[:, 1:].flatten()
         tokens = (targets != _IGNORED).sum()
-        return Loss(value, tokens, outputs={"loss": value.detach()[None], "tokens": tokens[None]})
+        if auxiliary and model.training:
+            return Loss(output.loss, tokens)
+        # Perplexity is of the cross-entropy alone.
+        logits = output.logits[:, :-1] if auxiliary else output.logits
+        entropy = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=_IGNORED)
+        outputs = {"loss": entropy.detach()[None], "tokens": tokens[None]}
+        return Loss(output.loss if auxiliary else entropy, tokens, outputs=outputs)
 
     def eval_metrics(self, outputs: dict[str, Any]) -> dict[str, float]:
         mean = float((outputs["loss"].double() * outputs["tokens"]).sum() / outputs["tokens"].sum())
@@ -130,9 +136,9 @@ def save_pretrained(
 ) -> None:
     """Write `base` with these weights, and its tokenizer, for `from_pretrained` to load.
 
-    The `excluded` keys keep the base's values.
+    The weights are rounded to the base's dtype. The `excluded` keys keep the base's values.
     """
-    model = _load("AutoModelForCausalLM", base, dtype=torch.float32)
+    model = _load("AutoModelForCausalLM", base, dtype="auto")
     state = model.state_dict(keep_vars=True)
     # Tensors are compared by identity, since one key of a tied weight covers its others.
     covered = {id(state[key]) for key in (*weights, *excluded) if key in state}

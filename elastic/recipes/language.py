@@ -1,31 +1,10 @@
-"""What the two language-model recipes share: argument checks, the split, AdamW, the schedule."""
+"""What the two language-model recipes share: the split, AdamW, the schedule."""
 
 import math
 
 from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
-
-from elastic import ConfigError
-
-
-def check_counts(task: object, *names: str, least: int = 1) -> None:
-    for name in names:
-        value = getattr(task, name)
-        if type(value) is not int or value < least:
-            raise _wrong(task, name, f"a whole number, {least} or more")
-
-
-def check_numbers(task: object, *names: str, below: float = math.inf) -> None:
-    for name in names:
-        value = getattr(task, name)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < below:
-            limit = f" and below {below:g}" if below < math.inf else ""
-            raise _wrong(task, name, f"a number, 0 or more{limit}")
-
-
-def _wrong(task: object, name: str, wanted: str) -> ConfigError:
-    return ConfigError(f"{type(task).__name__}: {name} is {getattr(task, name)!r}. Give {wanted}.")
 
 
 def split(samples: int, fraction: float, most: int) -> tuple[range, range]:

@@ -18,7 +18,10 @@ from torch.utils.data import Subset
 from elastic import ConfigError, DataError, Loss, Task
 from elastic.data import Table, read_table
 from elastic.recipes import tabular_columns as columns
+from elastic.recipes.arguments import converted
 from elastic.recipes.tabular_model import Encoding, TabularModel
+
+_READ_TYPES = {"header_line": int, "footer_rows": int, "quotes": bool, "numbers_in_text": bool}
 
 
 @dataclass(frozen=True)
@@ -62,15 +65,23 @@ class Tabular(Task):
         keywords = list(signature(read_table).parameters)[1:]
         known = isinstance(self.read, Mapping) and all(key in keywords for key in self.read)
         self._check("read", known, f"a mapping with keys among {keywords}")
+        self.read = {
+            key: converted(value, _READ_TYPES[key]) if key in _READ_TYPES else value
+            for key, value in self.read.items()
+        }
+        if isinstance(self.hidden, list | tuple):
+            self.hidden = type(self.hidden)(converted(size, int) for size in self.hidden)
         sizes = isinstance(self.hidden, list | tuple) and all(
             type(size) is int and size > 0 for size in self.hidden
         )
         self._check("hidden", sizes, "a list of layer widths, such as [128, 128]")
         for name in ("split_seed", "max_categories"):
-            value = getattr(self, name)
+            value = converted(getattr(self, name), int)
+            setattr(self, name, value)
             self._check(name, type(value) is int and value >= 0, "a whole number from 0")
         for name in ("eval_fraction", "dropout", "lr", "weight_decay"):
-            value = getattr(self, name)
+            value = converted(getattr(self, name), float)
+            setattr(self, name, value)
             limit = 1 if name in ("eval_fraction", "dropout") else math.inf
             holds = isinstance(value, int | float) and 0 <= value < limit
             self._check(name, holds, f"a number from 0 to below {limit}")
@@ -172,12 +183,18 @@ class Tabular(Task):
             return read_table(self.path, **options)
         except DataError:
             # Text that is only partly numbers is no mistake in a column of ids or codes.
-            table = read_table(self.path, **self.read)
-        codes = [*columns.listed(self.ignore), *columns.listed(self.categorical)]
-        names = map(table.column_name, codes)
-        text = {name: "text" for name in names if columns.category_type(table, name) == "text"}
+            codes = [*columns.listed(self.ignore), *columns.listed(self.categorical)]
+            text = {name: "text" for name in codes if self._holds_text(name)}
         options["types"] = {**text, **(options.get("types") or {})}
         return read_table(self.path, **options)
+
+    def _holds_text(self, name: str) -> bool:
+        options: dict[str, Any] = {**self.read, "columns": [name], "types": None}
+        try:
+            return columns.category_type(read_table(self.path, **options), name) == "text"
+        except DataError:
+            # If the fault is not in this column's cells, the next reading raises it again.
+            return True
 
     def _split(self, labelled: np.ndarray, target: str) -> tuple[np.ndarray, np.ndarray]:
         rows = np.flatnonzero(labelled)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from elastic import ConfigError, DataError, Loss, Task
-from elastic.recipes import language
+from elastic.recipes import arguments, language
 from elastic.recipes.gpt import GPT
 from elastic.recipes.text_files import Bytes, ByteWindows, text_files
 
@@ -46,9 +46,9 @@ class TextGPT(Task):
             raise ConfigError(f"TextGPT: path is {self.path!r}. Give a text file or a folder.")
         # Workers need not share this process's current folder.
         self.path = os.path.abspath(os.path.expanduser(self.path))
-        language.check_counts(self, "layers", "width", "heads", "context", "max_eval_samples")
-        language.check_numbers(self, "lr", "weight_decay")
-        language.check_numbers(self, "dropout", "warmup", "eval_fraction", below=1)
+        arguments.check_counts(self, "layers", "width", "heads", "context", "max_eval_samples")
+        arguments.check_numbers(self, "lr", "weight_decay")
+        arguments.check_numbers(self, "dropout", "warmup", "eval_fraction", below=1)
         if self.width % self.heads:
             raise ConfigError(
                 f"TextGPT: {self.heads} heads do not divide a width of {self.width}. "

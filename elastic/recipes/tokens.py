@@ -15,14 +15,20 @@ from filelock import lock_descriptor
 from elastic import DataError
 from elastic.recipes.documents import pieces
 
-_SCHEMA = pa.schema([("tokens", pa.list_(pa.int32()))])
+# `own_mark`: the sample holds a start or end token that was in the text already.
+_SCHEMA = pa.schema([("tokens", pa.list_(pa.int32())), ("own_mark", pa.bool_())])
+# Raise this when the same text would give other samples, so that caches are made anew.
+_RULES_VERSION = 2
+# Part of a fingerprint, so that the refusal of a checkpoint from before these rules says why.
+_OWN_MARKS = " (the text's own start and end tokens are not doubled, as older versions did)"
 
 
 class TokenSamples:
-    """A dataset of the samples `rows` of `tokens`, each a tensor of token ids."""
+    """A dataset of the samples `rows` of `samples`, each a tensor of token ids."""
 
-    def __init__(self, tokens: pa.ChunkedArray, rows: range) -> None:
-        self._tokens = tokens
+    def __init__(self, samples: pa.Table, rows: range) -> None:
+        self._tokens = samples["tokens"]
+        self._own_marks = samples["own_mark"]
         self._rows = rows
 
     @cached_property
@@ -31,7 +37,8 @@ class TokenSamples:
         for chunk in self._tokens.slice(self._rows.start, len(self._rows)).chunks:
             digest.update(chunk.value_lengths().to_numpy())
             digest.update(chunk.flatten().to_numpy())
-        return digest.hexdigest()
+        own = self._own_marks.slice(self._rows.start, len(self._rows))
+        return digest.hexdigest() + (_OWN_MARKS if any(c.true_count for c in own.chunks) else "")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -40,13 +47,13 @@ class TokenSamples:
         return torch.tensor(self._tokens[self._rows[index]].values.to_numpy(), dtype=torch.long)
 
 
-def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.ChunkedArray:
+def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.Table:
     """The samples of the documents at `path`, from this node's cache, which is filled if needed."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     settings = repr((path, field, context, _marks(tokenizer), rules))
     folder = _cache_folder() / xxhash.xxh3_128_hexdigest(settings.encode())
-    file = folder / f"{_fingerprint(pieces(path, field))}.arrow"
+    file = folder / f"{_fingerprint(pieces(path, field))}-{_RULES_VERSION}.arrow"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
@@ -56,7 +63,7 @@ def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.Chunked
                 for outdated in folder.glob("*.arrow"):
                     outdated.unlink()
                 _write(file, _samples(pieces(path, field), tokenizer, context))
-            return pa.ipc.open_file(pa.memory_map(str(file))).read_all()["tokens"]
+            return pa.ipc.open_file(pa.memory_map(str(file))).read_all()
     except OSError as error:
         raise DataError(
             f"Cannot keep the tokens of {path} in {folder.parent}: {error}. "
@@ -85,28 +92,58 @@ def _marks(tokenizer: Any) -> tuple[list[int], list[int]]:
     return [first] if begins else [], [] if last is None else [last]
 
 
+def _encoded(texts: Iterator[tuple[str, bool]], tokenizer: Any) -> Iterator[tuple[list[int], bool]]:
+    """Each piece's token ids, without the white space outside a document's own marks."""
+    first = tokenizer.bos_token if _marks(tokenizer)[0] else None
+    last = tokenizer.eos_token
+    begins = True
+    while group := list(itertools.islice(texts, 32)):
+        trimmed = []
+        for text, ends in group:
+            if begins and first and text.lstrip().startswith(first):
+                text = text.lstrip()
+            if ends and last and text.rstrip().endswith(last):
+                text = text.rstrip()
+            trimmed.append(text)
+            begins = ends
+        encoded = tokenizer(trimmed, add_special_tokens=False, verbose=False)
+        yield from zip(encoded["input_ids"], (ends for _, ends in group), strict=True)
+
+
 def _samples(
     texts: Iterator[tuple[str, bool]], tokenizer: Any, context: int
-) -> Iterator[list[int]]:
+) -> Iterator[tuple[list[int], bool]]:
     """Cuts each document into samples. Neighbours share a token, so each is predicted once."""
     before, after = _marks(tokenizer)
-    rest = list(before)
-    while group := list(itertools.islice(texts, 32)):
-        encoded = tokenizer([text for text, _ in group], add_special_tokens=False, verbose=False)
-        for ids, (_, ends) in zip(encoded["input_ids"], group, strict=True):
-            rest += ids + after if ends else ids
-            starts = range(0, len(rest) - (1 if ends else context - 1), context - 1)
-            yield from (rest[start : start + context] for start in starts)
-            rest = list(before) if ends else rest[len(starts) * (context - 1) :]
+    rest: list[int] = []
+    begins = True
+    own_start = False
+    for ids, ends in _encoded(texts, tokenizer):
+        if begins:
+            own_start = bool(before) and ids[:1] == before
+            rest = [] if own_start else list(before)
+        rest += ids
+        # Where one token is both marks, that at the start does not close the document.
+        own_end = ends and rest[-1:] == after and (len(rest) > 1 or not begins)
+        if ends and not own_end:
+            rest += after
+        starts = range(0, len(rest) - (1 if ends else context - 1), context - 1)
+        for start in starts:
+            yield rest[start : start + context], own_start or (own_end and start == starts[-1])
+            own_start = False
+        rest = rest[len(starts) * (context - 1) :]
+        begins = ends
 
 
-def _write(file: Path, samples: Iterator[list[int]]) -> None:
+def _write(file: Path, samples: Iterator[tuple[list[int], bool]]) -> None:
     draft = file.with_name("draft")
     try:
         with draft.open("wb") as sink:
             with pa.ipc.new_file(sink, _SCHEMA) as writer:
                 while batch := list(itertools.islice(samples, 1024)):
-                    writer.write_batch(pa.record_batch([batch], schema=_SCHEMA))
+                    writer.write_batch(
+                        pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA)
+                    )
             sink.flush()
             os.fsync(sink.fileno())
         draft.replace(file)

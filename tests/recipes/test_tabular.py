@@ -154,7 +154,7 @@ def test_only_training_rows_with_a_target_shape_the_encoding(houses):
         ({"target": "size", "ignore": ["ids"]}, DataError, "no column 'ids'"),
         ({"target": "size", "eval_fraction": 0.9999}, DataError, "none to train on"),
         ({"target": "size", "hidden": 8}, ConfigError, "list of layer widths"),
-        ({"target": "size", "lr": "0.1"}, ConfigError, "lr must be a number"),
+        ({"target": "size", "lr": "0,1"}, ConfigError, "lr must be a number"),
         ({"target": "size", "read": {"sep": ";"}}, ConfigError, "delimiter"),
     ],
 )

@@ -32,7 +32,7 @@ def small_pieces(monkeypatch, tmp_path):
 )
 def test_each_token_of_a_file_is_predicted_once(tmp_path, tokenizer, context, encoding, newline):
     (tmp_path / "book.txt").write_text(TEXT, encoding, newline=newline)
-    samples = tokenized(str(tmp_path), "text", tokenizer, context).to_pylist()
+    samples = tokenized(str(tmp_path), "text", tokenizer, context)["tokens"].to_pylist()
     whole = [*tokenizer(TEXT)["input_ids"], tokenizer.eos_token_id]
     assert [token for sample in samples for token in sample[1:]] == whole[1:]
     assert [token for sample in samples for token in sample[:-1]] == whole[:-1]
@@ -47,7 +47,7 @@ def test_each_row_and_file_starts_a_sample(tmp_path, tokenizer):
     end = tokenizer.eos_token
     expected = ["one two three four", f" four five{end}", f"six{end}", f"seven{end}"]
     for path, samples in [(tmp_path, expected), (tmp_path / "*.gz", expected[:3])]:
-        found = tokenized(str(path), "body", tokenizer, 4).to_pylist()
+        found = tokenized(str(path), "body", tokenizer, 4)["tokens"].to_pylist()
         assert [tokenizer.decode(sample) for sample in found] == samples
 
 
@@ -56,7 +56,7 @@ def test_text_is_tokenized_again_only_when_it_changes(tmp_path, tokenizer, monke
     monkeypatch.setattr(tokens, "_write", lambda *args: writes.append(write(*args)))
     for text in ["old words", "old words", "new words"]:
         (tmp_path / "book.txt").write_text(text)
-        (sample,) = tokenized(str(tmp_path), "text", tokenizer, 8).to_pylist()
+        (sample,) = tokenized(str(tmp_path), "text", tokenizer, 8)["tokens"].to_pylist()
         assert tokenizer.decode(sample[:-1]) == text
     assert len(writes) == 2
     assert len(list(tmp_path.glob(".cache/tokens/*/*.arrow"))) == 1
