@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -19,7 +20,15 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    """The elements in row-major order. For a contiguous tensor it is a view."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # Not `view(-1)`, which keeps the odd stride that a tensor of one element may have.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def host_bytes(tensor: torch.Tensor) -> memoryview:
+    """`as_bytes` on the CPU. `Tensor.numpy` would forbid, for good, to resize the tensor."""
+    return np.from_dlpack(as_bytes(tensor).cpu()).data
 
 
 def splits(placement: Any) -> bool:

@@ -76,7 +76,8 @@ def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str 
 def _save_tensors(weights: dict[str, Any], path: str) -> None:
     import torch
     from safetensors import SafetensorError
-    from safetensors.torch import save_file
+
+    from elastic.state.tensor_files import write_file
 
     tensors = {}
     seen = set()
@@ -88,6 +89,6 @@ def _save_tensors(weights: dict[str, Any], path: str) -> None:
         else:
             print(f"elastic: left out {key}, which is not a tensor", file=sys.stderr)
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        write_file(tensors, path, {})
     except SafetensorError as error:
         raise OSError(error) from None

@@ -18,7 +18,7 @@ from elastic.protocol.records import CheckpointId
 from elastic.rundir.storage import Folder
 from elastic.util.credentials import without_credentials
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)-gen-(\d+)-(\d+)")
 

@@ -3,10 +3,11 @@
 import torch
 from torch import nn
 
-from elastic.comm.shards import as_bytes, local, shard_like
+from elastic.comm.shards import host_bytes, local, shard_like
+from elastic.state.strides import clone, strided_copy
 
-Changes = dict[int, tuple[torch.dtype, tuple[int, ...], bytes]]
-"""New values by the buffer's number, small enough to travel in the vote."""
+Changes = dict[int, tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bytes]]
+"""By the buffer's number, its new dtype, shape, strides and values. They travel in the vote."""
 
 
 class Buffers:
@@ -26,7 +27,7 @@ class Buffers:
         return [local(getattr(module, name)) for module, name in self._homes]
 
     def copy(self) -> list[torch.Tensor]:
-        return [buffer.clone() for buffer in self._live()]
+        return [clone(buffer) for buffer in self._live()]
 
     def commit(self) -> None:
         self._committed = self.copy()
@@ -37,30 +38,33 @@ class Buffers:
         sources = []
         for (module, name), kept in zip(self._homes, self._committed, strict=True):
             buffer = getattr(module, name)
-            if (live := local(buffer)).shape == kept.shape and live.dtype == kept.dtype:
+            if _form(live := local(buffer)) == _form(kept):
                 targets.append(live)
                 sources.append(kept)
             else:
-                setattr(module, name, shard_like(kept.clone(), buffer))
+                setattr(module, name, shard_like(clone(kept), buffer))
         if targets:
             torch._foreach_copy_(targets, sources)
 
     def changes(self, values: list[torch.Tensor]) -> Changes:
         return {
-            index: (new.dtype, tuple(new.shape), as_bytes(new.cpu()).numpy().tobytes())
+            index: (*_form(new), bytes(host_bytes(new)))
             for index, (new, kept) in enumerate(zip(values, self._committed, strict=True))
-            if new.dtype != kept.dtype or not torch.equal(new, kept)
+            if _form(new) != _form(kept) or not torch.equal(new, kept)
         }
 
     def apply(self, changes: Changes) -> None:
-        for index, (dtype, shape, data) in changes.items():
+        for index, (dtype, shape, strides, data) in changes.items():
             new = (
                 torch.frombuffer(bytearray(data), dtype=dtype)
                 if data
                 else torch.empty(0, dtype=dtype)
             )
-            self._committed[index] = new.view(shape).to(
-                self._committed[index].device, non_blocking=True
-            )
+            new = new.view(shape).to(self._committed[index].device, non_blocking=True)
+            self._committed[index] = new if new.stride() == strides else strided_copy(new, strides)
         if changes:
             self.restore()
+
+
+def _form(tensor: torch.Tensor) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]:
+    return tensor.dtype, tuple(tensor.shape), tensor.stride()

@@ -15,7 +15,9 @@ from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder
 from elastic.state.codec import decode
 from elastic.state.exclusion import check_rebuilt
-from elastic.state.snapshot import MODEL, install, layouts
+from elastic.state.snapshot import MODEL, install
+from elastic.state.stored import for_training, stored_layouts
+from elastic.state.tensor_files import mapped_tensors
 from elastic.state.train_state import TrainState
 from elastic.util.credentials import without_credentials
 
@@ -31,8 +33,8 @@ def read_tensors(
         )
         with folder.reading(name) as path, safe_open(path, "pt") as file:
             parts = json.loads((file.metadata() or {}).get("parts", "{}"))
-            for stored in file.keys():  # noqa: SIM118
-                key, source = prefix + stored, file.get_tensor(stored)  # mapped, not yet read
+            for stored, source in mapped_tensors(file):
+                key = prefix + stored
                 place = parts.get(stored, {"shape": source.shape, "offset": [0] * source.dim()})
                 wanted = tuple(slice(0, length) for length in place["shape"])
                 if key in like and is_sharded(like[key]):
@@ -69,7 +71,8 @@ def restore(state: TrainState, checkpoint: Folder, phases: PhaseTracker) -> None
     tree = json.loads(checkpoint.read("state.json"))
     check_rebuilt(state, tree.get("left_out", {}), str(checkpoint), phases)
     files = checkpoints.tensor_files(checkpoint, ("model", "training"))
-    install(state, tree, read_tensors(checkpoint, files, layouts(state, tree)))
+    tensors = read_tensors(checkpoint, files, stored_layouts(state, tree))
+    install(state, tree, for_training(tree, tensors))
 
 
 def _read_weights(

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from elastic.comm.mesh import Mesh
 from elastic.protocol.phases import PhaseTracker
@@ -18,6 +17,7 @@ from elastic.rundir.checkpoints import checksum
 from elastic.rundir.storage import Folder
 from elastic.state.pinned import HostBlock
 from elastic.state.snapshot import MODEL, Piece, Snapshot
+from elastic.state.tensor_files import write_file
 
 Files = dict[str, dict[str, Any]]
 """Each file's size and checksum."""
@@ -156,8 +156,8 @@ def _write_tensors(pieces: dict[str, Piece], path: str) -> None:
         for key, piece in pieces.items()
         if piece.tensor.shape != piece.shape
     }
-    metadata = {"format": "pt"} | ({"parts": json.dumps(parts)} if parts else {})
-    save_file({key: piece.tensor for key, piece in pieces.items()}, path, metadata)
+    metadata = {"parts": json.dumps(parts)} if parts else {}
+    write_file({key: piece.tensor for key, piece in pieces.items()}, path, metadata)
 
 
 def _write_json(tree: dict[str, Any], path: str) -> None:

@@ -1,14 +1,22 @@
 """What one worker holds of the training run."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
 
 from torch import nn
 
 from elastic.comm.mesh import Mesh
 from elastic.state.buffers import Buffers
+from elastic.state.codec import decode, encode
 from elastic.state.loss_scale import LossScale
+from elastic.state.model_state import Frozen, Modes, Weights, eval_mode
+from elastic.state.optimizer_internals import OptimizerInternals
+from elastic.state.optimizer_state import OptimizerStates
 from elastic.state.optimizers import Optimizers
+from elastic.state.part import Part, Reader, Recorder
 
 
 class TrainState:
@@ -31,18 +39,29 @@ class TrainState:
         """The last finished step."""
         self.skips = 0
         """How many steps in a row were skipped."""
+        self.parts: dict[str, Part] = {
+            "model": Weights(model),
+            "frozen": Frozen(self.parameters),
+            "eval_mode": Modes(model),
+            "optimizers": OptimizerStates(optimizers),
+            "optimizer_internals": OptimizerInternals(optimizers, model),
+            "schedulers": _StateDicts(optimizers.schedulers),
+            "task_schedulers": _StateDicts(optimizers.task_schedulers),
+            "loss_scale": _LossScale(loss_scale),
+            "step": _Counter(self, "step"),
+            "skips": _Counter(self, "skips"),
+        }
+        """Joins, checkpoints and audits walk these in order. The names are keys of `state.json`,
+        and a part that an older checkpoint lacks stays as it was built."""
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The model as it is evaluated. Afterwards every mode is as it was."""
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        try:
+        """The model as it is evaluated: in eval mode, with the weights after `optimizer.eval()`.
+
+        Afterwards every mode and every bit is as it was. No checkpoint's copy may be under way.
+        """
+        with self.optimizers.evaluation_weights(), eval_mode(self.model):
             yield
-        finally:
-            self.model.train()
-            for module, training in modes:
-                module.training = training
 
     def refresh_copies(self) -> None:
         """Bring the copies of buffers and offloaded weights up to date with the model."""
@@ -56,3 +75,48 @@ class TrainState:
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+
+class _StateDicts:
+    """Objects with `state_dict` and `load_state_dict`."""
+
+    audited = True
+
+    def __init__(self, objects: list[Any]) -> None:
+        self._objects = objects
+
+    def describe(self, name: str, recorder: Recorder) -> Any:
+        return encode([each.state_dict() for each in self._objects], name, recorder.keep)
+
+    def restore(self, saved: Any, reader: Reader) -> None:
+        for each, state in zip(self._objects, decode(saved, reader.fetch), strict=True):
+            each.load_state_dict(state)
+
+
+class _LossScale:
+    audited = True
+
+    def __init__(self, loss_scale: LossScale) -> None:
+        self._loss_scale = loss_scale
+
+    def describe(self, name: str, recorder: Recorder) -> Any:
+        return asdict(self._loss_scale)
+
+    def restore(self, saved: Any, reader: Reader) -> None:
+        if saved["enabled"] == self._loss_scale.enabled:  # the precision may change on a resume
+            self._loss_scale.scale = saved["scale"]
+            self._loss_scale.good_steps = saved["good_steps"]
+
+
+class _Counter:
+    audited = True
+
+    def __init__(self, state: TrainState, key: str) -> None:
+        self._state = weakref.proxy(state)  # a cycle would keep a dropped model in memory
+        self._key = key
+
+    def describe(self, name: str, recorder: Recorder) -> Any:
+        return getattr(self._state, self._key)
+
+    def restore(self, saved: Any, reader: Reader) -> None:
+        setattr(self._state, self._key, saved)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from elastic.comm.shards import is_sharded
 from elastic.config import Config
 from elastic.errors import ConfigError, TaskError
 from elastic.state.exclusion import is_excluded
-from elastic.state.optimizers import Optimizers, members
+from elastic.state.optimizers import Optimizers
+from elastic.state.wrappers import is_optimizer, members
 from elastic.task import Task, overrides
 
 
@@ -44,6 +46,11 @@ def checked_model(model: Any) -> nn.Module:
         if isinstance(parameter, nn.parameter.UninitializedParameter):
             raise TaskError(
                 f"{name} is lazy and has no shape yet. Run one forward pass in model()."
+            )
+        if parameter.requires_grad and parameter.element_size() == 1:
+            raise TaskError(
+                f"{name} is trained in {parameter.dtype}, in which torch cannot add gradients. "
+                "Keep it in a wider dtype and cast it in forward(), or freeze it."
             )
     for key, value in model.state_dict().items():
         if isinstance(value, torch.Tensor) and value.layout != torch.strided:
@@ -77,7 +84,7 @@ def checked_parallelized(
 
 def checked_optimizers(made: Any, model: nn.Module, mesh: Mesh) -> list[Optimizer]:
     optimizers = list(made) if isinstance(made, list | tuple) else [made]
-    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+    if not optimizers or not all(map(is_optimizer, optimizers)):
         kinds = ", ".join(type(each).__name__ for each in optimizers) or "an empty list"
         raise TaskError(
             f"optimizer() returned {kinds}. Return a torch Optimizer, or a list of them. "
@@ -86,7 +93,7 @@ def checked_optimizers(made: Any, model: nn.Module, mesh: Mesh) -> list[Optimize
     known = set(map(id, model.parameters()))
     for optimizer in optimizers:
         kind = type(optimizer).__name__
-        if _needs_argument(optimizer.step) or isinstance(optimizer, torch.optim.LBFGS):
+        if _needs_closure(optimizer):
             raise TaskError(
                 f"{kind}.step() needs a closure that runs the model again, and a step has one "
                 "gradient. Use an optimizer such as AdamW or SGD."
@@ -121,6 +128,12 @@ def checked_scheduler(scheduler: Any) -> Any:
             "one. Use a schedule over self.progress.total_steps, such as CosineAnnealingLR."
         )
     return scheduler
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    # A scheduler replaces the instance's `step` by a function with a wrong signature.
+    steps = (optimizer.step, partial(type(optimizer).step, optimizer))
+    return all(map(_needs_argument, steps)) or isinstance(optimizer, torch.optim.LBFGS)
 
 
 def _needs_argument(method: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from elastic.comm.generation import meet
 from elastic.comm.mesh import Mesh
@@ -12,6 +13,7 @@ from elastic.data.loader import Loader
 from elastic.protocol.phases import PhaseTracker
 from elastic.protocol.worker import WorkerEvent, WorkerSpec
 from elastic.state.loading import initialize
+from elastic.state.model_state import InitialModes
 from elastic.state.optimizers import Optimizers
 from elastic.state.snapshot import capture
 from elastic.state.train_state import TrainState
@@ -50,7 +52,7 @@ def build(
             apply_fsdp(model, mesh)
     if blueprint:
         blueprint.materialize(model, mesh.device, seed)
-    model.to(mesh.device).train()
+    modes = InitialModes(model.to(mesh.device))
     if mesh.size > 1:
         sharding = Sharding(model, mesh, config.train.precision)
     if config.run.init_from:
@@ -61,17 +63,29 @@ def build(
 
     seed_all(seed, "optimizer")
     made = task_checks.checked_optimizers(method_of(task, "optimizer")(model), model, mesh)
-    optimizers = Optimizers(model, made, config.train.offload_optimizer)
+    optimizers = Optimizers(model, made, config.train.offload_optimizer, config.train.lr_scale)
+    modes.keep_untrained([p for p in optimizers.parameters.values() if p.requires_grad])
     for optimizer in made:
         seed_all(seed, "scheduler")
         if (scheduler := method_of(task, "scheduler")(optimizer)) is not None:
             optimizers.schedulers.append(task_checks.checked_scheduler(scheduler))
+    optimizers.task_schedulers += _own_schedulers(task, optimizers)
     state = TrainState(model, optimizers, initial_loss_scale(config.train.precision), mesh)
     context = StepContext(state, task, config, loader, sharding, mailbox.phases)
     capture(state)  # state that cannot be saved should show now, not at the first checkpoint
     if config.train.compile:
         _compile(context)
     return context
+
+
+def _own_schedulers(task: Task, optimizers: Optimizers) -> list[Any]:
+    """Those that `optimizer()` has left on the Task, for `after_update()` to step."""
+    found: list[Any] = []
+    for value in vars(task).values():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, LRScheduler) and item not in optimizers.schedulers + found:
+                found.append(item)
+    return found
 
 
 def _initialize(

@@ -11,7 +11,7 @@ from elastic.rundir.storage import Folder
 from elastic.state.exclusion import Exclusions
 from elastic.state.loading import restore
 from elastic.state.saving import Files, Saver
-from elastic.state.snapshot import capture
+from elastic.state.stored import for_checkpoint
 from elastic.step.context import StepContext
 from elastic.worker.mailbox import Mailbox
 
@@ -56,7 +56,7 @@ class Checkpointer:
         began = time.perf_counter()
         if not self._wait_for_storage(part):
             return
-        snapshot = capture(self._context.state)
+        snapshot = for_checkpoint(self._context.state)
         part = replace(part, pause_s=time.perf_counter() - began)
         self._mailbox.update(saving=True)
         self._saver.start(

@@ -62,10 +62,15 @@ def plain_loop(task, config, accumulate=False):
     )
     steps = train.steps or train.epochs * sampler.steps_per_epoch
     set_progress(task, Progress(0, 0, steps, True))
-    model = seeded("model").train()
+    model = seeded("model")
+    if not model.training:
+        model.train()
     made = seeded("optimizer", model)
     optimizers = made if isinstance(made, list) else [made]
     schedulers = [s for optimizer in optimizers if (s := seeded("scheduler", optimizer))]
+    modal = [optimizer for optimizer in optimizers if hasattr(optimizer, "eval")]
+    for optimizer in modal:
+        optimizer.train()
     reference = Reference(model, optimizers, [], [])
     for step in range(1, steps + 1):
         set_progress(task, Progress(step, sampler.epoch(step), steps, True))
@@ -88,6 +93,8 @@ def plain_loop(task, config, accumulate=False):
             stepped.step()
         with torch.no_grad():
             task.after_update(model)
+    for optimizer in modal:
+        optimizer.eval()
     return reference
 
 
