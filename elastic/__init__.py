@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from elastic.callbacks import Callback, EarlyStopping, KeepBest
     from elastic.config import Config
+    from elastic.debug.replaying import replay
     from elastic.errors import (
         CheckpointError,
         ClusterError,
@@ -40,12 +41,14 @@ __all__ = [
     "TaskError",
     "clip_grad_norm_",
     "load_weights",
+    "replay",
 ]
 
 # Names load on first use, so that `elastic --help` and the coordinator never import torch.
 _HOMES = {
     "callbacks": ["Callback", "EarlyStopping", "KeepBest"],
     "config": ["Config"],
+    "debug.replaying": ["replay"],
     "errors": [
         "CheckpointError",
         "ClusterError",

@@ -8,7 +8,7 @@ from importlib import import_module
 from elastic.errors import ConfigError, ElasticError
 
 # Each module has `register(subparsers)`, and gives its parsers a default `run(args) -> int`.
-_COMMANDS = ["train", "demo", "submit", "control", "report", "export", "predict"]
+_COMMANDS = ["train", "demo", "submit", "control", "report", "replay", "export", "predict"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.run(args)
     except ElasticError as error:
-        print(f"elastic: {error}", file=sys.stderr)
+        print(f"elastic: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,6 @@
 """report.html: a run on one page, with no scripts and nothing to fetch."""
 
+import shlex
 import time
 from collections import Counter
 from importlib import resources
@@ -12,10 +13,12 @@ import yaml
 from elastic.events import Event
 from elastic.report import charts
 from elastic.report.charts import text
+from elastic.report.spikes import spikes
 from elastic.report.text import count, duration, number
 from elastic.report.timeline import Timeline
 from elastic.rundir.history import COLUMNS, read_events, read_history
 from elastic.rundir.lease import LAPSE_S, read_run
+from elastic.rundir.settings import read_spans
 from elastic.rundir.storage import Folder
 from elastic.util.credentials import without_credentials
 
@@ -51,6 +54,7 @@ def render(run: Folder) -> str:
         f'<pre class="error">{_lines(error)}</pre>' if error else "",
         _figures(history, events, timeline),
         f'<div class="pair">{_curve(history, "loss")}{_curve(history, "grad_norm")}</div>',
+        _spikes(run, history),
         _card("Workers", charts.workers(timeline, events), _legend(marks)),
         _card(
             "Samples a second" if batch_size else "Steps a second",
@@ -133,6 +137,25 @@ def _curve(history: pa.Table, name: str) -> str:
     if name in COLUMNS and (bad := int((~np.isfinite(values)).sum())):
         notes += f'<span class="legend">not finite at {count(bad, "step")}</span>'
     return _card(f"{title} by step", charts.curve(title, steps, values, evaluated), notes)
+
+
+def _spikes(run: Folder, history: pa.Table) -> str:
+    steps, loss, norm = (_column(history, name) for name in ("step", "loss", "grad_norm"))
+    # A step of train.skip_steps has no loss, and is no spike.
+    left_out = [
+        step for span in read_spans(run) for step in span.config["train"].get("skip_steps", ())
+    ]
+    kept = ~(np.isin(steps, left_out) & np.isnan(loss))
+    steps, loss, norm = steps[kept], loss[kept], norm[kept]
+    rows = []
+    for row in spikes(loss, norm):
+        cells = [f"{steps[row]:.0f}"]
+        for values in (loss, norm):
+            cells.append(number(values[row]) + (f" after {number(values[row - 1])}" if row else ""))
+        cells.append(f"elastic replay {shlex.quote(str(run))} {cells[0]}")
+        rows.append(f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in cells)}</tr>")
+    head = "<tr><th>step</th><th>loss</th><th>gradient norm</th><th>to see its samples</th></tr>"
+    return _card("Spikes", f"<table>{head}{''.join(rows)}</table>") if rows else ""
 
 
 def _wall_time(timeline: Timeline) -> str:

@@ -8,7 +8,6 @@ import yaml
 
 from elastic.config import Config, dump_config
 from elastic.errors import CheckpointError
-from elastic.protocol.worker import BuildSummary
 from elastic.rundir.storage import Folder
 
 FORMAT = 1
@@ -27,8 +26,10 @@ class Span:
     hash_seed: int | None = None
     task: dict[str, Any] = field(default_factory=dict)
     """The Task's plain attributes."""
-    built: dict[str, str] = field(default_factory=dict)
-    """What the first worker said of its dataset, and its digests."""
+    dataset: str = ""
+    """Its size, as in a manifest."""
+    samples: str = ""
+    """A digest of a few of them."""
     assumed: bool = False
     """The run kept no record of these steps, so `config` is that of its last `fit()`."""
 
@@ -42,11 +43,6 @@ def deciding_keys(config: Config) -> dict[str, Any]:
         "scaling": {"cpus_per_worker": config.scaling.cpus_per_worker},
         "mesh": asdict(config.mesh),
     }
-
-
-def built_by(summary: BuildSummary) -> dict[str, str]:
-    """`Span.built`."""
-    return {"dataset()": summary.shape["dataset()"], **summary.digests}
 
 
 def _deciding(written: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from elastic.rundir import checkpoints
 from elastic.rundir.fork import Fork, require_other_run
 from elastic.rundir.history import History
 from elastic.rundir.lease import BEAT_S, LAPSE_S, Lease, State
-from elastic.rundir.settings import SettingsLog, Span, built_by, deciding_keys
+from elastic.rundir.settings import SettingsLog, Span, deciding_keys
 from elastic.rundir.storage import Folder
 from elastic.rundir.tensorboard import TensorBoardLog
 from elastic.util.credentials import without_credentials
@@ -170,7 +170,8 @@ class RunWriter:
             hardware=summary.hardware,
             hash_seed=compatibility.get("hash_seed"),
             task=json.loads(json.dumps(compatibility["task"])),  # as plain as in a manifest
-            built=built_by(summary),
+            dataset=summary.shape["dataset()"],
+            samples=summary.digests.get("dataset()", ""),
         )
 
         def begin() -> None:

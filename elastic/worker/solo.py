@@ -62,7 +62,7 @@ class Solo:
         seed_all(config.run.seed, "setup")
         task.setup(device)
         loader = Loader(IndexedSource(task, config, spec.fit_id), config.train.loader_workers)
-        stack.callback(_end_children, loader)
+        stack.callback(loader.close)
         mesh = Mesh(_NOWHERE, position=0, shard=1, tensor=1, device=device)
         alone = GlooGroup(_NOWHERE, "control", rank=0, size=1)
         self.groups = GenerationGroups(1, alone, alone, mesh.siblings, nodes=[""])
@@ -129,8 +129,3 @@ def _copy_of(task: Task) -> Task:
             f"The Task can be neither copied nor pickled: {error}. Open files, locks and "
             "connections in setup() or dataset(), which run on each worker."
         ) from None
-
-
-def _end_children(loader: Loader) -> None:
-    if loader._pool:
-        loader._pool.shutdown(cancel_futures=True)
