@@ -90,7 +90,10 @@ class History:
             return None
         before = table.slice(0, len(table) - 1)
         (last,) = table.slice(len(before)).to_pylist()
-        row = {k: v for k, v in last.items() if not k.startswith("eval_")} | evaluation
+        # A training metric may have such a name too. It shows in rows without an evaluation.
+        plain = table.filter(table["eval_loss"].is_null()) if "eval_loss" in last else table
+        stale = [k for k in last if k.startswith("eval_") and plain[k].null_count == len(plain)]
+        row = {k: v for k, v in last.items() if k not in stale} | evaluation
         unused = [k for k in last if k not in row and before[k].null_count == len(before)]
         self._table = _joined([before.drop_columns(unused), _table([row])])
         self._stored = min(self._stored, len(before))

@@ -74,6 +74,33 @@ def test_each_step_gets_the_settings_that_it_had_through_resumes_and_a_fork(fit)
     assert len(elastic.replay(Stretched(), fork, 5).micro_batches) == 10
 
 
+class Exotic(Noisy):
+    def optimizer(self, model):
+        import pytorch_optimizer
+        import schedulefree
+
+        if self.optimizer_name == "SOAP":
+            return pytorch_optimizer.SOAP(model.parameters(), precondition_frequency=2)
+        return schedulefree.AdamWScheduleFree(model.parameters())
+
+    def scheduler(self, optimizer):
+        return None
+
+    def after_update(self, model):
+        model[1].train(self.progress.step < 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SOAP", "schedulefree"])
+def test_modes_and_strides_pass_from_one_span_of_settings_to_the_next(fit, name):
+    task = Exotic(optimizer_name=name)
+    for steps in (5, 9):
+        train = {"steps": steps, "micro_batch_size": 4, "eval_every_steps": 2}
+        result = fit(task, run={"name": "a"}, train=train, checkpoint={"keep": 1})
+    assert_replays(task, result, [9])
+
+
+@pytest.mark.slow
 def test_a_rollback_to_before_the_resume_replaces_the_settings_of_those_steps(fit):
     sections = {"run": {"name": "a"}, "checkpoint": {"every_steps": 2}}
     first = fit(Regression(), train={"steps": 4}, **sections)
@@ -175,6 +202,7 @@ def test_a_run_on_a_mesh_replays_up_to_rounding_and_says_so(fit):
     )
 
 
+@pytest.mark.slow
 def test_weights_that_a_checkpoint_leaves_out_come_from_init_from(fit):
     class Tuned(Regression):
         def model(self):

@@ -58,6 +58,7 @@ def test_a_fork_goes_on_to_its_sources_bits_and_outlives_it(fit, source, tmp_pat
         fork(fit, source.path)
 
 
+@pytest.mark.slow
 def test_a_runs_folder_means_its_newest_checkpoint_and_best_its_best(fit, source):
     assert_same_bits(newest := fork(fit, source.path), source)
     assert events(newest, "fork")[0].step == 12
@@ -68,6 +69,7 @@ def test_a_runs_folder_means_its_newest_checkpoint_and_best_its_best(fit, source
     assert_same_bits(best, source)
 
 
+@pytest.mark.slow
 def test_a_live_run_can_be_forked(fit):
     forks = []
     live = fit(Noisy(), 1, {6: lambda t: forks.append(fork(fit, t.checkpoint()))}, train=TRAIN)

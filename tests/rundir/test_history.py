@@ -51,6 +51,13 @@ def test_a_new_score_leaves_earlier_evaluations_alone(tmp_path):
     assert stored.to_pydict() == {"eval_loss": [1.0, 3.0], "eval_old": [2.0, None]}
 
 
+def test_a_new_score_keeps_a_training_metric_that_is_named_like_one(tmp_path):
+    history = History(Folder.at(tmp_path))
+    history.add([{"step": 1, "eval_calls": 1.0}, {"step": 2, "eval_calls": 2.0, "eval_loss": 1.0}])
+    row = history.replace_evaluation({"step": 2, "eval_loss": 3.0})
+    assert (row["eval_calls"], row["eval_loss"]) == (2.0, 3.0)
+
+
 @pytest.mark.parametrize("resumed", [False, True])
 def test_pyarrow_reads_a_column_that_first_appears_in_a_later_part(tmp_path, resumed):
     history = History(Folder.at(tmp_path))
