@@ -1,8 +1,6 @@
 """Nested state as JSON plus a flat dict of tensors, so that reading it back runs no code."""
 
-import random
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from functools import reduce
@@ -12,22 +10,11 @@ import numpy as np
 import torch
 
 from elastic.errors import CheckpointError, TaskError
+from elastic.state.values import put_together, tagged_mapping, taken_apart
 from elastic.task import is_function
 
 Keep = Callable[[str, torch.Tensor], None]
 Fetch = Callable[[str], torch.Tensor]
-
-_CONTAINERS: dict[str, Any] = {
-    "size": torch.Size,
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-}
-_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
-_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, set, int, float)}
-_BIT_GENERATORS: dict[str, Any] = {
-    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
-}
 
 
 class Unencodable(TaskError):
@@ -97,38 +84,12 @@ class Codec:
                 label = known or (key if isinstance(key, str | int) else f"#{index}")
                 coded = self.encode(key, f"{path}/key#{index}", keep)
                 items.append([coded, self.encode(item, f"{path}/{label}", keep)])
-        if isinstance(value, defaultdict):
-            for name, factory in _FACTORIES.items():
-                if value.default_factory is factory:
-                    return {"defaultdict": [name, items]}
-        return {next((k for k, t in _MAPPINGS.items() if isinstance(value, t)), "dict"): items}
+        return tagged_mapping(value, items)
 
     def _taken_apart(self, value: Any, path: str) -> tuple[str | None, Sequence[Any]]:
         """The kind of `value`, and the values from which `decode` makes it again."""
-        match value:
-            case bytes():
-                return "bytes", [value.hex()]
-            case complex():
-                return "complex", [value.real, value.imag]
-            case range():
-                return "range", [value.start, value.stop, value.step]
-            case torch.dtype():
-                return "dtype", [str(value).removeprefix("torch.")]
-            case torch.device():
-                return "device", [value.type]  # the index is the worker's own
-            case torch.Generator():
-                return "generator", [value.device.type, value.get_state().numpy().tobytes()]
-            case random.Random() if type(value) is random.Random:
-                return "random", value.getstate()
-            case np.random.Generator():
-                return "numpy_generator", [value.bit_generator.state]
-            case np.random.RandomState():
-                return "numpy_random_state", [value.get_state(legacy=False)]
-            case deque():
-                return "deque", [list(value), value.maxlen]
-            case Sequence() | set() | frozenset():  # an OmegaConf list comes back as a list
-                kind = next((k for k, t in _CONTAINERS.items() if isinstance(value, t)), None)
-                return kind, value if isinstance(value, Sequence) else sorted(value, key=repr)
+        if known := taken_apart(value):
+            return known
         if (found := self._class_name(type(value))) and not any(map(is_code, vars(value).values())):
             return "object", [found, vars(value)]
         raise Unencodable(
@@ -173,7 +134,7 @@ class Codec:
                 return fetch(body).cpu().numpy()
             case "enum" | "object":
                 return self._instance(*body)
-        return _put_together(kind, body)
+        return put_together(kind, body)
 
     def _instance(self, name: str, content: Any) -> Any:
         if (kind := self._class(name)) is None:
@@ -203,50 +164,6 @@ def _numpy(value: Any, path: str, keep: Keep) -> Any:
         )
     shape = None if isinstance(value, np.generic) else list(value.shape)
     return {"numpy_bytes": [dtype.str, shape, value.tobytes().hex()]}
-
-
-def _put_together(kind: str, body: Any) -> Any:
-    match kind:
-        case "numpy":
-            return np.dtype(body[0]).type(body[1])
-        case "numpy_bytes":
-            flat = np.frombuffer(bytearray.fromhex(body[2]), body[0])
-            return flat[0] if body[1] is None else flat.reshape(body[1])
-        case "sparse":
-            indices, values, shape, coalesced = body
-            return torch.sparse_coo_tensor(
-                indices, values, shape, is_coalesced=coalesced, check_invariants=True
-            )
-        case "bytes":
-            return bytes.fromhex(body)
-        case "complex":
-            return complex(*body)
-        case "range":
-            return range(*body)
-        case "dtype":
-            return vars(torch)[body]
-        case "device":
-            return torch.device(body[0] if torch.cuda.is_available() else "cpu")
-        case "generator":
-            state = torch.frombuffer(bytearray(body[1]), dtype=torch.uint8)
-            return torch.Generator(body[0]).set_state(state)
-        case "random":
-            generator = random.Random()
-            generator.setstate(tuple(body))
-            return generator
-        case "numpy_generator":
-            bits = _BIT_GENERATORS[body[0]["bit_generator"]]()
-            bits.state = body[0]
-            return np.random.Generator(bits)
-        case "numpy_random_state":
-            legacy = np.random.RandomState(_BIT_GENERATORS[body[0]["bit_generator"]]())
-            legacy.set_state(body[0])
-            return legacy
-        case "deque":
-            return deque(*body)
-        case "defaultdict":
-            return defaultdict(_FACTORIES[body[0]], body[1])
-    return _MAPPINGS[kind](dict(body)) if kind in _MAPPINGS else _CONTAINERS[kind](body)
 
 
 def is_code(value: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from elastic.comm.mesh import Mesh
+from elastic.errors import ConfigError
 from elastic.state.buffers import Buffers
 from elastic.state.codec import decode, encode
 from elastic.state.loss_scale import LossScale
@@ -40,6 +41,7 @@ class TrainState:
         self.skips = 0
         """How many steps in a row were skipped."""
         self.parts: dict[str, Part] = {
+            "kinds": _Kinds([*optimizers.family, *optimizers.task_schedulers]),
             "model": Weights(model),
             "frozen": Frozen(self.parameters),
             "eval_mode": Modes(model),
@@ -75,6 +77,26 @@ class TrainState:
     def clear_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+
+class _Kinds:
+    """The classes whose state follows. Of these the driver compares only the outer optimizers."""
+
+    audited = True
+
+    def __init__(self, objects: list[Any]) -> None:
+        self._names = [type(each).__name__ for each in objects]
+
+    def describe(self, name: str, recorder: Recorder) -> Any:
+        return self._names
+
+    def restore(self, saved: Any, reader: Reader) -> None:
+        if saved != self._names:
+            raise ConfigError(
+                f"Cannot resume: optimizer() made {', '.join(saved)}, and now makes "
+                f"{', '.join(self._names)}. Change it back, or start a new run: another run.name, "
+                "with run.init_from for the weights."
+            )
 
 
 class _StateDicts:

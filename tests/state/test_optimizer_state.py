@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
+from schedulefree import ScheduleFreeWrapper
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
-from elastic import CheckpointError, TaskError
+from elastic import CheckpointError, ConfigError, TaskError
 from elastic.state.codec import Codec, decode, encode
 from elastic.state.snapshot import capture, digest
+from tests.support.faults import events
 from tests.support.handover import (
     assert_carried,
     hand_over,
@@ -55,12 +57,28 @@ def test_lookahead_around_an_optimizer_with_omegaconf_betas(fit, configure):
     assert_matches(result, plain_loop(Looking(), configure(train=TRAIN)))
 
 
+class Own(Regression):
+    def optimizer(self, model):
+        return self.kind(model)
+
+    def scheduler(self, optimizer):
+        return None
+
+
 @pytest.mark.slow
-def test_lookahead_resumes_on_another_mesh(fit, configure):
-    fit(Looking(), 2, mesh={"shard": 2}, train=TRAIN | {"steps": 4}, run={"name": "run"})
-    fit(Looking(), train=TRAIN | {"steps": 8}, run={"name": "run"})
-    result = fit(Looking(), 2, mesh={"shard": 2}, train=TRAIN, run={"name": "run"})
-    assert_matches(result, plain_loop(Looking(), configure(train=TRAIN)))
+def test_a_wrapper_resumes_on_another_mesh(fit, configure):
+    task = Own(kind=Sharing)
+    fit(task, 2, mesh={"shard": 2}, train=TRAIN | {"steps": 4}, run={"name": "run"})
+    fit(task, train=TRAIN | {"steps": 8}, run={"name": "run"})
+    result = fit(task, 2, mesh={"shard": 2}, train=TRAIN, run={"name": "run"})
+    assert_matches(result, plain_loop(task, configure(train=TRAIN)))
+
+
+@pytest.mark.slow
+def test_an_optimizers_attributes_survive_shaking(fit, configure):
+    result = assert_survives_shaking(fit, Own(kind=Forgetful))
+    assert_matches(result, plain_loop(Own(kind=Forgetful), configure(train=TRAIN)), 1e-4)
+    assert events(result, "warning") == []
 
 
 class BuildsItsScheduler(Regression):
@@ -83,6 +101,7 @@ def test_a_scheduler_that_is_built_in_optimizer_trains_and_resumes(fit, undistur
     fit(task, run={"name": "run"}, train=TRAIN | {"steps": 4})
     resumed = fit(task, run={"name": "run"}, train=TRAIN)
     assert_same_bits(resumed, undisturbed(Regression(), train=TRAIN))
+    assert events(resumed, "warning") == []
 
 
 class Phase(enum.Enum):
@@ -155,6 +174,14 @@ def test_what_a_state_dict_lacks_is_carried(make):
 
 def test_a_wrapper_may_be_offloaded():
     assert_carried(Looking().optimizer, offload=True)
+
+
+def test_another_wrapped_optimizer_is_refused():
+    def around(kind):
+        return new_state(lambda model: ScheduleFreeWrapper(kind(model.parameters())))
+
+    with pytest.raises(ConfigError, match=r"made ScheduleFreeWrapper, SGD, and now .*, Adam"):
+        hand_over(around(torch.optim.SGD), around(torch.optim.Adam))
 
 
 def test_a_workers_own_timings_are_no_drift():
