@@ -4,11 +4,12 @@ They outlive generations, and last until one of the replica's workers is lost.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -45,6 +46,11 @@ class Mesh:
         self.half_formed = False
         """True if an abort left a thread in NCCL's set-up: this process can form no other mesh."""
         self._rendezvous = rendezvous
+        # Apart from `siblings`, so that no message of a pass can be taken for one of a vote.
+        self._shard_ranks = GlooGroup(
+            rendezvous, f"shard-ranks-{self.tensor_rank}", self.shard_rank, shard
+        )
+        self._comparisons = 0
         self._backends: list[Any] = []
         self._waiter = Waiter()
         self._aborting = threading.Lock()
@@ -55,6 +61,7 @@ class Mesh:
         try:
             # `siblings` first: an abort can interrupt it, and it shows that all are there.
             self.siblings.connect()
+            self._shard_ranks.connect()
             if self.size > 1 and self.device.type == "cuda":
                 self._waiter.run(self._connect_nccl)
             elif self.size > 1:
@@ -125,6 +132,29 @@ class Mesh:
         except GroupBroken as error:
             raise ReplicaBroken(str(error)) from None
 
+    def extremes(self, own: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The least and the greatest of the shard ranks' sequences, which have one length.
+
+        All shard ranks must call it. It takes log2(shard) rounds, and never waits for the device.
+        """
+        self._comparisons += 1
+        group = self._shard_ranks
+        least = greatest = list(own)
+        try:
+            for distance in (1 << n for n in range((group.size - 1).bit_length())):
+                sent = np.array([least, greatest], dtype=np.int64)
+                received = np.empty_like(sent)
+                group.exchange(
+                    [((group.rank + distance) % group.size, torch.from_numpy(sent))],
+                    [((group.rank - distance) % group.size, torch.from_numpy(received))],
+                )
+                low, high = received.tolist()
+                least = min(least, low)
+                greatest = max(greatest, high)
+        except GroupBroken as error:
+            raise ReplicaBroken(str(error)) from None
+        return least, greatest
+
     def owns(self, split_dims: set[str]) -> bool:
         """Whether this worker owns its part of a tensor that is split along `split_dims`.
 
@@ -140,12 +170,14 @@ class Mesh:
         A worker that holds its siblings up has entered the fewest. Safe from any thread.
         """
         with if_still_there("torch", "A hang on a mesh may cost the waiting workers too."):
-            return sum(backend._get_sequence_number_for_group() for backend in self._backends)
+            entered = sum(backend._get_sequence_number_for_group() for backend in self._backends)
+            return entered + self._comparisons
         return 0
 
     def abort(self) -> None:
         """Abort all of the replica's groups, from any thread."""
         self.siblings.abort()
+        self._shard_ranks.abort()
         if self.device.type == "cuda":
             with self._aborting:  # two aborts at once would free a communicator twice
                 remaining = [backend for backend in self._backends if backend not in self._aborted]
@@ -161,6 +193,7 @@ class Mesh:
     def close(self) -> None:
         self.abort()
         self.siblings.close()
+        self._shard_ranks.close()
         self._backends = []
         self._aborted = []
         self.device_mesh = None

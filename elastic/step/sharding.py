@@ -12,26 +12,59 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from elastic.comm.mesh import Mesh
-from elastic.comm.shards import is_sharded, local, split_dims
+from elastic.comm.shards import is_sharded, local, shard_like, split_dims
+from elastic.errors import TaskError
+from elastic.step.fsdp_unit import Unit, after_backward, units_of
 from elastic.step.gather_precision import WeightCasts
+from elastic.step.lockstep import Lockstep, Need
 from elastic.step.loss_weight import Number, weighted
 from elastic.step.precision import DTYPES
 from elastic.step.reduce.buckets import Slot, sum_dtype
-from elastic.util.torch_versions import all_gather, policy_of, reduce_unused_parameters
+from elastic.step.second_order import explained_inner_gradients, watch_running_backward
+from elastic.util.torch_versions import all_gather, policy_of
 
 
 def apply_fsdp(model: nn.Module, mesh: Mesh) -> None:
     """Shard the repeated blocks, unless the Task's plan used FSDP2 itself; then all the rest."""
     scalars = {parameter for parameter in model.parameters() if parameter.dim() == 0}
     shard = partial(fully_shard, mesh=mesh.device_mesh["shard"], ignored_params=scalars)
+    uses = _uses(model)
+
+    def untied(module: nn.Module) -> bool:
+        """A weight that is tied to one outside a module must stay with the root."""
+        return all(uses[key] == count for key, count in _uses(module).items())
+
+    blocks = list(filter(untied, _repeated_blocks(model)))
+    parts = [] if _runs(model) else list(filter(untied, _called_parts(model)))
     if not any(isinstance(module, FSDPModule) for module in model.modules()):
-        uses = _uses(model)
-        for block in list(_repeated_blocks(model)):
-            # A weight that is tied to one outside the block must stay with the root.
-            if all(uses[key] == count for key, count in _uses(block).items()):
-                shard(block)
-    if not isinstance(model, FSDPModule):
-        shard(model)
+        for block in blocks:
+            shard(block)
+    for part in parts:
+        if _unsharded(part):
+            shard(part)
+    if _runs(model) or not isinstance(model, nn.ModuleList | nn.ModuleDict):
+        if not isinstance(model, FSDPModule):
+            shard(model)
+    elif names := _unsharded(model):
+        raise TaskError(
+            f"{names[0]} cannot be sharded: no one module of the {type(model).__name__} that "
+            "model() returned owns it. Return a module with a forward(), and call that in loss()."
+        )
+
+
+def _runs(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _called_parts(container: nn.Module) -> Iterator[nn.Module]:
+    """What `loss()` calls in place of a model that has no `forward`."""
+    for child in container.children():
+        yield from [child] if _runs(child) else _called_parts(child)
+
+
+def _unsharded(module: nn.Module) -> list[str]:
+    parameters = module.named_parameters()
+    return [name for name, p in parameters if p.dim() and "shard" not in split_dims(p)]
 
 
 def _uses(module: nn.Module) -> Counter[int]:
@@ -42,40 +75,92 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     kinds = Counter(type(child) for child in module.children())
     for child in module.children():
-        runs = type(child).forward is not nn.Module.forward
-        if is_list and runs and kinds[type(child)] > 1 and any(True for _ in child.parameters()):
+        repeated = is_list and kinds[type(child)] > 1
+        if repeated and _runs(child) and any(True for _ in child.parameters()):
             yield child
         else:
             yield from _repeated_blocks(child)
 
 
 class Sharding:
-    """Takes over the collectives of FSDP2's modules, and notes which parameters a leaf uses."""
+    """Takes over the collectives of FSDP2's modules, and notes which parameters a leaf uses.
+
+    For each leaf, all siblings go through `forward_pass`. To train they then call `begin_leaf`, run
+    backward, and call `read_gradient`.
+    """
 
     def __init__(self, model: nn.Module, mesh: Mesh, precision: str) -> None:
         self._mesh = mesh
-        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._units = units_of(model)
+        self._lockstep = Lockstep(mesh, self._units, self._all_gather, self._reduce_scatter)
+        self._in_forward = False
+        self._backward_open = False
+        self._pause_queued = False
         self._power: Number = 1.0
         self._used: set[int] = set()
         self._watched: dict[int, torch.Tensor] = {}
-        half = DTYPES.get(precision) if mesh.shard > 1 else None
-        self._casts = WeightCasts(half, mesh.device) if half else None
+        self._served: set[int] = set()
+        self._half = DTYPES.get(precision) if mesh.shard > 1 else None
+        self._casts = WeightCasts(self._half, mesh.device) if self._half else None
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and is_sharded(module.weight):
                 module.sparse = False  # torch shards only dense gradients
         for unit in self._units:
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-            reduce_unused_parameters(unit)
-            unit.set_custom_reduce_scatter(_Collective(self._reduce_scatter))  # type: ignore[arg-type]
-            # Any policy but the default is the Task's own, and stands.
-            dtype = half if half and policy_of(unit) == MixedPrecisionPolicy() else torch.float32
-            gather = partial(self._all_gather, dtype)
-            unit.set_custom_all_gather(_Collective(gather))  # type: ignore[arg-type]
-            self._watch_use(unit)
+            module = unit.module
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+            module.set_custom_reduce_scatter(_Collective(partial(self._reduce_unit, unit)))
+            module.set_custom_all_gather(_Collective(partial(self._gather_unit, unit)))
+            unit.before_backward(self._before_backward)
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                self._watch_use(module)
+        if mesh.shard > 1:
+            model.register_forward_hook(lambda *_: self._lockstep.pause())
 
-    def forward_pass(self) -> contextlib.AbstractContextManager[Any]:
-        return self._casts or contextlib.nullcontext()
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Around `loss()`. It ends once no shard rank needs this one's parameters any more."""
+        nothing = contextlib.nullcontext()
+        explained = explained_inner_gradients() if self._mesh.shard > 1 else nothing
+        self._lockstep.served.clear()
+        self._pause_queued = False
+        self._in_forward = True
+        try:
+            with explained, self._casts or nothing:
+                yield
+            self._lockstep.end()
+        finally:
+            self._in_forward = False
+
+    def _before_backward(self) -> None:
+        watch_running_backward()
+        if not self._pause_queued:
+            self._pause_queued = True
+            after_backward(self._pause)
+
+    def _pause(self) -> None:
+        self._pause_queued = False
+        self._lockstep.pause()
+
+    def _end_backward(self) -> None:
+        """Wait for the other shard ranks, and add in the gradients that only they computed."""
+        if not self._backward_open:
+            return
+        self._backward_open = False
+        for unit in self._units:
+            unit.finish_backward()
+        self._lockstep.end()
+        self.reshard()  # FSDP2 does it only if this rank's backward reached one of its modules
+        served = self._lockstep.served
+        self._served = {id(parameter) for parameter in served}
+        while served:
+            parameter, gradient = served.popitem()
+            gradient = gradient.to(local(parameter))
+            if parameter.grad is None:
+                parameter.grad = shard_like(gradient, parameter)
+            else:
+                local(parameter.grad).add_(gradient)
 
     def _watch_use(self, unit: Any) -> None:
         """FSDP2 gives an unused parameter a zero gradient, so ask its unsharded twin instead."""
@@ -108,14 +193,17 @@ class Sharding:
         """
         self._used.clear()
         self._power = power
+        self._backward_open = True
         return 1.0 if self._mesh.shard > 1 else power
 
     def unused_bits(self, slots: Sequence[Slot]) -> int:
-        unused = self._watched.keys() - self._used
+        self._end_backward()
+        unused = (self._watched.keys() | self._served) - self._used
         return sum(slot.bit for slot in slots if id(slot.parameter) in unused)
 
     def read_gradient(self, parameter: Any) -> torch.Tensor | None:
         """The local part of the leaf's gradient. Siblings call this in the same order."""
+        self._end_backward()
         gradient = parameter.grad
         if gradient is not None and is_sharded(gradient):
             if gradient.placements != parameter.placements:
@@ -132,6 +220,18 @@ class Sharding:
         self._reduce_scatter(total, copies, self._mesh.device_mesh.get_group("shard"))
         return total.view(own.shape)
 
+    def _reduce_unit(
+        self, unit: Unit, output: torch.Tensor, whole: torch.Tensor, group: Any
+    ) -> None:
+        self._lockstep.enter(Need.REDUCE, unit, output, group, forward=False)
+        self._reduce_scatter(output, whole, group)
+
+    def _gather_unit(
+        self, unit: Unit, output: torch.Tensor, part: torch.Tensor, group: Any
+    ) -> None:
+        self._lockstep.enter(Need.GATHER, unit, part, group, forward=self._in_forward)
+        self._all_gather(unit, output, part, group)
+
     def _reduce_scatter(self, output: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
         whole = weighted(whole, self._power)
         parts = torch.empty_like(whole)
@@ -141,10 +241,11 @@ class Sharding:
         for part in others:
             output.add_(part)
 
-    def _all_gather(
-        self, dtype: torch.dtype, output: torch.Tensor, part: torch.Tensor, group: Any
-    ) -> None:
-        """An all-gather in which float32 parameters travel as `dtype`."""
+    def _all_gather(self, unit: Unit, output: torch.Tensor, part: torch.Tensor, group: Any) -> None:
+        """An all-gather in which float32 parameters travel in the run's precision."""
+        # Any policy but the default is the Task's own, and stands.
+        half = self._half
+        dtype = half if half and policy_of(unit.module) == MixedPrecisionPolicy() else torch.float32
         narrows = output.dtype == torch.float32 != dtype
         sent = part.to(dtype) if narrows else part
         received = torch.empty_like(output, dtype=dtype) if narrows else output

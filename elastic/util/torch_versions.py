@@ -45,25 +45,3 @@ def policy_of(unit: Any) -> Any:
     with if_still_there("torch", "A mesh gathers its parameters in float32."):
         return unit._get_fsdp_state()._mp_policy
     return None
-
-
-def reduce_unused_parameters(unit: Any) -> None:
-    """Make an FSDP2 module reduce zeros for a parameter that got no gradient.
-
-    Otherwise shard ranks that used different parameters would enter different collectives.
-    """
-    if hasattr(unit, "set_reduce_scatter_unused_params"):  # since 2.13
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-        return
-    if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
-        return
-    reduce = group.post_backward
-
-    def post_backward(*args: Any) -> None:
-        for record in group.fsdp_params:
-            gathered = getattr(record, "_unsharded_param", None)
-            if gathered is not None and gathered.requires_grad and gathered.grad is None:
-                gathered.grad = torch.zeros_like(gathered)
-        reduce(*args)
-
-    group.post_backward = post_backward
