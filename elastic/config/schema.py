@@ -28,7 +28,7 @@ class RunConfig:
     fork_from: str | None = None
     """A checkpoint of another run. A new run takes its whole state, its step and its history."""
     local: bool = False
-    """No Ray: one worker in the caller's own thread, with a cluster's bits. Ignores `scaling`."""
+    """No Ray: one worker in the caller's thread. Of `scaling`, only device and threads count."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class TrainConfig:
     global_batch_size: Count = MISSING
     """Samples in one step, whatever the number of workers."""
     micro_batch_size: Count = MISSING
-    """Samples in one forward pass. A step's micro-batches are dealt out to the workers."""
+    """Samples in one forward pass: the unit that workers share. A resume may change it."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """`bf16` and `fp16` mean autocast; `fp16` adds loss scaling."""
     clip_norm: Annotated[float, Gt(0)] | None = None

@@ -1,13 +1,16 @@
 """Lending the caller's own process a worker's settings, and taking them back."""
 
 import contextlib
+import importlib
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 
 import torch
 
 from elastic.config import Config
+from elastic.util.collector import collector_paused
 from elastic.util.seeds import unchanged_generators
 from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.process import set_kernel_variables, thread_count, wants_deterministic_kernels
@@ -21,6 +24,9 @@ def as_a_worker(config: Config) -> Iterator[torch.device]:
     Afterwards torch's settings, the global generators, the variables and the working directory are
     as before, whatever a Task has done to them. Blocks may nest. The hash seed stays the caller's.
     """
+    if "torch._dynamo" not in sys.modules:  # making any optimizer imports it
+        with collector_paused():
+            importlib.import_module("torch._dynamo")
     with contextlib.ExitStack() as stack:
         stack.callback(_restore_variables, dict(os.environ))
         stack.callback(os.chdir, os.getcwd())

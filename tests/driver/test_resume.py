@@ -38,6 +38,17 @@ def test_a_resume_with_smaller_micro_batches_goes_on_over_the_same_batches(confi
         LocalTrainer(Regression(), with_train(config, global_batch_size=8)).fit()
 
 
+def test_a_fork_may_take_smaller_micro_batches_too(configure):
+    sizes = {"global_batch_size": 16, "micro_batch_size": 4}
+    origin = LocalTrainer(Regression(), configure(train=sizes | {"steps": 5})).fit()
+    (checkpoint,) = Path(origin.path).glob("checkpoints/*")
+    config = with_train(configure(train=sizes), micro_batch_size=2)
+    config["run"] |= {"fork_from": str(checkpoint), "local": True}
+    result = ElasticTrainer(Regression(), config).fit()
+    assert_matches(result, plain_loop(Regression(), config))
+    assert any("micro_batch_size was 4" in event.message for event in events(result, "warning"))
+
+
 BUILT = BuildSummary({}, {}, 12, "a chip", {"dataset()": "aa", "loss": "bb"})
 
 
