@@ -21,7 +21,6 @@ from elastic.ray_backend import internals
 from elastic.rundir.history import read_history
 from elastic.rundir.storage import Folder
 from elastic.util import private_names
-from elastic.util.environment import environment
 from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, Tokens, table
@@ -154,19 +153,21 @@ class Words(Regression):
 
 
 def test_workers_and_resumes_share_one_hash_seed_under_any_name(configure, monkeypatch, caplog):
-    variables = {"PYTHONHASHSEED": "7"}
+    def break_metrics(trainer):
+        assert "metrics" not in caplog.text
+        monkeypatch.setattr("ray.util.metrics.Gauge.set", None)
+
     ask = [sys.executable, "-c", "print(hash('word') % 2**20)"]
-    expected = int(subprocess.check_output(ask, env=variables))
-    with environment(variables):
-        config = configure(2, run={"name": "modèle"}, train={"steps": 2})
-        ElasticTrainer(Words(), config).fit()
-    assert "metrics" not in caplog.text
-    # No failure of metrics ends a run.
-    monkeypatch.setattr("ray.util.metrics.Gauge.set", None)
-    config = configure(1, run={"name": "modèle"}, train={"steps": 4})
-    result = ElasticTrainer(Words(), config).fit()
-    assert result.history["hash"].to_pylist() == pytest.approx([expected] * 4, abs=0.01)
-    assert not events(result, "warning")
+    expected = int(subprocess.check_output(ask, env={"PYTHONHASHSEED": "7"}))
+    # The first step's checkpoint claims a seed that this process does not have.
+    monkeypatch.setattr("elastic.driver.local_backend.own_hash_seed", lambda: 7)
+    first = configure(run={"name": "modèle", "local": True}, train={"steps": 1})
+    ElasticTrainer(Words(), first).fit()
+    config = configure(2, run={"name": "modèle"}, train={"steps": 4, "eval_every_steps": 2})
+    result = ElasticTrainer(Words(), config, [Script({2: break_metrics})]).fit()
+    assert result.history["workers"].to_pylist() == [1, 2, 2, 2]
+    assert result.history["hash"].to_pylist()[1:] == pytest.approx([expected] * 3, abs=0.01)
+    assert any("samples of dataset() differ" in e.message for e in events(result, "warning"))
     assert caplog.text.count("metrics of this run") == 1
 
 
