@@ -82,8 +82,7 @@ class Session:
                     stack.callback(self.ended.set)
                     supervisor = self._start(stack, writer, publisher, open_backend)
                     take_signals_back()  # Ray installs its own handlers as it starts
-                    if self._config.control.enabled:
-                        stack.enter_context(serve(controls, self.folder, self._config.control))
+                    self._serve_controls(stack, controls)
                     finished = self._supervise(supervisor, publisher)
             except BaseException as error:
                 self._close_after(error, writer)
@@ -144,6 +143,15 @@ class Session:
             publisher.emit("start", f"Starting {self.folder}")
         self.supervisor = supervisor
         return supervisor
+
+    def _serve_controls(self, stack: contextlib.ExitStack, controls: Controls) -> None:
+        def start() -> None:
+            stack.enter_context(serve(controls, self.folder, self._config.control))
+
+        if self._local and self._config.train.loader_workers:
+            self._local.worker.after_boot = start  # gRPC's threads do not bear the loader's fork
+        else:
+            start()
 
     def _open_local_backend(self) -> LocalBackend:
         from elastic.driver.local_backend import LocalBackend  # imports torch

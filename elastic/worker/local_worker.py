@@ -67,6 +67,7 @@ class LocalWorker:
         self.spec = spec
         self.task = task
         self.serve_callbacks = serve_callbacks
+        self.after_boot: Callable[[], None] = lambda: None
         self.error: Exception | None = None
         """What ended the worker, with its frames."""
         self.held_loop: LocalTrainLoop | None = None
@@ -84,6 +85,7 @@ class LocalWorker:
             try:
                 mailbox.wait_until(lambda: True)  # the run may have been stopped already
                 lifecycle = LocalLifecycle(self, device, cleanup)
+                self.after_boot()
                 if warning := _lost_settings(callers):
                     mailbox.note(WorkerEvent("warning", warning))
                 lifecycle.run()

@@ -114,7 +114,7 @@ def process_state():
     }
 
 
-def test_an_error_has_the_users_frames_and_leaves_nothing_behind(fit_here, tmp_path):
+def test_an_error_has_the_users_frames_and_leaves_nothing_behind(fit_here, tmp_path, capfd):
     class Failing(Regression):
         def setup(self, device):
             os.chdir(tmp_path)
@@ -130,6 +130,7 @@ def test_an_error_has_the_users_frames_and_leaves_nothing_behind(fit_here, tmp_p
     with pytest.raises(TaskError, match=r"(?s)The Task raised.*KeyError: 3") as raised:
         fit_here(Failing(), train={"loader_workers": 2}, checkpoint={"every_steps": 2})
     assert process_state() == before
+    assert "fork" not in capfd.readouterr().err
     until(lambda: set(threading.enumerate()) <= threads, "the run's threads to end", 20)
     with pytest.raises(RuntimeError, match="No worker"):
         hooks.current()
