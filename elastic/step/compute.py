@@ -133,6 +133,8 @@ def _guess_next(context: StepContext, wanted: list[MicroBatchId]) -> Iterator[Mi
     """What to prefetch: the next steps most likely give this worker the same micro-batches."""
     finished = context.state.step
     for step in range(finished + 2, min(finished + _GUESSED_STEPS, context.source.total_steps) + 1):
+        if step in context.config.train.skip_steps:
+            continue
         count = context.source.sampler.micro_batches(step)
         yield from (each._replace(step=step) for each in wanted if each.micro_batch < count)
 

@@ -197,6 +197,7 @@ class TrainLoop:
             with self._mailbox.editing_outbox() as outbox:
                 outbox.add_evaluation(columns)
                 outbox.settle(step)
+            self._search.before_step()
         self._pass_on_warnings()
         gated = self._spec.wait_for_callbacks and self._plan.train and self._evaluates(step)
         while True:  # callbacks may ask for several checkpoints before they let training go on

@@ -25,6 +25,7 @@ def across_a_kill(configure):
         config["scaling"]["min_workers"] = 2  # so that the replacement has to join
         result = LocalTrainer(dying(task, 0, after), config).fit()
         assert len(events(result, "death")) == 1
+        assert events(result, "warning") == []
         assert len(events(result, "join")) >= 3
         return result, plain_loop(task, config, accumulate=True)
 

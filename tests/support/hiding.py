@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 import random
+from functools import partial
 
 import numpy as np
 import torch
@@ -235,6 +236,20 @@ class RunningTotal(Regression):
         return Loss(super().loss(model, batch), metrics={"seen": self.seen})
 
 
+class StaysInEvalMode(Around):
+    layer = nn.Dropout
+
+    def loss(self, model, batch):
+        value = super().loss(model, batch)
+        model[1].eval()
+        return value
+
+
+class NoisyEvaluation(Regression):
+    def eval_dataset(self):
+        return OwnGenerator(*table(7).tensors)
+
+
 class Accuracy(Regression):
     def model(self):
         import torchmetrics
@@ -255,9 +270,9 @@ class Accuracy(Regression):
 
 
 class NoisySGD(torch.optim.SGD):
-    def __init__(self, *args):
-        super().__init__(*args)
-        self.dice = random.Random(0)
+    """Its generator is the class's: the optimizer's own attributes would be carried."""
+
+    dice = random.Random(0)
 
     def step(self):
         super().step()
@@ -410,3 +425,39 @@ class Logging(Regression):
 
 def weight_normed():
     return nn.utils.spectral_norm(nn.Linear(8, 8))
+
+
+HIDING = {
+    "model.1.calls (in Annealed)": Around(layer=Annealed),
+    "the gradient depends on model.1.strength": Around(layer=Reversal),
+    "model.1.mean (in RunningMean)": Around(layer=RunningMean),
+    "depends on model.1.bank (in Bank)": Around(layer=Bank),
+    "model.1.bank (in Bank) changes": Around(layer=partial(Bank, torch.randn)),
+    "model.1.generator (in OwnNoise)": Around(layer=OwnNoise),
+    "model.1.scale (in FirstBatch)": Around(layer=FirstBatch),
+    "model.1.calls (in EverySeventh)": Around(layer=EverySeventh),
+    "Shared.calls": Around(layer=Shared),
+    "_LEVEL (in Global.forward())": Around(layer=Global),
+    "level (in hook())": Around(layer=hooked),
+    "the loss comes out differently": Around(layer=Unseeded),
+    "changes the parameter 1.weight": Around(layer=Masked),
+    "the update depends on model.1.loads (in Router)": Balanced(),
+    "the loss depends on self.temperature": Cooling(),
+    "the update depends on self.updates": WarmingDecay(),
+    "the evaluation depends on self.average.": AverageOnSelf(),
+    "metric 'seen' depends on self.seen": RunningTotal(),
+    "the update depends on NoisySGD.dice": NoisyOptimizer(),
+    "dataset().rng (in OwnGenerator)": Over(data=OwnGenerator),
+    "dataset().cache (in KeptAugmentation)": Over(data=KeptAugmentation),
+    "position of dataset().turns": Over(data=Cycling),
+    "dataset().tensors[0] (in InPlace)": Over(data=InPlace),
+    "leaves model.1 in another mode": StaysInEvalMode(),
+    "the evaluation depends on eval_dataset().rng": NoisyEvaluation(),
+}
+"""By the words that must be in the finding."""
+HARMLESS = {
+    "caches and a log": Around(layer=Cached),
+    "a recomputed weight": Around(layer=weight_normed),
+    "extra state": CountsInExtraState(),
+    "a dataset's cache": Over(data=Memoized),
+}

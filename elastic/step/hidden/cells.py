@@ -156,7 +156,7 @@ def has_values(tensor: torch.Tensor) -> bool:
     """False for the kinds that have no plain memory, and for a weight that FSDP2 has freed."""
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return False
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         return False
     part = local(tensor)
     plain = type(part) is torch.Tensor and not (part.is_conj() or part.is_neg())

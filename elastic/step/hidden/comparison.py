@@ -35,6 +35,8 @@ class Findings:
         self.all: list[str] = []
         self.unrepeatable = False
         """Even a repeat gives another result, so no further rehearsal can tell anything."""
+        self.rounds = False
+        """A repeat differs, but by no more than kernels that are not deterministic explain."""
         self.suspects_drift = False
         """An update depends on hidden state, so the members should compare their states soon."""
         self._told = 0
@@ -137,6 +139,7 @@ class Comparison:
             for name, size in own.sizes.items()
         )
         results = [name for name in self.noise if name in (LOSS, GRADIENT, EVALUATION, UPDATE)]
+        self._findings.rounds |= bool(results) and rounding
         if any_sibling(context, results and not rounding):
             self._findings.unrepeatable = True
             self._findings.suspects_drift |= results == [UPDATE]

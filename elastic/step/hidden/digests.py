@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from elastic.data.source import fetch
+from elastic.data.source import MicroBatchId, fetch
 from elastic.step.context import StepContext
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import DATA_ROOTS, Inventory
@@ -37,6 +37,19 @@ def data_digests(context: StepContext) -> dict[str, str]:
             if digest(dataset, [0]) == digest(dataset, [0]):  # else it may just hold the time
                 digests[name] = digest(dataset, indices)
     return digests
+
+
+def eval_batch_varies(context: StepContext) -> bool:
+    """Whether two loads in a row differ. Loader processes would keep that from their worker."""
+    source = context.source
+    if source.eval_sampler is None:
+        return False
+    batch_id = MicroBatchId(1, 0, training=False)
+    now = as_it_is(context, with_training_state=False)
+    with undone(context, now, ()), contextlib.suppress(Exception):
+        source.announce(1, training=False)
+        return fingerprint(source.load(batch_id)) != fingerprint(source.load(batch_id))
+    return False
 
 
 def model_digests(context: StepContext, built: Inventory) -> dict[str, str]:

@@ -3,26 +3,25 @@
 import contextlib
 import functools
 import types
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections import ChainMap, OrderedDict
+from collections.abc import Collection, Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from elastic.step.hidden.cells import (
-    ABSENT,
     CONTAINERS,
     Access,
     Cell,
     contents,
     has_values,
     position,
-    same,
     tensor_cell,
 )
+from elastic.step.hidden.namespace import Namespace, Place
 from elastic.step.hidden.reach import Reach, global_names
 
 DATA_ROOTS = ("dataset()", "eval_dataset()")
@@ -35,44 +34,6 @@ _VISITED_SAMPLES = 4
 _DEPTH = 64
 _SPECIAL_METHODS = ("__call__", "__getitem__", "__getitems__")
 _LEAVES = (type(None), bool, int, float, complex, str, bytes, types.ModuleType, torch.dtype)
-
-
-class _Place(NamedTuple):
-    path: str
-    owner: str
-    depth: int = 0
-
-    def then(self, suffix: str, owner: str | None = None) -> "_Place":
-        return _Place(self.path + suffix, self.owner if owner is None else owner, self.depth + 1)
-
-
-@dataclass
-class _Namespace:
-    """Attributes or variables. They are many, so each gets a cell only once it has changed."""
-
-    place: _Place
-    live: Mapping[str, Any]
-    noted: dict[str, Any]
-    ignored: Collection[str]
-    only: Collection[str] | None
-    kind: type | None
-    """The class, if these are a class's attributes."""
-
-    def changed(self) -> Iterator[Cell]:
-        live, noted = self.live, self.noted
-        for name in self.only or [*noted, *(live.keys() - noted.keys())]:
-            old = noted.get(name, ABSENT)
-            if not same(live.get(name, ABSENT), old) and name not in self.ignored:
-                read = functools.partial(live.get, name, ABSENT)
-                write = functools.partial(self._write, name)
-                yield Cell(f"{self.place.path}{name}", self.place.owner, read, write, old)
-
-    def _write(self, name: str, value: Any) -> None:
-        live: Any = self.live
-        if value is not ABSENT:
-            setattr(self.kind, name, value) if self.kind else live.update({name: value})
-        elif name in live:
-            delattr(self.kind, name) if self.kind else live.pop(name)
 
 
 class Inventory:
@@ -93,30 +54,37 @@ class Inventory:
         self.cells: list[Cell] = []
         self.iterators: list[str] = []
         """The paths of iterators, whose position can be neither read nor set."""
-        self._namespaces: list[_Namespace] = []
+        self._namespaces: list[Namespace] = []
+        self._empty: list[tuple[Any, Place, str]] = []
+        """Empty dicts, of which each module has a dozen for its hooks. They too get cells late."""
         self._reach = reach
         self._copy_bytes = copy_bytes
         self._carried = carried
         # Roots are seen from the start, so that each is found under its own name.
         self._seen = {*skipped, *map(id, roots.values())}
         for name, root in roots.items():
-            self._open(root, _Place(name, ""))
+            self._open(root, Place(name, ""))
 
     def changed(self) -> list[Cell]:
         attributes = [cell for namespace in self._namespaces for cell in namespace.changed()]
-        return attributes + [cell for cell in self.cells if cell.has_changed()]
+        filled = [
+            Cell(place.path + name, place.owner, *contents(each), noted=())
+            for each, place, name in self._empty
+            if each
+        ]
+        return attributes + filled + [cell for cell in self.cells if cell.has_changed()]
 
     def restore(self) -> None:
         for cell in self.changed():
             if cell.write:
                 cell.write(cell.noted)
 
-    def _visit(self, value: Any, place: _Place, suffix: str, owner: str | None = None) -> None:
+    def _visit(self, value: Any, place: Place, suffix: str, owner: str | None = None) -> None:
         if type(value) not in _LEAVES and id(value) not in self._seen and place.depth < _DEPTH:
             self._seen.add(id(value))
             self._open(value, place.then(suffix, owner))
 
-    def _open(self, value: Any, place: _Place) -> None:
+    def _open(self, value: Any, place: Place) -> None:
         # By its type, since a proxy may run any code when asked for its class.
         kind = type(value)
         if issubclass(kind, torch.Tensor | np.ndarray):
@@ -139,11 +107,11 @@ class Inventory:
         elif hasattr(kind, "__next__"):
             self.iterators.append(place.path)
 
-    def _add(self, access: Access, place: _Place) -> None:
+    def _add(self, access: Access, place: Place) -> None:
         read, write = access
         self.cells.append(Cell(place.path, place.owner, read, write, read()))
 
-    def _add_tensor(self, value: Any, place: _Place) -> None:
+    def _add_tensor(self, value: Any, place: Place) -> None:
         if isinstance(value, np.ndarray):
             if not value.flags.writeable or isinstance(value, np.memmap):
                 return
@@ -160,7 +128,7 @@ class Inventory:
         self._copy_bytes -= value.nbytes if copied else 0
         self.cells.append(tensor_cell(place.path, place.owner, value, copied))
 
-    def _add_container(self, value: Any, place: _Place) -> None:
+    def _add_container(self, value: Any, place: Place) -> None:
         if not isinstance(value, tuple):
             self._add(contents(value) if len(value) <= _MOST_ITEMS else _length(value), place)
         # An optimizer has an entry for each parameter, and all must be put back.
@@ -171,50 +139,49 @@ class Inventory:
         for key, item in list(islice(items, most)):
             self._visit(item, place, f"[{key!r}]" if type(key) in (int, str) else "[...]")
 
-    def _add_object(self, value: Any, place: _Place) -> None:
+    def _add_object(self, value: Any, place: Place) -> None:
         kind = type(value)
         inner = place.then(".", kind.__name__)
         if isinstance(value, nn.Module):
             for part in (value._parameters, value._buffers, value._modules):
                 if type(part) is dict and id(part) not in self._seen:  # TorchScript's are not
                     self._seen.add(id(part))
-                    self._add_namespace(part, inner, self._carried.get(id(part), ()))
-        with contextlib.suppress(TypeError):  # it has only slots
-            self._add_namespace(vars(value), inner, self._carried.get(id(value), ()))
+                    self._add_namespace(Namespace(inner, part, self._carried.get(id(part), ())))
+        if hasattr(value, "__dict__"):
+            ignored = self._carried.get(id(value), ())
+            defaults = ChainMap(*map(vars, kind.__mro__))
+            self._add_namespace(Namespace(inner, vars(value), ignored, defaults=defaults))
         self._visit(kind, place, "")
 
-    def _add_namespace(
-        self,
-        live: Mapping[str, Any],
-        place: _Place,
-        ignored: Collection[str] = (),
-        only: Collection[str] | None = None,
-        kind: type | None = None,
-    ) -> None:
-        noted = dict(live) if only is None else {name: live[name] for name in only if name in live}
-        self._namespaces.append(_Namespace(place, live, noted, ignored, only, kind))
-        for name, value in noted.items():
-            self._visit(value, place, name)
+    def _add_namespace(self, namespace: Namespace) -> None:
+        place = namespace.place
+        self._namespaces.append(namespace)
+        for name, value in namespace.noted.items():
+            if type(value) is OrderedDict and not value and id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._empty.append((value, place, name))
+            else:
+                self._visit(value, place, name)
 
     def _add_class(self, kind: type) -> None:
         if self._reach.is_own(kind):
-            place = _Place(f"{kind.__name__}.", "")
+            place = Place(f"{kind.__name__}.", "")
             own = [
                 name for name in vars(kind) if not name.endswith("__") or name in _SPECIAL_METHODS
             ]
             if own:
-                self._add_namespace(vars(kind), place, only=own, kind=kind)
+                self._add_namespace(Namespace(place, vars(kind), only=own, kind=kind))
             for base in kind.__bases__:
                 self._visit(base, place, "")
 
     def _add_function(self, function: types.FunctionType) -> None:
         """A function's state is in its global and enclosed variables, and its defaults."""
-        place = _Place("", function.__qualname__.rpartition("<locals>.")[2] + "()")
+        place = Place("", function.__qualname__.rpartition("<locals>.")[2] + "()")
         self._visit(vars(function).get("__wrapped__"), place, "")
         if not self._reach.is_own(function):
             return
         if names := global_names(function.__code__):
-            self._add_namespace(function.__globals__, place, only=sorted(names))
+            self._add_namespace(Namespace(place, function.__globals__, only=sorted(names)))
         self._visit(function.__defaults__, place, "defaults")
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True

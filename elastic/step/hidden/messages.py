@@ -49,6 +49,14 @@ def unrepeatable(result: str, dataset: object, iterators: Sequence[str]) -> str:
     )
 
 
+def left_in_another_mode(module: str) -> str:
+    return (
+        f"loss() leaves {module} in another mode, which changes the next micro-batch on the same "
+        "worker, so the result depends on the cluster. Switch it back before loss() returns, or "
+        "set modes in after_update()"
+    )
+
+
 def too_large(cell: Cell) -> str:
     return (
         f"Hidden state: {cell} changes during the run, and is not part of the training state. "

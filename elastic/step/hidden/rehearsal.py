@@ -39,6 +39,8 @@ class Outcome:
     error: str = ""
     changed: list[Cell] = field(default_factory=list)
     """What was not as built after the micro-batch."""
+    switched: str = ""
+    """A module that the micro-batch left in another mode, if that changes the next one's loss."""
     counted: dict[str, int] = field(default_factory=dict)
     """By how much each integer went up."""
 
@@ -131,12 +133,17 @@ class Rehearsal:
             context.source.announce(self._step)
             # An earlier load shows a dataset that keeps what it once drew for an index.
             self._load(batch_id, "load", outcome)
+            if self._evaluates:
+                self._load(MicroBatchId(self._step, 0, training=False), "load", outcome)
             if values is not None:
                 become_joiner(context, values)
             start = {cell: cell.read() for cell in values or () if forgets}
             if not (loaded := self._load(batch_id, "check", outcome)):
                 return outcome
+            modes = self._modes()
             used, weight = self._train(batch_id, loaded, outcome)
+            if values is None and context.mesh.size == 1:
+                self._try_modes_left(batch_id, modes, outcome)
             _write(start)
             if self._evaluates:
                 self._evaluate(outcome)
@@ -168,11 +175,26 @@ class Rehearsal:
         outcome.changed = self._built.changed()
         return used, stats.weight
 
+    def _modes(self) -> dict[str, bool]:
+        return {name: each.training for name, each in self._context.state.model.named_modules()}
+
+    def _try_modes_left(
+        self, batch_id: MicroBatchId, before: dict[str, bool], outcome: Outcome
+    ) -> None:
+        """Modes are in a snapshot, but the next micro-batch runs in those that this one leaves."""
+        switched = [name for name, mode in self._modes().items() if before.get(name, mode) != mode]
+        if switched and (loaded := self._load(batch_id, "check", outcome)):
+            again = Outcome()
+            _note(again, LOSS, forward(self._context, batch_id, *loaded))
+            self._context.state.buffers.restore()
+            if again.digests[LOSS] != outcome.digests[LOSS]:
+                outcome.switched = f"model.{switched[0]}".rstrip(".")
+
     def _evaluate(self, outcome: Outcome) -> None:
         context = self._context
         batch_id = MicroBatchId(self._step, 0, training=False)
         context.source.announce(self._step, training=False)
-        if loaded := self._load(batch_id, "load", outcome):
+        if loaded := self._load(batch_id, "check", outcome):
             with torch.no_grad(), context.state.evaluating():
                 loss = forward(context, batch_id, *loaded)
                 _note(outcome, EVALUATION, loss)

@@ -10,7 +10,7 @@ from elastic.step.context import StepContext
 from elastic.step.hidden import messages
 from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.comparison import Comparison, Findings
-from elastic.step.hidden.digests import data_digests, model_digests
+from elastic.step.hidden.digests import data_digests, eval_batch_varies, model_digests
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import DATA_ROOTS
 from elastic.step.hidden.rehearsal import (
@@ -62,7 +62,7 @@ class HiddenStateSearch:
         weights = weights_of(context)
         try:
             self.digests = data_digests(context)
-            loss = self._search([])
+            loss = self._search([], evaluates=eval_batch_varies(context))
         finally:
             weights.restore()
             context.phases = phases
@@ -96,13 +96,15 @@ class HiddenStateSearch:
         change counts too, since a value that was harmless may no longer be.
         """
         context = self._context
-        if self.findings.unrepeatable or not 0 < context.state.step < context.source.total_steps:
+        if self.findings.unrepeatable or context.state.step == 0:
             return
+        if context.state.step >= context.source.total_steps:  # only its evaluation is at stake
+            always = handing_over = self._owes_update = False
         cells = self._suspects()
         lost = handing_over and any(not c.path.startswith(DATA_ROOTS + UPDATE_ROOTS) for c in cells)
         new = any(cell.path not in self._rehearsed for cell in cells)
         if any_sibling(context, always or lost or new or self._owes_update):
-            self._search(cells)
+            self._search(cells, evaluates=bool(cells))
 
     def before_metrics(self, compute: Callable[[], Mapping[str, Any]]) -> None:
         """After an evaluation's micro-batches. `compute` calls `eval_metrics` on their outputs."""
@@ -136,21 +138,24 @@ class HiddenStateSearch:
                 self.findings.add(messages.too_large(cell), [cell])
         return [cell for cell in cells if cell.write]
 
-    def _search(self, cells: list[Cell]) -> str | None:
+    def _search(self, cells: list[Cell], evaluates: bool) -> str | None:
         """Returns a digest of the loss, unless that differs from run to run."""
         context = self._context
         step = context.state.step + 1
         while step in context.config.train.skip_steps:
             step += 1
+        step = min(step, context.source.total_steps)
         self._rehearsed.update(cell.path for cell in cells)
         wants_update = self._owes_update or self._update_may_read(cells)
         updates = any_sibling(context, wants_update and context.state.step > 0)
         weights = parameter_digests(context)
-        rehearsal = Rehearsal(context, self._built, step, any_sibling(context, cells), updates)
+        rehearsal = Rehearsal(context, self._built, step, any_sibling(context, evaluates), updates)
         own = rehearsal.run()
         if warning := written_parameter(context, rehearsal, step, weights):
             self.findings.add(warning)
             own = rehearsal.run()
+        if own.switched:
+            self.findings.add(messages.left_in_another_mode(own.switched))
         known = {cell.path for cell in cells}
         left = [c for c in self.findings.unblamed(own.changed) if c.write and c.path not in known]
         self._left.update(cell.path for cell in left)
