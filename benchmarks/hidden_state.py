@@ -17,8 +17,8 @@ from torch.nn import functional as F
 
 from elastic import Task
 from elastic.config import load_config
+from elastic.step.hidden.search import start_search
 from elastic.worker.solo import open_solo
-from elastic.worker.summary import summarize
 
 STEPS = 1000
 MICRO_BATCH = 8
@@ -61,7 +61,7 @@ def measure(task: Task, micro_batches: int, steps: int = STEPS) -> tuple[float, 
     """The seconds in the search, and in the steps."""
     sizes = {"global_batch_size": micro_batches * MICRO_BATCH, "micro_batch_size": MICRO_BATCH}
     with open_solo(task, load_config({"train": {"steps": steps, **sizes}})) as solo:
-        search_s = seconds(lambda: summarize(solo.context, hardware=""))
+        search_s = seconds(lambda: start_search(solo.context))
         search = solo.context.search
         search.begin(joins=False)
         steps_s = 0.0

@@ -41,6 +41,8 @@ class Progress:
     total_steps: int
     training: bool
     """False during evaluation."""
+    rehearsal: bool = False
+    """True in a throw-away pass. Keep such passes out of your logs, but compute the same."""
 
 
 class Task:

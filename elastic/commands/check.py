@@ -21,6 +21,10 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> int:
+    from elastic.commands.restart import restart_with_hash_seed
+
+    restart_with_hash_seed()
+
     from elastic.commands.target import build_task
     from elastic.config import load_config
     from elastic.testing import check

@@ -72,11 +72,10 @@ class IndexedSource:
             raise TaskError(f"{method}() returned no samples: its length is 0.")
         return dataset
 
-    def announce(self, step: int, training: bool = True) -> None:
+    def announce(self, step: int, training: bool = True, rehearsal: bool = False) -> None:
         """Set `Task.progress` to this step."""
-        set_progress(
-            self._task, Progress(step, self.sampler.epoch(step), self.total_steps, training)
-        )
+        epoch = self.sampler.epoch(step)
+        set_progress(self._task, Progress(step, epoch, self.total_steps, training, rehearsal))
 
     def load(self, batch_id: MicroBatchId, purpose: str = "load") -> tuple[Any, int]:
         """The collated micro-batch, and its number of samples. `purpose` labels the seed."""

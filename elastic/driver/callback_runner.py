@@ -1,13 +1,16 @@
 """Handing steps and events from the supervisor's thread to callbacks on the thread of `fit()`."""
 
+import contextlib
+import sys
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 
 from elastic.callbacks import Callback
-from elastic.driver.publisher import PublishedStep
+from elastic.driver.publisher import PublishedStep, is_logged
 from elastic.events import Event
 from elastic.protocol.driver import CallbacksDone, Post
 from elastic.protocol.membership import Stop
+from elastic.report.text import printable
 
 Item = PublishedStep | Event | BaseException | None
 
@@ -18,6 +21,9 @@ class CallbackRunner:
         """The last item is None, or the error with which the supervisor ended."""
         self._callbacks = callbacks
         self._post = post
+        progress = sys.modules.get("elastic.report.progress")  # too slow to import for nothing
+        displayed = progress and any(isinstance(c, progress.ProgressDisplay) for c in callbacks)
+        self._prints_warnings = not (displayed or is_logged())
         self._ended = False
         self._error: BaseException | None = None
 
@@ -43,6 +49,9 @@ class CallbackRunner:
             self._ended = True
             self._error = self._error or item
             return
+        if self._prints_warnings and isinstance(item, Event) and item.kind == "warning":
+            with contextlib.suppress(OSError):  # a closed pipe must not end the run
+                print(f"elastic: warning: {printable(item.message)}", file=sys.stderr)
         try:
             for callback in () if self._error else self._callbacks:
                 if isinstance(item, Event):

@@ -46,7 +46,7 @@ class Compatibility:
             "hyperparameters": (self._saved or vars(self.summary))["hyperparameters"],
             "hash_seed": self.hash_seed,
             "hardware": self.summary.hardware,
-            "digests": self.summary.digests,
+            "digests": {k: v for k, v in self.summary.digests.items() if k == "dataset()"},
         }
 
     def resume_from(self, manifest: dict[str, Any], where: str) -> None:
@@ -61,7 +61,10 @@ class Compatibility:
         self.summary = summary
         if (saved := self._saved) is None:
             return []
-        if difference := _difference(_lasting(summary.shape), _lasting(saved["shape"])):
+        # The data goes first: a recipe's model follows from it.
+        data = [{"dataset()": shape["dataset()"]} for shape in (summary.shape, saved["shape"])]
+        shapes = _lasting(summary.shape), _lasting(saved["shape"])
+        if difference := _difference(*data) or _difference(*shapes):
             raise self._cannot_resume(difference)
         if saved["step"] > summary.total_steps:
             raise ConfigError(

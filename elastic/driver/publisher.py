@@ -26,6 +26,12 @@ class PublishedStep:
     row: dict[str, Any]
 
 
+def is_logged() -> bool:
+    """Whether the user has given events a handler."""
+    loggers = (logger, logging.getLogger("elastic"), logging.root)
+    return any(type(h) is not logging.NullHandler for each in loggers for h in each.handlers)
+
+
 def log_event(event: Event) -> None:
     level = _LEVELS.get(event.kind, logging.INFO)
     logger.log(level, "%s at step %d: %s", event.kind, event.step, printable(event.message))

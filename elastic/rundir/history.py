@@ -71,7 +71,8 @@ class History:
     def truncate(self, step: int) -> None:
         """Forget the rows after `step`."""
         table = self.table()
-        self._table = table.slice(0, int((table["step"].to_numpy() <= step).sum()))
+        # NumPy is kept away from an empty table, as in `_table`.
+        self._table = table.slice(0, int((table["step"].to_numpy() <= step).sum()) if table else 0)
         if len(self._table) < self._stored:
             self._stored = len(self._table)
             self._cut = True
@@ -135,7 +136,8 @@ def _read_parts(folder: Folder) -> list[pa.Table]:
 def _table(rows: list[dict[str, Any]]) -> pa.Table:
     names = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
     schema = pa.schema([(name, COLUMNS.get(name, pa.float64())) for name in names])
-    return pa.Table.from_pylist(rows, schema)
+    # Converting values makes pyarrow import pandas, which would delay a new run's first step.
+    return pa.Table.from_pylist(rows, schema) if rows else pa.Table.from_batches([], schema)
 
 
 def _joined(tables: list[pa.Table]) -> pa.Table:

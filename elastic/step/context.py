@@ -50,6 +50,8 @@ class StepContext:
         self.structure = StructureCheck(state.model, state.optimizers)
         self.search: HiddenStateSearch | None = None
         """Unset in a replay, which runs no micro-batch but the step's own."""
+        self.awaits_weights = False
+        """The model was built without values, which a snapshot is to bring."""
         self.attempt: Attempt | None = None
         """The step under way. If a peer is lost before any sum is changed, a part of it is kept."""
         self.held: tuple[int, int] | None = None

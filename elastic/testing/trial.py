@@ -14,7 +14,7 @@ from elastic.rundir.storage import Folder
 from elastic.state.saving import Files, Saver
 from elastic.state.snapshot import capture, digest
 from elastic.step.evaluate import evaluate
-from elastic.step.hidden.search import HiddenStateSearch
+from elastic.step.hidden.search import HiddenStateSearch, start_search
 from elastic.task import Task
 from elastic.worker.solo import Solo, open_solo
 from elastic.worker.summary import summarize
@@ -49,9 +49,8 @@ def _shortened(config: Config) -> Config:
 
 def _try(task: Task, config: Config, checkpoint: Folder) -> None:
     with open_solo(task, config) as solo:
+        search = start_search(solo.context)
         built = summarize(solo.context, hardware="")
-        search = solo.context.search
-        assert search is not None
         for _ in range(min(_STEPS, solo.context.source.total_steps) - 1):
             solo.step()
             search.before_step(always=True)
@@ -64,6 +63,7 @@ def _try(task: Task, config: Config, checkpoint: Folder) -> None:
     del solo, search  # the first model goes before the second comes
 
     with open_solo(task, config) as solo:
+        start_search(solo.context)
         again = summarize(solo.context, hardware="")
         differing = [key for key, _ in built.shape.items() ^ again.shape.items()]
         if differing:

@@ -26,6 +26,7 @@ from elastic.protocol.worker import StorageUnusable, WorkerEvent, WorkerSpec
 from elastic.rundir.storage import Folder
 from elastic.state.saving import Saver
 from elastic.step.context import StepContext
+from elastic.step.hidden.search import start_search
 from elastic.task import Task, set_progress
 from elastic.util.credentials import without_credentials
 from elastic.util.seeds import seed_all
@@ -172,6 +173,7 @@ class Lifecycle:
     def _build(self, mesh: Mesh, folder: Folder) -> StepContext:
         self._drop_model()
         context = self._context = build(self._task, self._spec, self._loader, mesh, self._mailbox)
+        start_search(context)
         self._checkpointer = Checkpointer(context, self._saver, self._mailbox, folder)
         self._pristine = True
         self._settle_heap()

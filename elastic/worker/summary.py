@@ -7,7 +7,6 @@ import xxhash
 
 from elastic.protocol.worker import BuildSummary
 from elastic.step.context import StepContext
-from elastic.step.hidden.search import HiddenStateSearch
 
 
 def summarize(context: StepContext, hardware: str) -> BuildSummary:
@@ -43,9 +42,7 @@ def summarize(context: StepContext, hardware: str) -> BuildSummary:
     for index, scheduler in enumerate(optimizers.schedulers):
         hyperparameters |= dict(_settings(scheduler.state_dict(), str(index)))
     shape["schedulers"] = ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none"
-    context.search = HiddenStateSearch(context)
-    context.search.at_build()
-    digests = context.search.digests
+    digests = context.search.digests if context.search else {}
     return BuildSummary(shape, hyperparameters, source.total_steps, hardware, digests)
 
 

@@ -38,6 +38,9 @@ def test_from_the_spike_to_the_sample_to_a_repaired_run(tmp_path, monkeypatch, c
         printed = capsys.readouterr().out
         assert not shown or words(printed) == words(shown, partial(pytest.approx, rel=0.02))
     exec(blocks("python")[1], {})
+    exec(blocks("python")[2], users_tests := {})
+    users_tests["test_the_cluster_does_not_show"]()
+    users_tests["test_the_loss_is_a_scalar"]()
 
     report = Path("runs/houses/report.html").read_text()
     assert re.findall(r"elastic replay \S+/runs/houses (\d+)", report) == ["163"]

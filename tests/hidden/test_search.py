@@ -1,5 +1,7 @@
 """Hidden state is named in the first steps of a real run, and a harmless cache never is."""
 
+import logging
+
 import pytest
 
 from elastic import TaskError
@@ -153,3 +155,26 @@ def test_state_that_only_the_last_evaluation_changes_is_named(fit):
     (warning,) = warnings(fit(Sampling(), train=TRAIN))
 
     assert "self.draws" in warning
+
+
+def test_a_finding_is_printed_unless_it_is_logged(fit, capsys, monkeypatch):
+    fit(h.Cooling(), train=TRAIN)
+    assert capsys.readouterr().err == ""
+
+    monkeypatch.setattr(logging.root, "handlers", [])
+    fit(h.Cooling(), train=TRAIN)
+    assert capsys.readouterr().err.startswith("elastic: warning: Hidden state: the loss depends")
+
+
+def test_a_task_can_tell_rehearsals_from_steps(fit, tmp_path):
+    class Logged(h.WarmingDecay):
+        def after_update(self, model):
+            super().after_update(model)
+            with open(tmp_path / "updates", "a") as log:
+                print(self.progress.step, self.progress.rehearsal, file=log)
+
+    fit(Logged(), train=TRAIN)
+
+    lines = (tmp_path / "updates").read_text().splitlines()
+    assert [line for line in lines if line != "2 True"] == [f"{i} False" for i in range(1, 7)]
+    assert "2 True" in lines

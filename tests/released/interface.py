@@ -13,7 +13,7 @@ from elastic import Config, cli
 from elastic.control import control_pb2
 from elastic.events import Kind
 
-PACKAGES = ["elastic", "elastic.config", "elastic.data", "elastic.recipes"]
+PACKAGES = ["elastic", "elastic.config", "elastic.data", "elastic.recipes", "elastic.testing"]
 NAMED_IN_DOCS = ["elastic.report.progress.ProgressDisplay"]
 
 

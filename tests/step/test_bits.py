@@ -111,7 +111,7 @@ def test_each_micro_batch_has_its_own_masks_and_each_sample_comes_once_an_epoch(
             return torch.arange(23)
 
         def loss(self, model, batch):
-            if self.progress.training:
+            if self.progress.training and not self.progress.rehearsal:
                 with open(tmp_path / f"seen-{os.getpid()}", "a") as file:
                     print((self.progress.epoch, batch.tolist(), torch.rand(()).item()), file=file)
             return model(torch.ones(1)).sum()

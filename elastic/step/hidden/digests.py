@@ -23,7 +23,7 @@ def data_digests(context: StepContext) -> dict[str, str]:
 
     def digest(dataset: Any, indices: list[int]) -> str:
         with undone(context, now, ()):
-            source.announce(1)
+            source.announce(1, rehearsal=True)
             seed_all(context.config.run.seed, "check")
             return fingerprint(fetch(dataset, indices))
 
@@ -47,7 +47,7 @@ def eval_batch_varies(context: StepContext) -> bool:
     batch_id = MicroBatchId(1, 0, training=False)
     now = as_it_is(context, with_training_state=False)
     with undone(context, now, ()), contextlib.suppress(Exception):
-        source.announce(1, training=False)
+        source.announce(1, training=False, rehearsal=True)
         return fingerprint(source.load(batch_id)) != fingerprint(source.load(batch_id))
     return False
 

@@ -130,7 +130,7 @@ class Rehearsal:
         context.phases.enter("check")
         batch_id = training_batch(context, samples_of or self._step)
         with undone(context, self._now, values or ()), self._noting_errors(outcome):
-            context.source.announce(self._step)
+            context.source.announce(self._step, rehearsal=True)
             # An earlier load shows a dataset that keeps what it once drew for an index.
             self._load(batch_id, "load", outcome)
             if self._evaluates:
@@ -193,7 +193,7 @@ class Rehearsal:
     def _evaluate(self, outcome: Outcome) -> None:
         context = self._context
         batch_id = MicroBatchId(self._step, 0, training=False)
-        context.source.announce(self._step, training=False)
+        context.source.announce(self._step, training=False, rehearsal=True)
         if loaded := self._load(batch_id, "check", outcome):
             with torch.no_grad(), context.state.evaluating():
                 loss = forward(context, batch_id, *loaded)
@@ -201,7 +201,7 @@ class Rehearsal:
                 if context.sharding:
                     context.sharding.reshard()
             context.state.buffers.restore()
-        context.source.announce(self._step)
+        context.source.announce(self._step, rehearsal=True)
 
     def _update(self, used: int, weight: float, outcome: Outcome) -> None:
         context = self._context

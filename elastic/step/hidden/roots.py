@@ -27,10 +27,10 @@ def as_built(context: StepContext) -> Inventory:
         carried[id(module)] = ("training",)
         carried[id(module._parameters)] = module._parameters.keys()
         carried[id(module._buffers)] = module._buffers.keys() - module._non_persistent_buffers_set
-    for optimizer in state.optimizers.all:
+    for optimizer in state.optimizers.family:
         carried[id(optimizer)] = _OPTIMIZER_STATE
         skipped |= {id(optimizer.state), id(optimizer.param_groups)}
-    schedulers = list(state.optimizers.schedulers)
+    schedulers = state.optimizers.schedulers + state.optimizers.task_schedulers
     for scheduler in schedulers:
         if isinstance(scheduler, LRScheduler) and is_torchs(type(scheduler).state_dict):
             carried[id(scheduler)] = vars(scheduler).keys()
@@ -42,7 +42,7 @@ def as_it_is(context: StepContext, with_training_state: bool) -> Inventory:
     """`with_training_state` costs a copy of that state in host memory."""
     if with_training_state:
         return Inventory(*_roots(context), math.inf)
-    states = (id(each) for o in context.state.optimizers.all for each in o.state.values())
+    states = (id(each) for o in context.state.optimizers.family for each in o.state.values())
     return Inventory(
         *_roots(context), _REHEARSAL_BYTES, skipped={*_state_tensors(context), *states}
     )

@@ -32,6 +32,13 @@ _PASSES_BETWEEN = 500
 rehearses without cause."""
 
 
+def start_search(context: StepContext) -> "HiddenStateSearch":
+    """Call it right after the build, before the worker joins and anybody waits for it."""
+    search = context.search = HiddenStateSearch(context)
+    search.at_build()
+    return search
+
+
 class HiddenStateSearch:
     """Belongs to one build of the model. Siblings call each method together, between steps."""
 
@@ -55,14 +62,14 @@ class HiddenStateSearch:
         self._owes_update = not all(map(is_torchs, kinds))
 
     def at_build(self) -> None:
-        """Rehearse step 1, before the worker joins and anybody waits for it."""
+        """Take the digests, and rehearse step 1."""
         context = self._context
         phases = context.phases
         context.phases = PhaseTracker()  # the worker stays in "build", with its longer time limit
         weights = weights_of(context)
         try:
             self.digests = data_digests(context)
-            loss = self._search([], evaluates=eval_batch_varies(context))
+            loss = None if context.awaits_weights else self._search([], eval_batch_varies(context))
         finally:
             weights.restore()
             context.phases = phases
@@ -118,6 +125,7 @@ class HiddenStateSearch:
         def run(reset: Sequence[Cell] | None) -> Outcome:
             context.phases.enter("check")
             with undone(context, now, reset or ()):
+                context.source.announce(context.state.step, training=False, rehearsal=True)
                 if reset is not None:
                     become_joiner(context, {cell: cell.noted for cell in reset})
                 try:
