@@ -72,6 +72,7 @@ def build(
     optimizers.task_schedulers += _own_schedulers(task, optimizers)
     state = TrainState(model, optimizers, initial_loss_scale(config.train.precision), mesh)
     context = StepContext(state, task, config, loader, sharding, mailbox.phases)
+    context.awaits_weights = bool(blueprint and blueprint.has_blanks and not config.run.init_from)
     capture(state)  # state that cannot be saved should show now, not at the first checkpoint
     if config.train.compile:
         _compile(context)
@@ -107,7 +108,7 @@ def _compile(context: StepContext) -> None:
     _compile_forward(context.state.model)
     phases = context.phases
     context.phases = PhaseTracker()  # the worker stays in "build", with its longer time limit
-    context.source.announce(1)
+    context.source.announce(1, rehearsal=True)
     count = context.source.sampler.micro_batches(1)
     wanted = micro_batch_ids(context, 1, range(1), count, training=True)
     for _, _, loss in forward_passes(context, range(1), wanted):

@@ -61,7 +61,7 @@ def constructed_values(
             return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         seed_all(seed, "reset_parameters", min(names.values()))
-        with register_module_parameter_registration_hook(keep_few):
+        with register_module_parameter_registration_hook(keep_few):  # type: ignore[arg-type]
             values = _construct(owner, names)
         yield from values.items()
 

@@ -106,7 +106,7 @@ class Initialization:
         self._slots.setdefault(home, {})[attribute] = page
 
     def _initialize(self, module: nn.Module, layer: set[Page]) -> None:
-        owners = self._owners[module]
+        owners: list[Any] = self._owners[module]
         for own in (_own_initializer(module), _private_initializer(module)):
             if own:
                 drawn = self._call(own, module, layer)
@@ -114,7 +114,7 @@ class Initialization:
         for index, owner in enumerate(owners, 1):
             # Only one shared initialiser takes from the layer's generator, however many there are.
             takes = index == len(owners) and self._root in self._owners[self._root]
-            shared = partial(owner._init_weights, module)  # type: ignore[arg-type,misc]
+            shared = partial(owner._init_weights, module)
             drawn = self._call(shared, module, layer if takes else set())
             self._repeat_below(module, owners[index:], drawn)
 

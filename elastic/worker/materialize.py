@@ -57,6 +57,11 @@ class Blueprint:
             local(targets[name]).copy_(whole[region(targets[name])])
             self._blank.remove(name)
 
+    @property
+    def has_blanks(self) -> bool:
+        """Whether `materialize` has left a tensor without values."""
+        return bool(self._blank)
+
     def check(self, loaded: Collection[str]) -> None:
         if blank := sorted(self._blank.difference(loaded)):
             raise TaskError(

@@ -149,7 +149,7 @@ class Inventory:
                     self._add_namespace(Namespace(inner, part, self._carried.get(id(part), ())))
         if hasattr(value, "__dict__"):
             ignored = self._carried.get(id(value), ())
-            defaults = ChainMap(*map(vars, kind.__mro__))
+            defaults = ChainMap[str, Any](*map(vars, kind.__mro__))  # type: ignore[arg-type]
             self._add_namespace(Namespace(inner, vars(value), ignored, defaults=defaults))
         self._visit(kind, place, "")
 
