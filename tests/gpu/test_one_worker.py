@@ -10,6 +10,7 @@ from elastic.state.pinned import HostBlock
 from elastic.step import precision
 from tests.support.devices import CUDA
 from tests.support.faults import events
+from tests.support.hiding import Cooling
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.tasks import GATED, Noisy, Regression
 
@@ -75,6 +76,15 @@ def test_an_operation_without_a_deterministic_kernel_is_named(fit):
 
     (warning,) = events(fit(Putting()), "warning")
     assert "no deterministic kernel for put_" in warning.message
+
+
+def test_hidden_state_is_named_and_rehearsals_change_no_bit(fit):
+    (warning,) = events(fit(Cooling()), "warning")
+    assert "Hidden state" in warning.message
+
+    searched = fit(Noisy(), faults={"audit_every_steps": 1})
+    assert events(searched, "warning") == []
+    assert_same_bits(searched, fit(Noisy()))
 
 
 @pytest.mark.timeout(120)

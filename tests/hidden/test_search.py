@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import torch
 
 from elastic import TaskError
 from tests.support import hiding as h
@@ -178,3 +179,30 @@ def test_a_task_can_tell_rehearsals_from_steps(fit, tmp_path):
     lines = (tmp_path / "updates").read_text().splitlines()
     assert [line for line in lines if line != "2 True"] == [f"{i} False" for i in range(1, 7)]
     assert "2 True" in lines
+
+
+def test_a_model_whose_weights_come_with_the_resume_is_not_rehearsed_before(fit, tmp_path):
+    seen = tmp_path / "seen"
+
+    class Blank(Regression):
+        """Nothing initialises its table."""
+
+        device = "meta"
+
+        def model(self):
+            model = super().model()
+            model.table = torch.nn.Parameter(torch.ones(3, device=self.device), False)
+            return model
+
+        def loss(self, model, batch):
+            with seen.open("a") as file:
+                print(model.table.tolist(), file=file)
+            return super().loss(model, batch)
+
+    source = fit(Blank(device="cpu"), train=TRAIN)
+    fit(Blank(), train=TRAIN, run={"name": "tuned", "init_from": source.path})
+    resumed = fit(Blank(), 2, train=TRAIN | {"steps": 8}, run={"name": "tuned"})
+
+    assert resumed.metrics["step"] == 8
+    assert set(seen.read_text().splitlines()) == {"[1.0, 1.0, 1.0]"}
+    assert warnings(resumed) == []

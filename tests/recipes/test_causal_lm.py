@@ -77,6 +77,7 @@ def test_a_model_improves_and_ends_with_the_same_bits_after_a_kill(fit, text, ba
     disturbed = fit(dying(task, 0, after=1), 2, train=TRAIN)
     assert [event.worker for event in events(disturbed, "death")] == [0]
     assert_same_bits(disturbed, calm)
+    assert events(disturbed, "warning") == []
 
     assert main(["export", disturbed.path, str(tmp_path / "out")]) == 0
     before, after = perplexity(base, opened(task)), perplexity(tmp_path / "out", task)

@@ -18,7 +18,7 @@ from elastic.commands.target import build_task
 from elastic.config import load_config
 from elastic.recipes import Tabular
 from elastic.recipes.tabular_model import TabularModel
-from tests.support.faults import kill, settled
+from tests.support.faults import events, kill, settled
 from tests.support.local import LocalTrainer
 
 CONF = Path(__file__).parents[2] / "conf/tabular.yaml"
@@ -104,6 +104,7 @@ def test_a_kill_changes_no_bit_and_classes_come_back_by_name(fit, houses, tmp_pa
     train = {"steps": 30, "eval_every_steps": 10, **BATCH}
     calm = fit(task, train=train)
     rough = fit(task, (1, 2), {10: [settled(2), kill(0)], 20: settled(2)}, train=train)
+    assert events(rough, "warning") == []
     for key, value in calm.state_dict().items():
         other = rough.state_dict()[key]
         assert value == other if key == "_extra_state" else torch.equal(value, other)

@@ -8,6 +8,7 @@ import torch
 from elastic import ConfigError, DataError, ElasticError, Progress
 from elastic.recipes import TextGPT
 from elastic.task import set_progress
+from tests.support.faults import events
 from tests.support.reference import assert_matches, plain_loop
 
 
@@ -104,6 +105,7 @@ def test_a_mesh_trains_as_one_process_does(fit, configure, shard, tensor):
     train = {"steps": 4, "global_batch_size": 8, "micro_batch_size": 2, "clip_norm": 1.0}
     result = fit(task, shard * tensor, train=train, mesh={"shard": shard, "tensor": tensor})
     assert_matches(result, plain_loop(task, configure(train=train), accumulate=True))
+    assert events(result, "warning") == []
 
 
 def test_heads_must_divide_among_tensor_ranks(fit):
