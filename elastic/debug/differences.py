@@ -10,6 +10,7 @@ from elastic.debug.record import RunRecord
 from elastic.errors import ConfigError
 from elastic.rundir.settings import Span
 from elastic.step.context import StepContext
+from elastic.step.hidden.comparison import Findings
 from elastic.step.hidden.digests import data_digests
 from elastic.task import Task
 from elastic.util.hash_seed import own_hash_seed
@@ -69,8 +70,10 @@ def of_task(record: RunRecord, span: Span, task: Task, context: StepContext) -> 
     before = span.dataset or record.manifest.get("shape", {}).get("dataset()", size)
     if not before.startswith(size):
         yield f"dataset() had {before.partition(',')[0]}, and now has {size}."
-    elif span.samples and data_digests(context).get("dataset()", span.samples) != span.samples:
-        yield "The samples of dataset() differ from the run's."
+    elif span.samples:
+        digests = data_digests(context, Findings())
+        if digests.get("dataset()", span.samples) != span.samples:
+            yield "The samples of dataset() differ from the run's."
 
 
 def of_process(span: Span, context: StepContext) -> Iterator[str]:

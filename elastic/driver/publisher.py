@@ -67,10 +67,10 @@ class Publisher:
         self._to_callbacks(event)
         log_event(event)
 
-    def warn_once(self, message: str) -> None:
+    def warn_once(self, message: str, step: int | None = None) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            self.emit("warning", message)
+            self.emit("warning", message, step=self.step if step is None else step)
 
     def publish(self, lineage: int, records: list[StepRecord]) -> list[StepRecord]:
         """Publish the records that are new, and return those."""

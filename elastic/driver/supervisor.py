@@ -192,7 +192,7 @@ class Supervisor:
                 for message in self._admission.review(sender, note, self._coordinator.state):
                     self._handle(message)
             case w.WorkerEvent(kind="warning"):
-                self._publisher.warn_once(note.message)
+                self._publisher.warn_once(note.message, note.step)
             case w.WorkerEvent():
                 self._publisher.emit(note.kind, note.message, worker=note.worker)
             case w.CheckpointPart():

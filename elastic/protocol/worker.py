@@ -110,6 +110,8 @@ class WorkerEvent:
     kind: Kind
     message: str
     worker: int | None = None
+    step: int | None = None
+    """The sender's last finished step, where the driver's may be another by then."""
 
 
 @dataclass(frozen=True)

@@ -223,7 +223,7 @@ class TrainLoop:
 
     def _pass_on_warnings(self) -> None:
         for warning in self._new_warnings() + self._search.findings.new():
-            self._mailbox.note(WorkerEvent("warning", warning))
+            self._mailbox.note(WorkerEvent("warning", warning, step=self._state.step))
 
     def _evaluates(self, step: int) -> bool:
         source = self._context.source

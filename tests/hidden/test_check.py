@@ -2,16 +2,18 @@
 
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import elastic
 from elastic import TaskError
 from elastic.cli import main
 from elastic.testing import check
 from tests.support import hiding as h
-from tests.support.tasks import Noisy, Regression
+from tests.support.tasks import Noisy, Regression, table
 
 CONFIG = {"train": {"steps": 100, "global_batch_size": 16, "micro_batch_size": 4}}
 
@@ -107,3 +109,29 @@ def test_the_command(tmp_path, capsys, target, status, says):
 
     assert main(["check", str(config), f"task._target_=tests.support.{target}"]) == status
     assert says in "".join(capsys.readouterr())
+
+
+class WholeEvaluation(Regression):
+    def eval_dataset(self):
+        return table(300)
+
+    def loss(self, model, batch):
+        return elastic.Loss(F.mse_loss(model(batch[0]), batch[1]), outputs={"y": batch[1]})
+
+    def eval_metrics(self, outputs):
+        return {"error": (outputs["y"] - table(300).tensors[1]).sum()}
+
+
+def test_a_metric_may_need_the_whole_evaluation_set():
+    assert check(WholeEvaluation(), CONFIG) is None
+
+
+def test_weights_that_the_seed_does_not_decide_are_an_error():
+    class Unseeded(Regression):
+        def model(self):
+            model = super().model()
+            model[0].bias.data += np.random.default_rng().normal()
+            return model
+
+    with pytest.raises(TaskError, match=r"model\(\) gives other weights"):
+        check(Unseeded(), CONFIG)

@@ -79,10 +79,12 @@ def test_a_metric_that_adds_up_in_a_submodule_is_named(fit, workers):
     assert "Loss.outputs" in found[0]
 
 
-def test_a_file_that_is_read_in_order_is_named(fit, tmp_path):
-    (warning,) = warnings(fit(h.FromFile(path=h.records_file(tmp_path), seeks=False), train=TRAIN))
+@pytest.mark.parametrize("kind", [h.Records, h.LazyRecords])
+def test_a_file_that_is_read_in_order_is_named(fit, tmp_path, kind):
+    task = h.FromFile(kind=kind, path=h.records_file(tmp_path), seeks=False)
+    (warning,) = warnings(fit(task, train=TRAIN))
 
-    assert "dataset().file (in Records)" in warning
+    assert f"dataset().file (in {kind.__name__})" in warning
 
 
 def test_loader_processes_do_not_share_a_file_offset(fit, undisturbed, tmp_path):
@@ -123,6 +125,21 @@ def test_state_that_appears_late_is_named_before_it_is_lost(fit, sections, scrip
     (warning,) = events(result, "warning")
     assert "self.temperature" in warning.message
     assert warning.step <= 11
+
+
+@pytest.mark.parametrize(("size", "steps", "told"), [(40, 80, 64), (24, 20, 19)])
+def test_state_that_matters_only_later_is_named(fit, size, steps, told):
+    (warning,) = events(fit(h.FullMemory(size=size), 2, train=TRAIN | {"steps": steps}), "warning")
+
+    assert "self.memory" in warning.message
+    assert warning.step <= told
+
+
+def test_another_batch_is_not_taken_for_the_rounding_of_kernels(fit):
+    train = TRAIN | {"deterministic_kernels": False}
+    (warning,) = warnings(fit(h.Over(data=h.Jitter), train=train))
+
+    assert "gives another batch" in warning
 
 
 def test_hidden_state_on_a_mesh_is_named(fit):

@@ -4,6 +4,9 @@ import copy
 import itertools
 import os
 import random
+import types
+from collections import deque
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -172,6 +175,17 @@ class Masked(nn.Linear):
         return super().forward(x)
 
 
+class Shrunk(nn.Linear):
+    """Each pass changes its weight again, but whatever the samples."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+
+    def forward(self, x):
+        self.weight.data *= 0.99
+        return super().forward(x)
+
+
 class Router(nn.Module):
     def __init__(self):
         super().__init__()
@@ -205,6 +219,45 @@ class Cooling(Regression):
     def after_update(self, model):
         if self.progress.step > self.since:
             self.temperature *= 0.9
+
+
+@dataclass(slots=True)
+class Slotted:
+    temperature: float = 1.0
+
+
+KNOBS = types.ModuleType("knobs")
+KNOBS.__file__, KNOBS.temperature = __file__, 1.0
+
+
+class CoolingElsewhere(Regression):
+    def setup(self, device):
+        self.slotted = Slotted()
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) / self.slotted.temperature / KNOBS.temperature
+
+    def after_update(self, model):
+        (self.slotted if self.in_slot else KNOBS).temperature *= 0.9
+
+
+class CoolingBesideALog(Cooling):
+    def loss(self, model, batch):
+        if not hasattr(self, "log"):
+            self.log = open(os.devnull, "w")  # noqa: SIM115
+        return super().loss(model, batch)
+
+
+class FullMemory(Regression):
+    """Its memory matters only once it is full."""
+
+    def setup(self, device):
+        self.memory = deque(maxlen=self.size)
+
+    def loss(self, model, batch):
+        self.memory.append(batch[1].mean())
+        scale = sum(self.memory).abs() if len(self.memory) == self.size else 1
+        return super().loss(model, batch) * scale
 
 
 class WarmingDecay(Regression):
@@ -307,6 +360,12 @@ class KeptAugmentation(TensorDataset):
         return self.cache.setdefault(index, x + torch.randn(8)), y
 
 
+class Jitter(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + np.random.default_rng().normal() / 1000, y
+
+
 class Cycling(TensorDataset):
     def __init__(self, *tensors):
         super().__init__(*tensors)
@@ -344,11 +403,23 @@ class Records:
         return row[:8], row[8:]
 
 
+class LazyRecords(Records):
+    file = None
+
+    def __init__(self, path, seeks):
+        self.path = path
+
+    def __getitem__(self, index):
+        if self.file is None:
+            super().__init__(self.path, seeks=False)
+        return super().__getitem__(index)
+
+
 class FromFile(Regression):
-    seeks = True
+    kind, seeks = Records, True
 
     def dataset(self):
-        return Records(self.path, self.seeks)
+        return self.kind(self.path, self.seeks)
 
 
 def records_file(folder):
@@ -441,6 +512,10 @@ HIDING = {
     "level (in hook())": Around(layer=hooked),
     "the loss comes out differently": Around(layer=Unseeded),
     "changes the parameter 1.weight": Around(layer=Masked),
+    "changes the parameter 1.weight in place. A": Around(layer=Shrunk),
+    "self.slotted.temperature (in Slotted)": CoolingElsewhere(in_slot=True),
+    "knobs.temperature": CoolingElsewhere(in_slot=False),
+    "self.temperature (in CoolingBesideALog)": CoolingBesideALog(),
     "the update depends on model.1.loads (in Router)": Balanced(),
     "the loss depends on self.temperature": Cooling(),
     "the update depends on self.updates": WarmingDecay(),
@@ -449,6 +524,8 @@ HIDING = {
     "the update depends on NoisySGD.dice": NoisyOptimizer(),
     "dataset().rng (in OwnGenerator)": Over(data=OwnGenerator),
     "dataset().cache (in KeptAugmentation)": Over(data=KeptAugmentation),
+    "depends on dataset().rng": Over(data=OwnGenerator, rows=500),
+    "depends on dataset().cache": Over(data=KeptAugmentation, rows=500),
     "position of dataset().turns": Over(data=Cycling),
     "dataset().tensors[0] (in InPlace)": Over(data=InPlace),
     "leaves model.1 in another mode": StaysInEvalMode(),

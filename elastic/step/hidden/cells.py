@@ -31,11 +31,24 @@ def same(one: Any, other: Any) -> bool:
     return isinstance(one, _PLAIN) and bool(one == other)
 
 
+class Place(NamedTuple):
+    """How a walk came to an object."""
+
+    path: str
+    owner: str = ""
+    """The class of the object that has this attribute."""
+    home: str = ""
+    """The data, a module, the Task or an optimizer. Its cells are put back all or none."""
+    depth: int = 0
+
+    def then(self, suffix: str, owner: str | None = None) -> "Place":
+        owner = self.owner if owner is None else owner
+        return Place(self.path + suffix, owner, self.home, self.depth + 1)
+
+
 @dataclass(eq=False)
 class Cell:
-    path: str
-    owner: str
-    """The class of the object that has this attribute."""
+    place: Place
     read: Callable[[], Any]
     write: Callable[[Any], object] | None
     """None where the value is too large to keep a copy of."""
@@ -46,11 +59,19 @@ class Cell:
     address: int = 0
     """Of a tensor's memory."""
 
+    @property
+    def path(self) -> str:
+        return self.place.path
+
+    @property
+    def home(self) -> str:
+        return self.place.home
+
     def has_changed(self) -> bool:
         return not (self.holds(self.noted) if self.holds else same(self.read(), self.noted))
 
     def __str__(self) -> str:
-        return f"{self.path} (in {self.owner})" if self.owner else self.path
+        return f"{self.path} (in {self.place.owner})" if self.place.owner else self.path
 
 
 Access = tuple[Callable[[], Any], Callable[[Any], object] | None]
@@ -75,8 +96,7 @@ def contents(container: Any) -> Access:
 CONTAINERS = (dict, list, set, deque, bytearray)
 
 
-def position(value: Any) -> Access | None:
-    """Where a random generator or a file that is being read stands."""
+def generator_state(value: Any) -> Access | None:
     if isinstance(value, torch.Generator):
         return (
             lambda: value.get_state().numpy().tobytes(),
@@ -89,9 +109,13 @@ def position(value: Any) -> Access | None:
         return _pickled(partial(value.get_state, legacy=False), value.set_state)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _pickled(value.getstate, value.setstate)
-    if isinstance(value, io.IOBase) and _offset(value) is not None and not value.writable():
-        return partial(_offset, value), lambda offset: offset is None or value.seek(offset)
     return None
+
+
+def read_position(value: Any) -> Access | None:
+    if not isinstance(value, io.IOBase) or _offset(value) is None or value.writable():
+        return None
+    return partial(_offset, value), lambda at: at is None or value.closed or value.seek(at)
 
 
 def _pickled(read: Callable[[], Any], write: Callable[[Any], object]) -> Access:
@@ -113,7 +137,7 @@ class TensorCopy(NamedTuple):
     requires_grad: bool
 
 
-def tensor_cell(path: str, owner: str, tensor: torch.Tensor, copied: bool) -> Cell:
+def tensor_cell(place: Place, tensor: torch.Tensor, copied: bool) -> Cell:
     """Unless `copied` or constant, the cell only notices a change, by version and by a sample."""
 
     def read() -> TensorCopy:
@@ -148,8 +172,8 @@ def tensor_cell(path: str, owner: str, tensor: torch.Tensor, copied: bool) -> Ce
     elif len(sample := _sample(memory)) and all(t.eq(sample[0]).all() for t in (sample, memory)):
         noted = TensorCopy(memory, sample[0].to("cpu", copy=True), tensor.requires_grad)
     else:
-        return Cell(path, owner, signature, None, signature())
-    return Cell(path, owner, read, write, noted, holds, memory.untyped_storage().data_ptr())
+        return Cell(place, signature, None, signature())
+    return Cell(place, read, write, noted, holds, memory.untyped_storage().data_ptr())
 
 
 def has_values(tensor: torch.Tensor) -> bool:

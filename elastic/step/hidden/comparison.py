@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from elastic.step.context import StepContext
@@ -19,6 +19,7 @@ from elastic.step.hidden.rehearsal import (
     Rehearsal,
     among_siblings,
     any_sibling,
+    write,
 )
 
 Run = Callable[[Sequence[Cell] | None], Outcome]
@@ -34,7 +35,7 @@ class Findings:
     def __init__(self) -> None:
         self.all: list[str] = []
         self.unrepeatable = False
-        """Even a repeat gives another result, so no further rehearsal can tell anything."""
+        """A repeat gives another result, or changes weights. There are no more rehearsals."""
         self.rounds = False
         """A repeat differs, but by no more than kernels that are not deterministic explain."""
         self.suspects_drift = False
@@ -43,16 +44,19 @@ class Findings:
         self._blamed: set[str] = set()
 
     def add(self, message: str, blamed: Sequence[Cell] = ()) -> None:
-        self._blamed.update(family for cell in blamed for family in _families(cell))
+        self.set_aside(blamed)
         if message not in self.all:
             self.all.append(message)
+
+    def set_aside(self, cells: Iterable[Cell]) -> None:
+        self._blamed.update(family for cell in cells for family in _families(cell))
 
     def new(self) -> list[str]:
         new = self.all[self._told :]
         self._told = len(self.all)
         return new
 
-    def unblamed(self, cells: Sequence[Cell]) -> list[Cell]:
+    def unblamed(self, cells: Iterable[Cell]) -> list[Cell]:
         return [cell for cell in cells if self._blamed.isdisjoint(_families(cell))]
 
 
@@ -71,14 +75,15 @@ class Comparison:
     """
 
     def __init__(
-        self, context: StepContext, findings: Findings, own: Outcome, iterators: Sequence[str]
+        self, context: StepContext, findings: Findings, own: Outcome, hints: Sequence[str]
     ) -> None:
         self.noise: Collection[str] = ()
         """The results that differ in a mere repeat, such as a timing among the metrics."""
         self._context = context
         self._findings = findings
         self._own = own
-        self._iterators = iterators
+        self._hints = hints
+        """What may be to blame if a repeat differs, since it could not be put back."""
 
     def with_joiner(self, cells: Sequence[Cell], run: Run, installs: bool = False) -> None:
         """Blame those of `cells` that make a difference. `installs` tests a snapshot by itself."""
@@ -103,7 +108,7 @@ class Comparison:
             if context.mesh.size > 1 or not (blamed and cells):
                 return
 
-    def with_later_counts(self, rehearsal: Rehearsal, counters: Mapping[Cell, int]) -> None:
+    def with_later_counts(self, rehearsal: Rehearsal, counters: Sequence[Cell]) -> None:
         """Blame a counter that makes a difference at some later value."""
         source = self._context.source
         passes = source.total_steps * source.sampler.micro_batches(1)
@@ -112,9 +117,9 @@ class Comparison:
             def run(part: Sequence[Cell] | None, values: Mapping[Cell, int] = values) -> Outcome:
                 return rehearsal.run({cell: values[cell] for cell in part or ()})
 
-            later = run(list(counters))
+            later = run(list(values))
             if not later.error and (results := self._differences(later)):
-                blamed = _culprits(list(counters), partial(self._matter, run, ""))
+                blamed = _culprits(list(values), partial(self._matter, run, ""))
                 self._findings.add(messages.depends_on(blamed, results), blamed)
                 return
 
@@ -132,9 +137,13 @@ class Comparison:
         context = self._context
         own = self._own
         self.noise = own.differences(repeat)
+        if repeat.error and not own.error:  # the first did what cannot be done twice
+            write(own.changed)
+            self._findings.set_aside(own.changed)
         train = context.config.train
         exact = train.deterministic and train.deterministic_kernels is not False
-        rounding = (context.mesh.device.type != "cpu" or not exact) and all(
+        may_round = (context.mesh.device.type != "cpu" or not exact) and BATCH not in self.noise
+        rounding = may_round and all(
             math.isclose(size, repeat.sizes.get(name, size), rel_tol=_ROUNDING)
             for name, size in own.sizes.items()
         )
@@ -145,13 +154,16 @@ class Comparison:
             self._findings.suspects_drift |= results == [UPDATE]
             if results:
                 dataset = context.source.dataset if BATCH in self.noise else None
-                self._findings.add(messages.unrepeatable(results[0], dataset, self._iterators))
+                self._findings.add(messages.unrepeatable(results[0], dataset, self._hints))
 
 
 def _culprits(cells: Sequence[Cell], matter: Callable[[Sequence[Cell]], bool]) -> Sequence[Cell]:
-    """Few of `cells` that still `matter`, found by halving."""
-    half = len(cells) // 2
-    for part in (cells[:half], cells[half:]) if half else ():
+    """Few of `cells` that still `matter`, found by halving. An innocent home is never split."""
+    homes = list(dict.fromkeys(cell.home for cell in cells))
+    first = cells[: len(cells) // 2]
+    if len(homes) > 1:
+        first = [cell for cell in cells if cell.home in homes[: len(homes) // 2]]
+    for part in (first, [cell for cell in cells if cell not in first]) if first else ():
         if matter(part):
             return _culprits(part, matter)
     return cells

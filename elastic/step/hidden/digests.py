@@ -5,9 +5,11 @@ from typing import Any
 
 from elastic.data.source import MicroBatchId, fetch
 from elastic.step.context import StepContext
+from elastic.step.hidden.cells import Cell
+from elastic.step.hidden.comparison import Findings
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import DATA_ROOTS, Inventory
-from elastic.step.hidden.rehearsal import undone
+from elastic.step.hidden.rehearsal import read, undone, write
 from elastic.step.hidden.roots import as_it_is
 from elastic.step.hidden.weights import parameter_digests
 from elastic.util.seeds import seed_all
@@ -16,16 +18,20 @@ _SAMPLES = 8
 _TENSORS = 64
 
 
-def data_digests(context: StepContext) -> dict[str, str]:
+def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
     """Of a few samples from all over each dataset. Manifests store them, so the choice is fixed."""
     source = context.source
     now = as_it_is(context, with_training_state=False)
+
+    left: dict[Cell, Any] = {}
 
     def digest(dataset: Any, indices: list[int]) -> str:
         with undone(context, now, ()):
             source.announce(1, rehearsal=True)
             seed_all(context.config.run.seed, "check")
-            return fingerprint(fetch(dataset, indices))
+            samples = fingerprint(fetch(dataset, indices))
+            left.update(read(now.changed()))
+            return samples
 
     digests = {}
     for name, dataset in zip(DATA_ROOTS, (source.dataset, source.eval_dataset), strict=True):
@@ -34,7 +40,15 @@ def data_digests(context: StepContext) -> dict[str, str]:
         last = len(dataset) - 1
         indices = sorted({last * part // (_SAMPLES - 1) for part in range(_SAMPLES)})
         with contextlib.suppress(Exception):  # left for the step that has that sample
-            if digest(dataset, [0]) == digest(dataset, [0]):  # else it may just hold the time
+            first = digest(dataset, [0])
+            try:
+                again = digest(dataset, [0])
+            except Exception:  # the first load did what cannot be done twice, such as make a folder
+                write(left)
+                findings.set_aside(left)
+                now = as_it_is(context, with_training_state=False)
+                raise
+            if first == again:  # else it may just hold the time
                 digests[name] = digest(dataset, indices)
     return digests
 

@@ -45,5 +45,6 @@ def _parts(value: Any, depth: int) -> Iterator[bytes]:
             items = sorted(map(fingerprint, value))
         else:
             items = [v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")]
+            depth -= _DEPTH // 2 - 1  # a sample may refer to its parent, and that to all others
         for item in items:
             yield from _parts(item, depth - 1)

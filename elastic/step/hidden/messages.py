@@ -33,9 +33,9 @@ def depends_on(cells: Sequence[Cell], results: Sequence[str]) -> str:
     )
 
 
-def unrepeatable(result: str, dataset: object, iterators: Sequence[str]) -> str:
+def unrepeatable(result: str, dataset: object, hints: Sequence[str]) -> str:
     """`dataset` is None unless it gave another batch."""
-    hint = f", perhaps the position of {' or '.join(iterators[:_NAMED])}" if iterators else ""
+    hint = f", perhaps {' or '.join(hints[:_NAMED])}" if hints else ""
     if dataset is None:
         cause = f"{result} comes out differently"
         advice = f"Keep state in the model's parameters and buffers. {_SEEDED}"

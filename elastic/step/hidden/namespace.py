@@ -2,22 +2,44 @@
 
 import functools
 import operator
-from collections.abc import Collection, Iterator, Mapping
+import types
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from elastic.step.hidden.cells import ABSENT, Cell, same
+from elastic.step.hidden.cells import ABSENT, Cell, Place, same
 
 
-class Place(NamedTuple):
-    """How the walk came to an object. `path` and `owner` are as in `Cell`."""
+class Slots(MutableMapping[str, Any]):
+    """What `vars` would give for an object with `__slots__`."""
 
-    path: str
-    owner: str
-    depth: int = 0
+    def __init__(self, value: object) -> None:
+        self._value = value
+        self._slots = {
+            name: each
+            for kind in type(value).__mro__
+            if "__slots__" in vars(kind)
+            for name, each in vars(kind).items()
+            if isinstance(each, types.MemberDescriptorType)
+        }
 
-    def then(self, suffix: str, owner: str | None = None) -> "Place":
-        return Place(self.path + suffix, self.owner if owner is None else owner, self.depth + 1)
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._slots[name].__get__(self._value)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, item: Any) -> None:
+        self._slots[name].__set__(self._value, item)
+
+    def __delitem__(self, name: str) -> None:
+        self._slots[name].__delete__(self._value)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._slots if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 @dataclass
@@ -49,7 +71,7 @@ class Namespace:
             if not unchanged and name not in self.ignored:
                 read = functools.partial(live.get, name, ABSENT)
                 write = functools.partial(self._write, name)
-                yield Cell(f"{self.place.path}{name}", self.place.owner, read, write, old)
+                yield Cell(self.place.then(name), read, write, old)
 
     def _write(self, name: str, value: Any) -> None:
         live: Any = self.live

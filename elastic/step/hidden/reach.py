@@ -42,7 +42,9 @@ class Reach:
         )
 
     def is_own(self, code: type | types.FunctionType) -> bool:
-        module = str(code.__module__)
+        return self.is_own_module(str(code.__module__))
+
+    def is_own_module(self, module: str) -> bool:
         return module.partition(".")[0] in self._packages or not _is_installed(module)
 
 
@@ -58,8 +60,8 @@ def _is_installed(module: str) -> bool:
 
 
 @functools.cache
-def global_names(code: types.CodeType) -> frozenset[str]:
-    """The global variables that this code reads or writes."""
-    names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+def used_names(code: types.CodeType, *kinds: str) -> frozenset[str]:
+    """What this code reads or writes, by instructions whose names end in one of `kinds`."""
+    names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith(kinds)}
     inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return frozenset(names).union(*map(global_names, inner))
+    return frozenset(names).union(*(used_names(each, *kinds) for each in inner))

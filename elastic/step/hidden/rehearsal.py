@@ -15,10 +15,10 @@ from elastic.state.snapshot import capture, digest, install
 from elastic.step.clip import chunk_norm
 from elastic.step.compute import add_gradient, forward, micro_batch_ids
 from elastic.step.context import StepContext
-from elastic.step.hidden.cells import Cell
+from elastic.step.hidden.cells import ABSENT, Cell
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import Inventory
-from elastic.step.hidden.roots import as_it_is
+from elastic.step.hidden.roots import as_it_is, weights_that_modes_may_change
 from elastic.step.loss_stats import LossStats, PendingLoss
 from elastic.util.seeds import seed_all
 
@@ -37,12 +37,12 @@ class Outcome:
     sizes: dict[str, float] = field(default_factory=dict)
     """The loss and the gradient's norm, by which rounding is told from a real difference."""
     error: str = ""
-    changed: list[Cell] = field(default_factory=list)
-    """What was not as built after the micro-batch."""
+    changed: dict[Cell, Any] = field(default_factory=dict)
+    """What was not as built after the micro-batch, with the values of all but tensors."""
     switched: str = ""
     """A module that the micro-batch left in another mode, if that changes the next one's loss."""
-    counted: dict[str, int] = field(default_factory=dict)
-    """By how much each integer went up."""
+    moved: dict[Cell, Any] = field(default_factory=dict)
+    """The same for what this run has changed, at its end."""
 
     def differences(self, other: "Outcome") -> list[str]:
         if bool(self.error) != bool(other.error):
@@ -67,14 +67,13 @@ def training_batch(context: StepContext, step: int) -> MicroBatchId:
 
 @contextlib.contextmanager
 def undone(context: StepContext, now: Inventory, cells: Iterable[Cell]) -> Iterator[None]:
-    """After the block, the worker and these cells are as they were."""
+    """After the block, the worker and these cells are as they were, but for pinned homes."""
     before = {cell: cell.read() for cell in cells}
     try:
         yield
     finally:
         context.state.clear_gradients()
-        _write(before)
-        now.restore()
+        now.restore(before)
         context.state.buffers.restore()
 
 
@@ -87,14 +86,19 @@ def become_joiner(context: StepContext, values: Values) -> None:
     for key, part in parts.items():
         if part.untyped_storage().data_ptr() in addresses:
             parts[key] = part.clone()
-    _write(values)
+    write(values)
     install(context.state, snapshot.tree, parts)
 
 
-def _write(values: Values) -> None:
+def read(cells: Iterable[Cell]) -> dict[Cell, Any]:
+    """Their values, or ABSENT for a tensor, which would have to be copied."""
+    return {cell: ABSENT if cell.address else cell.read() for cell in cells}
+
+
+def write(values: Values) -> None:
     for cell, value in values.items():
-        assert cell.write is not None
-        cell.write(value)
+        if cell.write and not (cell.address and value is ABSENT):
+            cell.write(value)
 
 
 class Rehearsal:
@@ -105,14 +109,26 @@ class Rehearsal:
     """
 
     def __init__(
-        self, context: StepContext, built: Inventory, step: int, evaluates: bool, updates: bool
+        self,
+        context: StepContext,
+        built: Inventory,
+        step: int,
+        changed: Iterable[Cell],
+        evaluates: bool,
+        updates: bool,
     ) -> None:
         self._updates = updates
         self._context = context
         self._built = built
         self._step = step
         self._evaluates = evaluates and context.source.eval_sampler is not None
-        self._now = as_it_is(context, with_training_state=updates)
+        if self._evaluates:
+            self._merged = weights_that_modes_may_change(context)
+            uncopied = any(cell.write is None for cell in self._merged.cells)
+            self._evaluates = not any_sibling(context, uncopied)
+        self._now = as_it_is(context, updates, changed)
+        self.pinned = self._now.pinned
+        """The homes that keep what a run does to them."""
         # The gradient buffers are about to be used, so nothing of an earlier attempt stays.
         context.attempt = None
         context.drop_held()
@@ -144,16 +160,12 @@ class Rehearsal:
             used, weight = self._train(batch_id, loaded, outcome)
             if values is None and context.mesh.size == 1:
                 self._try_modes_left(batch_id, modes, outcome)
-            _write(start)
+            write(start)
             if self._evaluates:
                 self._evaluate(outcome)
             if self._updates:
                 self._update(used, weight, outcome)
-            outcome.counted = {
-                cell.path: cell.read() - cell.noted
-                for cell in self._now.changed()
-                if type(cell.noted) is int and type(cell.read()) is int
-            }
+            outcome.moved = read(self._now.changed())
         return outcome
 
     def _train(
@@ -172,7 +184,7 @@ class Rehearsal:
         norm = math.hypot(*(float(chunk_norm(chunk, 2)) for chunk in chunks))
         outcome.sizes = {LOSS: stats.loss, GRADIENT: norm}
         context.state.buffers.restore()
-        outcome.changed = self._built.changed()
+        outcome.changed = read(self._built.changed())
         return used, stats.weight
 
     def _modes(self) -> dict[str, bool]:
@@ -200,6 +212,7 @@ class Rehearsal:
                 _note(outcome, EVALUATION, loss)
                 if context.sharding:
                     context.sharding.reshard()
+            self._merged.restore()
             context.state.buffers.restore()
         context.source.announce(self._step, rehearsal=True)
 

@@ -1,12 +1,13 @@
 """The inventories of a worker: what it would lose, and what a rehearsal must put back."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from elastic.step.context import StepContext
+from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.inventory import Inventory
 from elastic.step.hidden.reach import Reach
 
@@ -38,18 +39,31 @@ def as_built(context: StepContext) -> Inventory:
     return Inventory(*_roots(context), _KEPT_BYTES, carried, skipped)
 
 
-def as_it_is(context: StepContext, with_training_state: bool) -> Inventory:
+def as_it_is(
+    context: StepContext, with_training_state: bool, changed: Iterable[Cell] = ()
+) -> Inventory:
     """`with_training_state` costs a copy of that state in host memory."""
+    homes = {cell.home for cell in changed}
     if with_training_state:
-        return Inventory(*_roots(context), math.inf)
+        return Inventory(*_roots(context), math.inf, thorough=homes)
     states = (id(each) for o in context.state.optimizers.family for each in o.state.values())
-    return Inventory(
-        *_roots(context), _REHEARSAL_BYTES, skipped={*_state_tensors(context), *states}
-    )
+    skipped = {*_state_tensors(context), *states}
+    return Inventory(*_roots(context), _REHEARSAL_BYTES, skipped=skipped, thorough=homes)
 
 
 def weights_of(context: StepContext) -> Inventory:
     return Inventory(context.state.parameters, Reach(), _REHEARSAL_BYTES)
+
+
+def weights_that_modes_may_change(context: StepContext) -> Inventory:
+    """Those below a `train()` that is overridden, as by loralib, which merges weights there."""
+    modules = [
+        module
+        for module in context.state.model.modules()
+        if not type(module).train.__module__.startswith(("torch.", "transformers."))
+    ]
+    weights = {str(id(each)): each for module in modules for each in module.parameters()}
+    return Inventory(weights, Reach(), _REHEARSAL_BYTES)
 
 
 def is_torchs(code: Any) -> bool:

@@ -10,9 +10,10 @@ from elastic.step.context import StepContext
 from elastic.step.hidden import messages
 from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.comparison import Comparison, Findings
+from elastic.step.hidden.counters import risen
 from elastic.step.hidden.digests import data_digests, eval_batch_varies, model_digests
 from elastic.step.hidden.fingerprint import fingerprint
-from elastic.step.hidden.inventory import DATA_ROOTS
+from elastic.step.hidden.inventory import DATA, DATA_ROOTS
 from elastic.step.hidden.rehearsal import (
     LOSS,
     Outcome,
@@ -56,6 +57,10 @@ class HiddenStateSearch:
         """Those that have been tried with later counts."""
         self._left: set[str] = set()
         """The paths of what micro-batches leave behind, though `after_update` may clear it."""
+        self._pinned: set[str] = set()
+        """The homes that cannot go back to how they were built. Only a repeat tests those."""
+        self._restless = False
+        """The model or the Task changed again in the last rehearsal, as no mere cache would."""
         self._first_step: int | None = None
         optimizers = context.state.optimizers
         kinds = map(type, optimizers.all + optimizers.schedulers)
@@ -68,8 +73,10 @@ class HiddenStateSearch:
         context.phases = PhaseTracker()  # the worker stays in "build", with its longer time limit
         weights = weights_of(context)
         try:
-            self.digests = data_digests(context)
-            loss = None if context.awaits_weights else self._search([], eval_batch_varies(context))
+            self.digests = data_digests(context, self.findings)
+            loss = None
+            if not context.awaits_weights:
+                loss = self._search(self._suspects(), eval_batch_varies(context))
         finally:
             weights.restore()
             context.phases = phases
@@ -89,7 +96,9 @@ class HiddenStateSearch:
         context = self._context
         step = context.state.step
         every = context.config.faults.audit_every_steps
-        if step % every == 0:
+        if self._restless and step in (_FIRST_STEPS[-1], context.source.total_steps - 1):
+            self.before_step(always=True)  # a queue may matter only once full, a teacher only late
+        elif step % every == 0:
             share = max(1, context.leaves_of_step(1) // replicas)
             audits = -(-_PASSES_BETWEEN // (FaultsConfig.audit_every_steps * share))
             self.before_step(always=step // every % audits == 0)
@@ -120,7 +129,7 @@ class HiddenStateSearch:
         if not any_sibling(context, any(cell.path not in self._scored for cell in cells)):
             return
         self._scored.update(cell.path for cell in cells)
-        now = as_it_is(context, with_training_state=False)
+        now = as_it_is(context, with_training_state=False, changed=cells)
 
         def run(reset: Sequence[Cell] | None) -> Outcome:
             context.phases.enter("check")
@@ -136,15 +145,25 @@ class HiddenStateSearch:
 
         own = run(None)
         if not any_sibling(context, own.error):
-            Comparison(context, self.findings, own, ()).with_joiner(cells, run)
+            Comparison(context, self.findings, own, ()).with_joiner(
+                self._movable(cells, now.pinned), run
+            )
 
     def _suspects(self) -> list[Cell]:
         """What has changed since the build, and has not been blamed yet."""
         cells = self.findings.unblamed(self._built.changed())
+        self._pinned |= self._built.threaded()
         for cell in cells:
+            if cell.home == DATA and self._built.is_stuck(cell):
+                self._pinned.add(DATA)
             if cell.write is None and not cell.path.startswith(DATA_ROOTS):
                 self.findings.add(messages.too_large(cell), [cell])
         return [cell for cell in cells if cell.write]
+
+    def _movable(self, cells: list[Cell], pinned: set[str]) -> list[Cell]:
+        """Those that can be set to what a joiner has, and back again."""
+        pinned = pinned | self._pinned
+        return [c for c in cells if c.home not in pinned and not self._built.is_stuck(c)]
 
     def _search(self, cells: list[Cell], evaluates: bool) -> str | None:
         """Returns a digest of the loss, unless that differs from run to run."""
@@ -157,11 +176,15 @@ class HiddenStateSearch:
         wants_update = self._owes_update or self._update_may_read(cells)
         updates = any_sibling(context, wants_update and context.state.step > 0)
         weights = parameter_digests(context)
-        rehearsal = Rehearsal(context, self._built, step, any_sibling(context, evaluates), updates)
+        rehearsal = Rehearsal(
+            context, self._built, step, cells, any_sibling(context, evaluates), updates
+        )
+        rehearsal.pinned |= self._pinned
         own = rehearsal.run()
         if warning := written_parameter(context, rehearsal, step, weights):
             self.findings.add(warning)
-            own = rehearsal.run()
+            self.findings.unrepeatable = True
+            return None
         if own.switched:
             self.findings.add(messages.left_in_another_mode(own.switched))
         known = {cell.path for cell in cells}
@@ -175,12 +198,15 @@ class HiddenStateSearch:
             values = None if reset is None else {cell: cell.noted for cell in reset}
             return rehearsal.run(values, forgets=True)
 
-        comparison = Comparison(context, self.findings, own, self._built.iterators)
-        comparison.with_joiner(cells + left, run, installs=updates)
-        rises = {cell: own.counted.get(cell.path, 0) for cell in self.findings.unblamed(cells)}
-        counters = {
-            c: rise for c, rise in rises.items() if rise > 0 and c.path not in self._counters
-        }
+        changes = tuple(c.path for c in cells if not c.path.startswith(DATA_ROOTS + UPDATE_ROOTS))
+        self._restless = any(cell.path.startswith(changes) for cell in own.moved)
+        movable = self._movable(cells + left, rehearsal.pinned)
+        hints = [f"the position of {path}" for path in self._built.iterators]
+        hints += [str(cell) for cell in cells + left if cell not in movable]
+        comparison = Comparison(context, self.findings, own, hints)
+        comparison.with_joiner(movable, run, installs=updates)
+        counters = risen([c for c in self.findings.unblamed(movable) if c.path in known], own)
+        counters = [cell for cell in counters if cell.path not in self._counters]
         if counters and context.mesh.size == 1 and not self.findings.unrepeatable:
             self._counters.update(cell.path for cell in counters)
             comparison.with_later_counts(rehearsal, counters)

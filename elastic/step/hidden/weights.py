@@ -1,9 +1,13 @@
 """A forward pass that writes to a parameter through `.data`, where no version counter sees it."""
 
+import math
+
 from elastic.comm.shards import local
 from elastic.errors import TaskError
 from elastic.state.snapshot import digest_of
 from elastic.step.context import StepContext
+from elastic.step.hidden.inventory import Inventory
+from elastic.step.hidden.reach import Reach
 from elastic.step.hidden.rehearsal import Rehearsal, among_siblings
 
 Digests = dict[str, bytes]
@@ -18,15 +22,22 @@ def written_parameter(
 ) -> str | None:
     """A warning if the last rehearsal changed a parameter.
 
-    It raises if another micro-batch changes it yet again: no two workers would stay alike.
+    It raises if another micro-batch changes it otherwise: no two workers would stay alike.
     """
     first = parameter_digests(context)
     if not (name := _changed(context, before, first)):
         return None
-    rehearsal.run(samples_of=step + 1)
+    parameters = context.state.parameters
+    written = {key: parameters[key] for key in before if before[key] != first[key]}
+    start = Inventory(written, Reach(), math.inf)
+    results = []
+    for samples_of in (step, step + 1):
+        rehearsal.run(samples_of=samples_of)
+        results.append(parameter_digests(context))
+        start.restore()
     config = context.config
     one_pass = context.source.sampler.micro_batches(1) == 1 and config.max_workers == 1
-    if (again := _changed(context, first, parameter_digests(context))) and not one_pass:
+    if (again := _changed(context, *results)) and not one_pass:
         raise TaskError(
             f"In step {step} loss() changed the parameter {again} in place, to other values for "
             "each micro-batch, so the workers' weights would drift apart. Change weights in "
