@@ -6,7 +6,6 @@ import inspect
 import math
 import os
 import pkgutil
-import re
 import sys
 import time
 from argparse import Namespace
@@ -79,7 +78,7 @@ def _task(record: RunRecord, span: Span) -> Task:
         for name in _not_taken(str(section["_target_"]), recorded):
             section.pop(name, None)
     for name, value in section.items():
-        if isinstance(value, str) and re.fullmatch(r"<\w+>", value):
+        if value == "<redacted>":
             raise ConfigError(
                 f"The run's config.yaml has only {value} for task.{name}. Add task.{name}=... to "
                 "the command, or call elastic.replay(task, run, step) from Python."

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
+from elastic.driver.task_section import NOT_RECORDED
 from elastic.errors import ConfigError, ElasticError, TaskError
 from elastic.task import Task
 
@@ -75,6 +76,12 @@ def _check_arguments(factory: Any, target: str, arguments: Mapping[str, Any]) ->
                     f"task.{name} is no argument of {target}.{_suggestion(str(name), named)} "
                     f"It takes: {', '.join(named) or 'nothing'}."
                 )
+    for name, value in arguments.items():
+        if isinstance(value, str) and value == NOT_RECORDED:
+            raise ConfigError(
+                f"The Task was passed from Python, and its run could not record task.{name}. "
+                f"Add task.{name}=... to the command, or pass the Task from Python again."
+            )
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise ConfigError(

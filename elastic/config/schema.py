@@ -70,7 +70,7 @@ class TrainConfig:
     max_skipped_steps: Count = 25
     """Fail after this many skipped steps in a row, not counting a loss scale's way down to 1."""
     skip_steps: list[Count] = field(default_factory=list)
-    """These steps are `skipped`: their samples are not loaded, and the data moves on."""
+    """These steps are `skipped`: the data moves on unloaded, and schedulers do not step."""
     lr_scale: Amount = 1.0
     """Multiplies the rates that optimizers and schedulers give. It may change on a resume."""
 

@@ -17,7 +17,8 @@ from elastic.errors import CheckpointError, ConfigError
 from elastic.result import Result
 from elastic.rundir.settings import Span
 from elastic.state.snapshot import capture, install
-from elastic.task import Task
+from elastic.step.evaluate import evaluate
+from elastic.task import Task, overrides
 from elastic.worker.solo import Solo, open_solo
 
 
@@ -116,7 +117,11 @@ class Replayer:
 
     def _advance(self, solo: Solo, last_step: int) -> None:
         while solo.context.state.step < last_step:
-            self._step(solo)
+            step = self._step(solo)["step"]
+            # eval_metrics() may change the state, as by stepping a ReduceLROnPlateau.
+            scores = overrides(solo.task, "eval_metrics") and solo.context.source.eval_sampler
+            if scores and step in self._record.evaluated:
+                evaluate(solo.context, solo.groups)
 
     def _step(self, solo: Solo) -> dict[str, Any]:
         step = solo.context.state.step + 1

@@ -31,6 +31,7 @@ class Compatibility:
         self._where = ""
         self._hardware: set[str] = set()
         self._is_local = config.run.local
+        self._train = config.train
         self.hash_seed: int | None = None
         """That of this `fit()`'s workers."""
         self.summary: BuildSummary | None = None
@@ -44,6 +45,8 @@ class Compatibility:
             "shape": self.summary.shape,
             # The first fit()'s values stay, since the optimizer's state carries them on.
             "hyperparameters": (self._saved or vars(self.summary))["hyperparameters"],
+            "lr_scale": self._train.lr_scale,
+            "skip_steps": self._steps_to_skip(),
             "hash_seed": self.hash_seed,
             "hardware": self.summary.hardware,
             "digests": {k: v for k, v in self.summary.digests.items() if k == "dataset()"},
@@ -60,7 +63,7 @@ class Compatibility:
         """Check the first worker's build against the checkpoint, if any. Returns warnings."""
         self.summary = summary
         if (saved := self._saved) is None:
-            return []
+            return self._unskippable(summary)
         # The data goes first: a recipe's model follows from it.
         data = [{"dataset()": shape["dataset()"]} for shape in (summary.shape, saved["shape"])]
         shapes = _lasting(summary.shape), _lasting(saved["shape"])
@@ -83,7 +86,29 @@ class Compatibility:
             self._changed_micro_batch(saved),
             self._changed_samples(summary, saved),
         ]
-        return [warning for warning in warnings if warning]
+        if (scale := saved.get("lr_scale", 1.0)) != self._train.lr_scale:
+            warnings.append(f"train.lr_scale was {scale:g}, and is now {self._train.lr_scale:g}")
+        return [warning for warning in warnings if warning] + self._unskippable(summary)
+
+    def _steps_to_skip(self) -> list[int]:
+        """Those that earlier fits have skipped, and those that this one will."""
+        saved = self._saved or {"step": 0}
+        earlier = [step for step in saved.get("skip_steps", []) if step <= saved["step"]]
+        return earlier + [step for step in self._train.skip_steps if step > saved["step"]]
+
+    def _unskippable(self, summary: BuildSummary) -> list[str]:
+        wanted = self._train.skip_steps
+        warnings = []
+        if trained := sorted(set(wanted).difference(self._steps_to_skip())):
+            warnings.append(
+                f"train.skip_steps has {trained}, which the run has already trained on. To leave "
+                "that out, set run.fork_from to an earlier checkpoint"
+            )
+        if late := [step for step in wanted if step > summary.total_steps]:
+            warnings.append(
+                f"train.skip_steps has {late}, past the last step, {summary.total_steps}"
+            )
+        return warnings
 
     def _changed_task(self, summary: BuildSummary, saved: dict[str, Any]) -> str:
         kept = [

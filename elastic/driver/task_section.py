@@ -1,16 +1,17 @@
 """The `task` section of config.yaml, for a Task that was passed from Python."""
 
+import enum
 import inspect
 import numbers
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from elastic.config import Config, is_secret
 from elastic.task import Task
 
+NOT_RECORDED = "<not recorded>"
 _MOST_ITEMS = 100
 _MOST_CHARACTERS = 2000
 _DEEPEST = 3
@@ -33,8 +34,8 @@ def with_task_section(config: Config, task: Task) -> Config:
         value = attributes.get(name, attributes.get(f"_{name}", parameter.empty))
         if _is_plain(value):
             section[name] = value
-        elif value is not parameter.empty and value is not parameter.default:
-            section[name] = f"<{type(value).__name__}>"
+        elif value is parameter.empty or value is not parameter.default:
+            section[name] = NOT_RECORDED
     if takes_any or not target:
         section |= {k: v for k, v in attributes.items() if not k.startswith("_") and _is_plain(v)}
     public = {k: "<redacted>" if is_secret(config, k, v) else v for k, v in section.items()}
@@ -69,10 +70,12 @@ def _parameters(kind: type) -> tuple[dict[str, inspect.Parameter], bool]:
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
     """Whether it is a setting that YAML can hold, and not data."""
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, enum.Enum):
+        return False
+    if isinstance(value, dict | list | tuple):
         if depth >= _DEEPEST or len(value) > _MOST_ITEMS:
             return False
-        items = [*value, *value.values()] if isinstance(value, Mapping) else value
+        items = [*value, *value.values()] if isinstance(value, dict) else value
         return all(_is_plain(item, depth + 1) for item in items)
     if isinstance(value, str):
         return len(value) <= _MOST_CHARACTERS

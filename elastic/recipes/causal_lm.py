@@ -48,6 +48,7 @@ class CausalLM(Task):
         model = os.path.expanduser(model)
         path = os.path.expanduser(path)
         self.base = os.path.abspath(model) if os.path.isdir(model) else model
+        self._model = self.base  # config.yaml finds an argument under its own name
         self.path = path if "://" in path else os.path.abspath(path)
         self.text_field = text_field
         self.context = context

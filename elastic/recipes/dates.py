@@ -42,6 +42,8 @@ def _moment(text: str, order: str) -> datetime | None:
 
 @functools.lru_cache(1 << 16)
 def _day(text: str, order: str) -> date | None:
+    if text.isdigit() and not text.startswith(("19", "20")):  # a code of eight digits
+        return None
     with contextlib.suppress(ValueError):
         return date.fromisoformat(text)
     words = re.sub(r"(?<=\d)(st|nd|rd|th)\b|[-/.,年月日]", " ", text).split()

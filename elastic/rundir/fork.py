@@ -1,8 +1,8 @@
 """`run.fork_from`: filling a new run's folder from another run's checkpoint.
 
 The folder ends up as if its own run had stopped at that step, so all else is an ordinary resume.
-`fork.json` is written first and the checkpoint's manifest last. Until the fork has trained, it is
-only a draft, which gives way to a config that asks for another source, or for none.
+`fork.json` is written first and the checkpoint's manifest last. Until a worker's build has been
+found to fit, the fork is a draft, which gives way to a config with another source, or with none.
 """
 
 import json
@@ -71,8 +71,9 @@ class Fork:
         if resumable and origin and source and origin.is_meant_by(source):
             return
         if origin and origin.draft:
-            self._clear()
-        elif resumable and source:
+            if not source:
+                self._clear()
+        elif source and (resumable or finished(self._run / "best" / "checkpoints")):
             what = f"a fork of {origin.checkpoint}" if origin else "a run that is no fork"
             raise ConfigError(
                 f"run.fork_from is {without_credentials(source)}, but {self._run} already holds "
@@ -83,7 +84,7 @@ class Fork:
             self._fork(source, warn)
 
     def keep(self) -> None:
-        """The run has trained or saved: from the next `flush` on, it is no draft."""
+        """The run fits its source: from the next `flush` on, it is no draft."""
         if self.origin and self.origin.draft:
             self.origin = replace(self.origin, draft=False)
 
@@ -98,14 +99,13 @@ class Fork:
             try:
                 checkpoint, manifest = _find(source, warn)
                 self._clear()
-                return self._copy(source, checkpoint, manifest)
+                return self._copy(source, checkpoint, manifest["step"])
             except (OSError, pa.ArrowException, checkpoints.Damaged) as error:
                 if not tries_left:
                     problem = f"Cannot fork {source} into {self._run} (run.fork_from): {error}"
                     raise CheckpointError(without_credentials(problem)) from None
 
-    def _copy(self, source: str, checkpoint: Folder, manifest: dict[str, Any]) -> None:
-        step = manifest["step"]
+    def _copy(self, source: str, checkpoint: Folder, step: int) -> None:
         home = _run_around(checkpoint)
         rows = read_history(home).filter(pc.field("step") <= step) if home else None
         spellings = [*_spellings(source), str(checkpoint)]
@@ -117,18 +117,24 @@ class Fork:
             self._history.start_over(rows)
             self._history.flush()
             tensorboard.copy_up_to(home, self._run, step)
-        target = self._run / "checkpoints" / str(CheckpointId(generation=1, number=1, step=step))
-        for name, expected in manifest["files"].items():
-            if checkpoints.checksum(target.copying(name, checkpoint)) != expected:
-                raise checkpoints.Damaged(f"{checkpoint}: {name} does not match its checksum.")
-        target.write(checkpoints.MANIFEST, checkpoint.read(checkpoints.MANIFEST))
+            self._copy_best(home, step)
+        name = CheckpointId(generation=1, number=1, step=step)
+        _copy_checkpoint(checkpoint, self._run / "checkpoints" / str(name))
+
+    def _copy_best(self, home: Folder, step: int) -> None:
+        """The source's `KeepBest` checkpoint, if it belongs to the history that the fork takes."""
+        for name in finished(home / "best" / "checkpoints")[-1:]:
+            if name.step <= step:
+                kept, target = (r / "best" / "checkpoints" / str(name) for r in (home, self._run))
+                target.write("score.json", kept.read("score.json"))
+                _copy_checkpoint(kept, target)
 
     def _clear(self) -> None:
         """Remove what a draft, or a run that never saved, has left. Its events stay."""
-        saved = self._run / "checkpoints"
-        for name in checkpoints.names(saved):
-            (saved / str(name)).delete(checkpoints.MANIFEST)
-        for each in ("checkpoints", "tensorboard", "config.yaml"):
+        for saved in (self._run / "checkpoints", self._run / "best" / "checkpoints"):
+            for name in checkpoints.names(saved):
+                (saved / str(name)).delete(checkpoints.MANIFEST)
+        for each in ("checkpoints", "best", "tensorboard", "config.yaml"):
             self._run.delete(each)
         self._history.start_over()
         self._history.flush()
@@ -142,6 +148,14 @@ def finished(saved: Folder) -> list[CheckpointId]:
     """The checkpoints in this folder that have a manifest, oldest first."""
     names = checkpoints.names(saved)
     return [name for name in names if (saved / str(name)).exists(checkpoints.MANIFEST)]
+
+
+def _copy_checkpoint(checkpoint: Folder, target: Folder) -> None:
+    manifest = checkpoint.read(checkpoints.MANIFEST)
+    for name, expected in json.loads(manifest)["files"].items():
+        if checkpoints.checksum(target.copying(name, checkpoint)) != expected:
+            raise checkpoints.Damaged(f"{checkpoint}: {name} does not match its checksum.")
+    target.write(checkpoints.MANIFEST, manifest)
 
 
 def _spellings(source: str) -> list[str]:

@@ -115,6 +115,7 @@ class RunWriter:
     def accept_config(self) -> None:
         """Replace config.yaml, once a worker has shown that the new config fits the run."""
         self._submit(self._write_config)
+        self._submit(self.fork.keep)
 
     def _write_config(self) -> None:
         self._settings.flush()  # an older release's config.yaml is the only record of its steps
@@ -183,7 +184,6 @@ class RunWriter:
 
     def add_rows(self, rows: list[dict[str, Any]]) -> None:
         def add() -> None:
-            self.fork.keep()
             self.history.add(rows)
             if self._tensorboard:
                 self._tensorboard.add(rows)
@@ -221,7 +221,6 @@ class RunWriter:
 
     def _commit(self, parts: list[CheckpointPart], compatibility: dict[str, Any]) -> None:
         name = parts[0].name
-        self.fork.keep()
         if self._newest and (name.step == self._newest.step or name < self._newest):
             # A step's first save stays, as somebody may hold its path. A late one may be pruned.
             with contextlib.suppress(OSError):

@@ -12,6 +12,11 @@ from elastic.errors import ConfigError
 
 def check_scalable(optimizers: Sequence[Optimizer], scale: float) -> None:
     for optimizer in optimizers:
+        if scale != 1 and isinstance(optimizer, torch.optim.Rprop):
+            raise ConfigError(
+                f"train.lr_scale is {scale}, but Rprop reads its 'lr' only in the first step. "
+                "Leave train.lr_scale at 1."
+            )
         if scale != 1 and any(group.get("lr") is None for group in optimizer.param_groups):
             raise ConfigError(
                 f"train.lr_scale is {scale}, but {type(optimizer).__name__} has no 'lr' to "

@@ -1,5 +1,6 @@
 """A short run of a Task that goes through all that a cluster would put it through."""
 
+import contextlib
 import tempfile
 from concurrent.futures import Future
 from dataclasses import replace
@@ -73,6 +74,11 @@ def _try(task: Task, config: Config, checkpoint: Folder) -> None:
             )
         if problem := content_differs(again.digests, built.digests):
             raise TaskError(f"{problem}.")
+        if again.digests.get("weights") != built.digests.get("weights"):
+            raise TaskError(
+                "model() gives other weights when the Task is built again, so run.seed does not "
+                "decide the run. Draw them from the global generators, which the trainer seeds."
+            )
         solo.restore(checkpoint)
         loaded, stepped = _states_around_a_step(solo)
     if loaded != expected[0]:
@@ -94,11 +100,16 @@ def _refuse(search: HiddenStateSearch) -> None:
 
 def _evaluate(solo: Solo) -> None:
     source = solo.context.source
-    if source.eval_sampler is not None:
-        micro_batch = solo.spec.config.train.micro_batch_size
-        size = min(source.eval_sampler.size, max(_EVAL_SAMPLES, 2 * micro_batch))
-        source.eval_sampler = Sampler(source.eval_sampler.size, size, micro_batch, shuffle_seed=0)
-        evaluate(solo.context, solo.groups)
+    if (whole := source.eval_sampler) is None:
+        return
+    micro_batch = solo.spec.config.train.micro_batch_size
+    if (size := max(_EVAL_SAMPLES, 2 * micro_batch)) < whole.size:
+        source.eval_sampler = Sampler(whole.size, size, micro_batch, shuffle_seed=0)
+        with contextlib.suppress(Exception):  # eval_metrics() may need every sample, in order
+            evaluate(solo.context, solo.groups)
+            return
+    source.eval_sampler = whole
+    evaluate(solo.context, solo.groups)
 
 
 def _save(solo: Solo, checkpoint: Folder) -> None:

@@ -4,17 +4,21 @@ import contextlib
 import importlib
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 
 import torch
 
 from elastic.config import Config
+from elastic.errors import ConfigError
 from elastic.util.collector import collector_paused
 from elastic.util.seeds import unchanged_generators
 from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.process import set_kernel_variables, thread_count, wants_deterministic_kernels
-from elastic.worker.torch_settings import DEFAULTS, read_settings, write_settings
+from elastic.worker.torch_settings import DEFAULTS, unchanged_settings, write_settings
+
+_ONE_THREAD = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -27,7 +31,13 @@ def as_a_worker(config: Config) -> Iterator[torch.device]:
     if "torch._dynamo" not in sys.modules:  # making any optimizer imports it
         with collector_paused():
             importlib.import_module("torch._dynamo")
+    if not _ONE_THREAD.acquire(blocking=False):
+        raise ConfigError(
+            "Another thread of this process is in a local run, a replay or a check, and the two "
+            "would draw from the same generators. Use processes, or run one after the other."
+        )
     with contextlib.ExitStack() as stack:
+        stack.callback(_ONE_THREAD.release)
         stack.callback(_restore_variables, dict(os.environ))
         stack.callback(os.chdir, os.getcwd())
         set_kernel_variables(config)
@@ -35,9 +45,8 @@ def as_a_worker(config: Config) -> Iterator[torch.device]:
         stack.enter_context(unchanged_generators())
         if device.type == "cuda" or torch.cuda.is_initialized():
             stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()]))
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(unchanged_settings())
         torch.set_num_threads(thread_count(config))
-        stack.callback(write_settings, read_settings())
         write_settings(DEFAULTS)
         if torch.get_default_device().type != "cpu":  # the caller is in a `with torch.device(...)`
             stack.enter_context(torch.device("cpu"))

@@ -30,7 +30,7 @@ from elastic.worker.lifecycle import Lifecycle
 from elastic.worker.logs import log_phases, show_task_logs
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.profiling import profile_phases
-from elastic.worker.torch_settings import DEFAULTS, read_settings
+from elastic.worker.torch_settings import DEFAULTS, read_settings, unchanged_settings
 from elastic.worker.train_loop import TrainLoop
 
 _POLL_S = 0.005
@@ -183,7 +183,8 @@ class LocalTrainLoop(TrainLoop):
         self._mailbox.phases.enter("callbacks")
         self._worker.held_loop = self
         try:
-            self._worker.serve_callbacks(timeout_s)
+            with unchanged_settings():  # on a cluster, callbacks have another process
+                self._worker.serve_callbacks(timeout_s)
         finally:
             self._worker.held_loop = None
         if self._worker.mailbox.closed:

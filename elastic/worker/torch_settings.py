@@ -1,6 +1,7 @@
 """torch's process-wide settings that can change a result, and their values in a new process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -85,6 +86,20 @@ def write_settings(values: Mapping[str, Any]) -> None:
     for name, setting in _SETTINGS.items():
         if values[name] not in (None, _read(setting)):
             setting.write(values[name])
+
+
+@contextmanager
+def unchanged_settings() -> Iterator[None]:
+    """After the block these settings, the thread count and the gradient mode are as before."""
+    settings = read_settings()
+    threads = torch.get_num_threads()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        write_settings(settings)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
 
 
 def _read(setting: _Setting) -> Any:

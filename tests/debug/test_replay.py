@@ -284,3 +284,19 @@ def test_the_command_takes_a_scripts_task_under_the_runs_hash_seed(tmp_path):
     assert "(the history's bits)" in python("8", *command, "task._target_=words.Words")
     program = "import elastic, words; elastic.replay(words.Words(40), 'runs/a', 2)"
     assert "start Python with PYTHONHASHSEED=7" in python("8", "-c", program)
+
+
+class Plateau(Regression):
+    def optimizer(self, model):
+        self.made = super().optimizer(model)
+        return self.made
+
+    def eval_metrics(self, outputs):
+        self.made.param_groups[0]["lr"] /= 2
+        return {}
+
+
+def test_an_evaluation_that_lowers_the_rate_is_replayed_too(fit):
+    result = fit(Plateau(), train={"eval_every_steps": 3}, checkpoint={"every_steps": 6})
+
+    assert_replays(Plateau(), result, [5, 11])

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -270,3 +271,26 @@ def test_elastic_train_gives_pdb_the_terminal_under_the_runs_hash_seed(configure
     assert b"ray imported: False" in output
     (manifest,) = run.glob("checkpoints/step-00000003-*/manifest.json")
     assert json.loads(manifest.read_text())["hash_seed"] == 7
+
+
+def test_a_callbacks_torch_settings_do_not_reach_training(fit_here, undisturbed):
+    def as_for_sampling(trainer):
+        torch.set_default_dtype(torch.float64)
+        torch.set_grad_enabled(False)
+
+    result = fit_here(Noisy(), Script({2: as_for_sampling}), train=GATED)
+
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
+
+
+def test_a_second_thread_is_refused_since_it_would_share_the_generators(fit_here):
+    others = []
+
+    def train_beside(trainer):
+        with ThreadPoolExecutor(1) as pool:
+            others.append(pool.submit(fit_here, Regression(), run={"name": "beside"}))
+
+    fit_here(Regression(), Script({2: train_beside}), train=GATED)
+
+    with pytest.raises(ConfigError, match="Another thread"):
+        others[0].result()

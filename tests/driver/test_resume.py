@@ -1,5 +1,6 @@
 """What a run records about its Task and its data, and what a resume makes of a change."""
 
+import enum
 import json
 import os
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 
 from elastic import ConfigError, ElasticTrainer
 from elastic.commands.target import build_task
@@ -15,6 +17,7 @@ from elastic.config import dump_config, load_config
 from elastic.driver.compatibility import Compatibility
 from elastic.driver.task_section import with_task_section
 from elastic.protocol.worker import BuildSummary
+from elastic.recipes import CausalLM, Tabular, TextGPT
 from elastic.util.hash_seed import own_hash_seed, wanted_hash_seed
 from tests.support.faults import events
 from tests.support.local import LocalTrainer
@@ -49,7 +52,7 @@ def test_a_fork_may_take_smaller_micro_batches_too(configure):
     assert any("micro_batch_size was 4" in event.message for event in events(result, "warning"))
 
 
-BUILT = BuildSummary({}, {}, 12, "a chip", {"dataset()": "aa", "loss": "bb"})
+BUILT = BuildSummary({"dataset()": "50 samples"}, {}, 12, "a chip", {"dataset()": "aa", "loss": "bb"})
 
 
 @pytest.mark.parametrize(
@@ -116,8 +119,41 @@ def test_only_what_the_constructor_takes_stands_beside_a_target(configure):
     class Unreachable(Layered):
         pass
 
-    arguments = {"path": "a", "sizes": [1, 2], "read": {"sep": ";"}, "prior": "<Tensor>"}
+    arguments = {"path": "a", "sizes": [1, 2], "read": {"sep": ";"}, "prior": "<not recorded>"}
     given = (Path("a"), (1, 2), {"sep": ";"}, torch.ones(1))
     assert section(Layered(*given)) == {"_target_": f"{__name__}.Layered", **arguments}
     assert section(Unreachable(*given)) == {**arguments, "derived": 3}
     assert section(Layered("a", read={"password": "open"}))["read"] == "<redacted>"
+
+
+class Renamed(Regression):
+    def __init__(self, noise=0.0):
+        self.sigma = noise
+
+
+Mode = enum.Enum("Mode", {"fast": "f"}, type=str)
+
+
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [
+        (Renamed(0.5), "noise"),
+        (Layered("a", prior=Mode.fast), "prior"),
+        (Layered("a", prior=OmegaConf.create({"a": "???", "b": "${c}"})), "prior"),
+    ],
+)
+def test_an_argument_that_cannot_be_recorded_is_asked_for(configure, task, name):
+    section = with_task_section(load_config(configure()), task).task
+
+    with pytest.raises(ConfigError, match=rf"Add task\.{name}="):
+        build_task(section)
+    assert type(build_task(section | {name: "<unk>"})) is type(task)
+
+
+@pytest.mark.parametrize(
+    "task", [CausalLM("gpt2", "a.txt"), TextGPT("a.txt"), Tabular("a.csv", "y")]
+)
+def test_a_recipe_from_python_can_be_rebuilt(configure, task):
+    section = with_task_section(load_config(configure()), task).task
+
+    assert vars(build_task(section)) == vars(task)

@@ -123,3 +123,9 @@ def test_a_spreadsheets_error_stops_training_unless_its_column_is_no_number(tmp_
     as_text = Tabular(path, "y", read={"types": {"ratio": "text"}})
     assert ignored.model().encoding.numeric == ["x"]
     assert ignored.dataset().elastic_fingerprint == as_text.dataset().elastic_fingerprint
+
+
+def test_codes_of_eight_digits_are_no_dates(trained):
+    status, answers, _ = trained([f"1001010{digit}" for digit in range(1, 7)])(["10019999"])
+
+    assert (status, len(answers)) == (0, 1)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic import CheckpointError, ConfigError, KeepBest, load_weights
+from elastic import CheckpointError, ConfigError, KeepBest, TaskError, load_weights
 from elastic.rundir.storage import Folder
 from tests.support.faults import events
 from tests.support.local import LocalTrainer
@@ -151,3 +151,37 @@ def test_a_fork_rebuilds_the_weights_that_its_source_left_out(fit):
     result = fit(Tuned(), run=forked | run)
     assert_same_bits(result, tuned)
     assert torch.equal(load_weights(result.path)["0.weight"], base.state_dict()["0.weight"])
+
+
+class Failing(Noisy):
+    def loss(self, model, batch):
+        raise MemoryError
+
+
+def test_a_fork_whose_first_step_failed_is_kept(fit, source):
+    with pytest.raises(TaskError, match="MemoryError"):
+        fit(Failing(), run={"name": "fork", "fork_from": saved(source.path, 8)}, train=TRAIN)
+
+    assert_same_bits(result := fork(fit, None), source)
+    assert events(result, "start") == []
+
+
+def test_a_mistyped_source_deletes_no_refused_fork(fit, source, tmp_path):
+    with pytest.raises(ConfigError, match=r"run.seed was 0"):
+        fork(fit, saved(source.path, 8), seed=1)
+    with pytest.raises(ConfigError, match="is no checkpoint"):
+        fork(fit, f"{source.path}x")
+
+    assert saved(tmp_path / "fork", 8)
+
+
+def test_a_fork_has_its_own_sources_best_if_that_came_before(fit, source):
+    def best(run):
+        return {path.name: data for path, data in content(Path(run, "best")).items()}
+
+    with pytest.raises(ConfigError, match=r"run.seed was 0"):
+        fork(fit, source.path, name="other", seed=1)
+    other = fit(Noisy(), run={"name": "plain"}, train=TRAIN)
+
+    assert best(fork(fit, source.path).path) == best(source.path) != {}
+    assert best(fork(fit, other.path, name="other").path) == {}

@@ -6,6 +6,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 from elastic import ConfigError
 from elastic.state.snapshot import capture
+from tests.support.faults import events
 from tests.support.handover import new_state, plain_weights, train, weights
 from tests.support.reference import assert_matches, plain_loop
 from tests.support.tasks import Regression
@@ -38,6 +39,8 @@ def test_it_scales_every_group_and_may_change_on_a_resume(fit, configure):
     assert_matches(result, plain_loop(TwoRates(first=0.3, later=1.5), configure()))
     rates = [0.02 * 0.9**step * (0.3 if step < 4 else 1.5) for step in range(12)]
     assert result.history["lr"].to_pylist() == pytest.approx(rates)
+    (warning,) = events(result, "warning")
+    assert warning.message == "train.lr_scale was 0.3, and is now 1.5"
 
 
 def test_no_snapshot_has_the_scaled_rate():
@@ -63,3 +66,8 @@ def test_an_optimizer_may_change_its_own_rate():
 def test_an_optimizer_without_a_rate_is_refused():
     with pytest.raises(ConfigError, match=r"lr_scale is 0.5, but Optimizer has no 'lr'"):
         new_state(lambda model: torch.optim.Optimizer(model.parameters(), {}), lr_scale=0.5)
+
+
+def test_rprop_is_refused_since_it_reads_its_rate_only_once():
+    with pytest.raises(ConfigError, match="Rprop"):
+        new_state(lambda model: torch.optim.Rprop(model.parameters()), lr_scale=0.5)

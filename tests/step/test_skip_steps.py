@@ -44,3 +44,15 @@ def test_with_loader_processes_and_on_a_mesh(fit):
     sections["train"]["skip_steps"] = SKIPPED
 
     assert_same_bits(fit(Poisoned(), 2, **sections), expected)
+
+
+def test_a_step_that_cannot_be_skipped_gets_a_warning(fit):
+    def warnings(steps, skip_steps):
+        result = fit(Noisy(), run={"name": "run"}, train={"steps": steps, "skip_steps": skip_steps})
+        return [event.message for event in events(result, "warning")]
+
+    (late,) = warnings(4, [2, 130])
+    assert "[130], past the last step, 4" in late
+    assert warnings(6, [2, 5]) == [late]
+    _, trained = warnings(8, [2, 3, 5, 7])
+    assert "[3], which the run has already trained on" in trained
