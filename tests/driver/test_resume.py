@@ -52,7 +52,9 @@ def test_a_fork_may_take_smaller_micro_batches_too(configure):
     assert any("micro_batch_size was 4" in event.message for event in events(result, "warning"))
 
 
-BUILT = BuildSummary({"dataset()": "50 samples"}, {}, 12, "a chip", {"dataset()": "aa", "loss": "bb"})
+BUILT = BuildSummary(
+    {"dataset()": "50 samples"}, {}, 12, "a chip", {"dataset()": "aa", "loss": "bb"}
+)
 
 
 @pytest.mark.parametrize(
