@@ -5,7 +5,7 @@ import sys
 import traceback
 from concurrent.futures.process import BrokenProcessPool
 
-from elastic.errors import ElasticError
+from elastic import errors
 from elastic.protocol.worker import WorkerSpec
 from elastic.util.credentials import without_credentials
 from elastic.worker.blame import is_our_bug
@@ -53,8 +53,10 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
             "scaling.use_gpu set to false, or with CUDA_LAUNCH_BLOCKING=1."
         )
         mailbox.update(error=("TaskError", f"{text}\n\n{advice}"))
-    elif isinstance(error, ElasticError):
-        mailbox.update(error=(type(error).__name__, str(error)))
+    elif isinstance(error, errors.ElasticError):
+        # The driver raises it again by its name, so a subclass goes as its public base.
+        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        mailbox.update(error=(public.__name__, str(error)))
     elif out_of_memory:
         advice = (
             f"Worker {mailbox.status.worker} ran out of memory in '{phase}'. Lower "

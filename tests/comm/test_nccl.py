@@ -228,7 +228,7 @@ def test_a_mesh_asks_for_blocking_communicators_and_an_abort_ends_the_wait(insta
 
     monkeypatch.setattr(dist, "init_process_group", init_process_group)
     own = mesh.Mesh(Rendezvous("", 0, "", 1, 1), 0, 2, 1, torch.device("cuda", 0))
-    own.siblings.connect = lambda: None
+    own.siblings.connect = own._shard_ranks.connect = lambda: None
     started(lambda: (until(lambda: asked), own.abort()))
     with pytest.raises(ReplicaBroken, match="aborted"):
         own.connect()

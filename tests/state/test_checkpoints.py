@@ -162,7 +162,8 @@ def test_a_slow_writer_saves_one_steps_state(fit, undisturbed):
             until(lambda: mailbox().step >= 10)
 
         def after_update(self, model):
-            until(lambda: self.waiting or self.progress.step < 9, "the writer")
+            if self.progress.step >= 9 and not self.progress.rehearsal:
+                until(lambda: self.waiting, "the writer")
 
     result = fit(Slow(), checkpoint={"every_steps": 7})
     (early,) = Path(result.path).glob("checkpoints/step-00000007-*")

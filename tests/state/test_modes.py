@@ -48,7 +48,7 @@ def test_a_frozen_trunk_stays_in_eval_mode(fit, configure, frozen_by):
             return super().optimizer(model[1])
 
     result = fit(Probe(), train=TRAIN)
-    expected = plain_loop(Probe(), configure(train=TRAIN)).model.state_dict()
+    expected = plain_loop(Probe(), configure(train=TRAIN), keep_modes=True).model.state_dict()
     torch.testing.assert_close(result.state_dict(), dict(expected))
     assert result.state_dict()["0.1.num_batches_tracked"] == 0
 

@@ -40,7 +40,7 @@ class Baseline:
         return copy.deepcopy(self._weights)
 
 
-def plain_loop(task, config, accumulate=False):
+def plain_loop(task, config, accumulate=False, keep_modes=False):
     """Each global batch in one pass. With `accumulate`, micro-batch by micro-batch under the
     trainer's seeds, for Tasks that draw random numbers or branch on their data."""
     task, config = copy.deepcopy(task), load_config(config)
@@ -63,7 +63,7 @@ def plain_loop(task, config, accumulate=False):
     steps = train.steps or train.epochs * sampler.steps_per_epoch
     set_progress(task, Progress(0, 0, steps, True))
     model = seeded("model")
-    if not model.training:
+    if not keep_modes:
         model.train()
     made = seeded("optimizer", model)
     optimizers = made if isinstance(made, list) else [made]
