@@ -98,6 +98,9 @@ class Codec:
             "strings, lists and dicts."
         )
 
+    def holds_objects_of(self, kind: type) -> bool:
+        return self._class_name(kind) is not None
+
     def _class_name(self, kind: type) -> str | None:
         name = f"{kind.__module__}:{kind.__qualname__}"
         return name if self._class(name) is kind else None

@@ -44,6 +44,19 @@ def test_soaps_strides_travel(fit):
     assert_survives_shaking(fit, Soapy())
 
 
+def test_a_rehearsed_update_leaves_no_trace_in_the_objects_of_an_optimizers_state(fit, configure):
+    class Preconditioned(Regression):
+        def optimizer(self, model):
+            from pytorch_optimizer import ScalableShampoo
+
+            options = {"start_preconditioning_step": 2, "preconditioning_compute_steps": 2}
+            return ScalableShampoo(model.parameters(), use_svd=True, **options)
+
+    result = fit(Preconditioned(), train=TRAIN)
+    assert events(result, "warning") == []
+    assert_matches(result, plain_loop(Preconditioned(), configure(train=TRAIN)))
+
+
 class Looking(Regression):
     def optimizer(self, model):
         from pytorch_optimizer import Lookahead

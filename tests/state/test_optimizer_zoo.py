@@ -1,6 +1,6 @@
 """Optimizers from packages that people use. Those of packages that are not installed are skipped.
 
-pip install --no-deps adabelief-pytorch dadaptation lion-pytorch madgrad prodigyopt torch-optimi
+pip install adabelief-pytorch dadaptation lion-pytorch madgrad prodigyopt torch-optimi
 """
 
 import importlib

@@ -141,7 +141,7 @@ class Inventory:
             self._add(access, place._replace(home=""))  # nothing has to go back with it
         elif access := read_position(value):
             self._add(access, place)
-        elif self._reach.opens(value):
+        elif self._reach.opens(value) or self._reach.is_optimizer_state(value, place.home):
             self._add_object(value, place)
         elif is_resource(value):
             self._leave_out(place)

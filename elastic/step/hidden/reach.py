@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from elastic.state.codec import Codec
 from elastic.task import Task
 
 _OPEN = (nn.Module, Optimizer, Dataset, Task, types.SimpleNamespace, argparse.Namespace)
@@ -27,9 +28,13 @@ _LIBRARIES = (
 
 
 class Reach:
-    """The user's own code is what is not installed, and the packages of the `own` objects."""
+    """The user's own code is what is not installed, and the packages of the `own` objects.
 
-    def __init__(self, *own: object) -> None:
+    `codec` is the optimizers', which knows the classes of which their state may be made.
+    """
+
+    def __init__(self, *own: object, codec: Codec | None = None) -> None:
+        self._codec = codec or Codec()
         packages = {type(each).__module__.partition(".")[0] for each in own}
         self._packages = packages - {"elastic", "torch", "datasets", *sys.stdlib_module_names}
 
@@ -40,6 +45,9 @@ class Reach:
         return dataclasses.is_dataclass(kind) and not kind.__module__.startswith(
             ("elastic", "torch")
         )
+
+    def is_optimizer_state(self, value: Any, home: str) -> bool:
+        return home.startswith("optimizer") and self._codec.holds_objects_of(type(value))
 
     def is_own(self, code: type | types.FunctionType) -> bool:
         return self.is_own_module(str(code.__module__))

@@ -79,7 +79,8 @@ def _roots(context: StepContext) -> tuple[dict[str, Any], Reach]:
     parts = {"optimizer": state.optimizers.all, "scheduler": state.optimizers.schedulers}
     for name, each in parts.items():
         roots |= {f"{name} {i}" if i else name: part for i, part in enumerate(each)}
-    return roots | {"self": context.task}, Reach(context.task, source.dataset)
+    reach = Reach(context.task, source.dataset, codec=state.optimizers.codec)
+    return roots | {"self": context.task}, reach
 
 
 def _state_tensors(context: StepContext) -> set[int]:
