@@ -5,12 +5,13 @@ import itertools
 import os
 import random
 import types
-from collections import deque
+from collections import UserDict, deque
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
+from omegaconf import DictConfig
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -239,6 +240,17 @@ class CoolingElsewhere(Regression):
 
     def after_update(self, model):
         (self.slotted if self.in_slot else KNOBS).temperature *= 0.9
+
+
+class CoolingInItsConfig(Regression):
+    def setup(self, device):
+        self.settings = self.kind({"temperature": 1.0})
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) / self.settings["temperature"]
+
+    def after_update(self, model):
+        self.settings["temperature"] *= 0.9
 
 
 class CoolingBesideALog(Cooling):
@@ -514,6 +526,8 @@ HIDING = {
     "changes the parameter 1.weight": Around(layer=Masked),
     "changes the parameter 1.weight in place. A": Around(layer=Shrunk),
     "self.slotted.temperature (in Slotted)": CoolingElsewhere(in_slot=True),
+    "self.settings._content['temperature']": CoolingInItsConfig(kind=DictConfig),
+    "self.settings.data (in UserDict)": CoolingInItsConfig(kind=UserDict),
     "knobs.temperature": CoolingElsewhere(in_slot=False),
     "self.temperature (in CoolingBesideALog)": CoolingBesideALog(),
     "the update depends on model.1.loads (in Router)": Balanced(),

@@ -8,9 +8,11 @@ import site
 import sys
 import sysconfig
 import types
+from collections import UserDict, UserList
 from pathlib import Path
 from typing import Any
 
+import omegaconf
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
@@ -18,7 +20,8 @@ from torch.utils.data import Dataset
 from elastic.state.codec import Codec
 from elastic.task import Task
 
-_OPEN = (nn.Module, Optimizer, Dataset, Task, types.SimpleNamespace, argparse.Namespace)
+_SETTINGS = (types.SimpleNamespace, argparse.Namespace, omegaconf.Node, UserDict, UserList)
+_OPEN = (nn.Module, Optimizer, Dataset, Task, *_SETTINGS)
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
