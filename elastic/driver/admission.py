@@ -85,13 +85,16 @@ def content_differs(own: Mapping[str, str], first: Mapping[str, str]) -> str:
             f"{data[0]} gives other samples on one worker than on another, so the result depends "
             f"on the cluster. Look for {causes}"
         )
-    if "loss" not in differing or "weights" in differing:  # a joiner gets the members' weights
+    if {"loss", "gradient"}.isdisjoint(differing):
         return ""
+    if "weights" in differing:  # a joiner gets the members' weights
+        return ""
+    what = "value" if "loss" in differing else "gradient"
     tensors = [key.removeprefix("tensor ") for key in differing if key.startswith("tensor ")]
     named = (
         f" They differ in {tensors[0]}, which is not part of the training state." if tensors else ""
     )
     return (
-        "loss() gives another value on one worker than on another, from the same weights and "
+        f"loss() gives another {what} on one worker than on another, from the same weights and "
         f"samples, so the result depends on the cluster.{named} Look for {causes}"
     )

@@ -80,7 +80,7 @@ class BuildSummary:
     total_steps: int
     hardware: str
     digests: dict[str, str] = field(default_factory=dict)
-    """Of a sample of each dataset, of the initial weights, and of one loss."""
+    """Of a sample of each dataset, of the initial weights, and of one loss and gradient."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -314,5 +314,7 @@ def random_case(seed):
         "lr_scale": dice.choice([1, 1, 0.3]),
         "skip_steps": dice.choice([[], [], [1], [5, 6]]),
     }
+    if names["optimizer"] == ["Rprop"]:  # it has no rate to scale, so that is refused
+        train["lr_scale"] = 1
     shaking = {"kill_after": dice.choice([4, 6]), "stop_after": dice.choice([8, 10])}
     return RandomTask(names, dtype, hides), {"train": train, "run": {"seed": seed}}, shaking

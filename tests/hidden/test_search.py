@@ -100,6 +100,7 @@ def test_loader_processes_do_not_share_a_file_offset(fit, undisturbed, tmp_path)
     [
         (h.Over(data=h.ByProcess), "dataset() gives other samples"),
         (h.Around(layer=h.PerProcess), "They differ in model.1.shift (in PerProcess)"),
+        (h.Around(layer=h.PerProcessInBackward), "another gradient on one worker"),
     ],
 )
 def test_what_differs_between_workers_is_named(fit, task, named):

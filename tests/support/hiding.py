@@ -65,7 +65,7 @@ class RunningMean(nn.Module):
         self.register_buffer("mean", torch.zeros(8), persistent=False)
 
     def forward(self, x):
-        self.mean.lerp_(x.detach().mean(0), 0.1)
+        self.mean.lerp_(x.detach().mean(0).to(self.mean.dtype), 0.1)
         return x - self.mean
 
 
@@ -148,10 +148,15 @@ class Unseeded(nn.Module):
 class PerProcess(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("shift", torch.tensor(os.getpid() / 1e3), persistent=False)
+        self.register_buffer("shift", torch.tensor(os.getpid() % 997 / 1e3), persistent=False)
 
     def forward(self, x):
         return x + self.shift
+
+
+class PerProcessInBackward(PerProcess):
+    def forward(self, x):
+        return x + (x - x.detach()) * self.shift
 
 
 class ActNorm(nn.Module):
@@ -251,6 +256,12 @@ class CoolingInItsConfig(Regression):
 
     def after_update(self, model):
         self.settings["temperature"] *= 0.9
+
+
+class CountingSchedule(Regression):
+    def scheduler(self, optimizer):
+        calls = itertools.count(1)
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1 / next(calls))
 
 
 class CoolingBesideALog(Cooling):
@@ -540,6 +551,7 @@ HIDING = {
     "dataset().cache (in KeptAugmentation)": Over(data=KeptAugmentation),
     "depends on dataset().rng": Over(data=OwnGenerator, rows=500),
     "depends on dataset().cache": Over(data=KeptAugmentation, rows=500),
+    "perhaps the position of calls": CountingSchedule(),
     "position of dataset().turns": Over(data=Cycling),
     "dataset().tensors[0] (in InPlace)": Over(data=InPlace),
     "leaves model.1 in another mode": StaysInEvalMode(),

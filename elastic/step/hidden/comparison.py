@@ -140,8 +140,7 @@ class Comparison:
         if repeat.error and not own.error:  # the first did what cannot be done twice
             write(own.changed)
             self._findings.set_aside(own.changed)
-        train = context.config.train
-        exact = train.deterministic and train.deterministic_kernels is not False
+        exact = is_exact(context)
         may_round = (context.mesh.device.type != "cpu" or not exact) and BATCH not in self.noise
         rounding = may_round and all(
             math.isclose(size, repeat.sizes.get(name, size), rel_tol=_ROUNDING)
@@ -155,6 +154,12 @@ class Comparison:
             if results:
                 dataset = context.source.dataset if BATCH in self.noise else None
                 self._findings.add(messages.unrepeatable(results[0], dataset, self._hints))
+
+
+def is_exact(context: StepContext) -> bool:
+    """Whether the run has asked for equal bits."""
+    train = context.config.train
+    return train.deterministic and train.deterministic_kernels is not False
 
 
 def _culprits(cells: Sequence[Cell], matter: Callable[[Sequence[Cell]], bool]) -> Sequence[Cell]:

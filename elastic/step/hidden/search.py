@@ -9,12 +9,13 @@ from elastic.protocol.phases import PhaseTracker
 from elastic.step.context import StepContext
 from elastic.step.hidden import messages
 from elastic.step.hidden.cells import Cell
-from elastic.step.hidden.comparison import Comparison, Findings
+from elastic.step.hidden.comparison import Comparison, Findings, is_exact
 from elastic.step.hidden.counters import risen
 from elastic.step.hidden.digests import data_digests, eval_batch_varies, model_digests
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import DATA, DATA_ROOTS
 from elastic.step.hidden.rehearsal import (
+    GRADIENT,
     LOSS,
     Outcome,
     Rehearsal,
@@ -64,7 +65,9 @@ class HiddenStateSearch:
         self._first_step: int | None = None
         optimizers = context.state.optimizers
         kinds = map(type, optimizers.all + optimizers.schedulers)
-        self._owes_update = not all(map(is_torchs, kinds))
+        # An iterator shows no change, so only a rehearsed update tells whether one reads it.
+        iterates = any(not path.startswith(DATA_ROOTS) for path in self._built.iterators)
+        self._owes_update = iterates or not all(map(is_torchs, kinds))
 
     def at_build(self) -> None:
         """Take the digests, and rehearse step 1."""
@@ -74,14 +77,14 @@ class HiddenStateSearch:
         weights = weights_of(context)
         try:
             self.digests = data_digests(context, self.findings)
-            loss = None
+            results = {}
             if not context.awaits_weights:
-                loss = self._search(self._suspects(), eval_batch_varies(context))
+                results = self._search(self._suspects(), eval_batch_varies(context))
         finally:
             weights.restore()
             context.phases = phases
-        if loss and context.mesh.position == 0:
-            self.digests |= model_digests(context, self._built) | {"loss": loss}
+        if results and context.mesh.position == 0:
+            self.digests |= model_digests(context, self._built) | results
 
     def begin(self, joins: bool) -> None:
         """Once the worker has the state. A late joiner leaves the first checks to the others."""
@@ -165,8 +168,8 @@ class HiddenStateSearch:
         pinned = pinned | self._pinned
         return [c for c in cells if c.home not in pinned and not self._built.is_stuck(c)]
 
-    def _search(self, cells: list[Cell], evaluates: bool) -> str | None:
-        """Returns a digest of the loss, unless that differs from run to run."""
+    def _search(self, cells: list[Cell], evaluates: bool) -> dict[str, str]:
+        """Returns digests of the loss and the gradient, unless they may differ from run to run."""
         context = self._context
         step = context.state.step + 1
         while step in context.config.train.skip_steps:
@@ -184,7 +187,7 @@ class HiddenStateSearch:
         if warning := written_parameter(context, rehearsal, step, weights):
             self.findings.add(warning)
             self.findings.unrepeatable = True
-            return None
+            return {}
         if own.switched:
             self.findings.add(messages.left_in_another_mode(own.switched))
         known = {cell.path for cell in cells}
@@ -192,7 +195,7 @@ class HiddenStateSearch:
         self._left.update(cell.path for cell in left)
         self._owes_update = not updates and (wants_update or self._update_may_read(cells))
         if any_sibling(context, own.error):
-            return None
+            return {}
 
         def run(reset: Sequence[Cell] | None) -> Outcome:
             values = None if reset is None else {cell: cell.noted for cell in reset}
@@ -210,7 +213,8 @@ class HiddenStateSearch:
         if counters and context.mesh.size == 1 and not self.findings.unrepeatable:
             self._counters.update(cell.path for cell in counters)
             comparison.with_later_counts(rehearsal, counters)
-        return None if LOSS in comparison.noise else own.digests[LOSS]
+        results = {"loss": LOSS, "gradient": GRADIENT} if is_exact(context) else {"loss": LOSS}
+        return {k: own.digests[name] for k, name in results.items() if name not in comparison.noise}
 
     def _update_may_read(self, cells: Sequence[Cell]) -> bool:
         """Whether an update is worth rehearsing, which takes a copy of the training state."""
