@@ -40,6 +40,8 @@ def as_a_worker(config: Config) -> Iterator[torch.device]:
         stack.callback(_ONE_THREAD.release)
         stack.callback(_restore_variables, dict(os.environ))
         stack.callback(os.chdir, os.getcwd())
+        if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
+            del os.environ["PYTHONBREAKPOINT"]  # an earlier ray.init() sends it to Ray's debugger
         set_kernel_variables(config)
         device = _device(config)
         stack.enter_context(unchanged_generators())

@@ -249,11 +249,13 @@ def test_elastic_train_gives_pdb_the_terminal_under_the_runs_hash_seed(configure
     checkpoints.write_manifest(Folder.at(first), content)
     (tmp_path / "mine.py").write_text(TASK)
     (tmp_path / "mine.yaml").write_text(json.dumps(config | {"task": {"_target_": "mine.Mine"}}))
+    variables = {"PYTHONPATH": str(Path(__file__).parents[2]), "TERM": "xterm"}
+    variables["PYTHONBREAKPOINT"] = "ray.util.rpdb._driver_set_trace"  # as after a run on Ray
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
         [sys.executable, "-m", "elastic", "train", "mine.yaml", "run.local=true", "train.steps=3"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "TERM": "xterm"},
+        env=os.environ | variables,
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
