@@ -3,6 +3,7 @@
 import contextlib
 import cProfile
 import gc
+import importlib
 import json
 import logging
 import multiprocessing
@@ -100,6 +101,8 @@ def test_the_task_and_callbacks_run_on_this_thread_where_profilers_see_them(fit_
 
 
 def process_state():
+    for library in ("torch._dynamo", "tensorboardX"):  # their first import sets variables
+        importlib.import_module(library)
     return {
         **read_settings(),
         "threads": torch.get_num_threads(),

@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # it sets a variable for good, so not in the middle of a test
 
 from elastic.config import load_config
 from elastic.util.seeds import seed_all
