@@ -136,6 +136,9 @@ def _broken_rules(config: Config) -> Iterator[tuple[str, ...]]:
     if config.run.local and config.mesh.size > 1:
         problem = f"trains in one process, and this mesh needs {config.mesh.size}."
         yield "run.local", problem, "Set mesh.shard and mesh.tensor to 1 for it."
+    if config.run.local and config.run.detached:
+        problem = "needs a Ray cluster to train on, and run.local trains in this process."
+        yield "run.detached", problem, "Switch one of them off."
     for key in ("min_workers", "max_workers"):
         if (workers := getattr(config, key)) % (replica := config.mesh.size):
             problem = f"({workers}) is no multiple of mesh.shard x mesh.tensor ({replica})."

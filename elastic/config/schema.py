@@ -29,6 +29,8 @@ class RunConfig:
     """A checkpoint of another run. A new run takes its whole state, its step and its history."""
     local: bool = False
     """No Ray: one worker in the caller's thread. Of `scaling`, only device and threads count."""
+    detached: bool = False
+    """On a Ray cluster, training goes on if the driver dies. The same name and path attaches."""
 
 
 @dataclass
@@ -143,6 +145,10 @@ class FaultsConfig:
     """Recoveries without a new highest step before the run fails. Drains do not count."""
     audit_every_steps: Count = 100
     """Compare the replicas' state this often, as well as after each change of membership."""
+    preemption_notices: Literal["aws", "gcp", "azure"] | None = None
+    """Ask this cloud's metadata service whether a node is about to go, and drain it if so."""
+    preemption_endpoint: str | None = None
+    """That service's URL, without a path. By default the cloud's own."""
 
 
 @dataclass
