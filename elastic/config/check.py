@@ -119,6 +119,13 @@ def _broken_rules(config: Config) -> Iterator[tuple[str, ...]]:
     if control.enabled and control.tls_cert is None and not is_loopback(control.host.lower()):
         advice = "Give control.tls_cert and control.tls_key, or use 127.0.0.1."
         yield "control.host", f"({control.host}) is open to other machines and needs TLS.", advice
+    if (endpoint := config.faults.preemption_endpoint) is not None:
+        key = "faults.preemption_endpoint"
+        if not _is_origin(endpoint):
+            yield key, "must be http://HOST or https://HOST, with at most a :PORT after it."
+        if config.faults.preemption_notices is None:
+            advice = "Set faults.preemption_notices to aws, gcp or azure, or remove the endpoint."
+            yield key, "is given without a cloud.", advice
 
     if config.train.steps is None and config.train.epochs is None:
         yield "train", "needs a length: give train.steps or train.epochs."
@@ -153,6 +160,12 @@ def _broken_rules(config: Config) -> Iterator[tuple[str, ...]]:
             yield key, f"is not a custom resource. Use {own_keys[name.upper()]}."
         if name == "object_store_memory":
             yield key, "cannot be reserved in Ray. For a worker's own bytes, use `memory`."
+
+
+def _is_origin(url: str) -> bool:
+    """Whether it is an HTTP URL of a host and perhaps a port, with no user, path or query."""
+    found = re.fullmatch(r"(?ai)https?://(?:[\w.-]+|\[[\da-f:.]+\])(?::(\d{1,5}))?/?", url)
+    return found is not None and 0 < int(found[1] or 80) < 65536
 
 
 def _nearest(number: int, factor: int) -> str:

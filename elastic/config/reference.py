@@ -27,7 +27,8 @@ def reference() -> str:
 
 def _row(section: Any, key: str, hint: Any, meaning: str) -> str:
     kind = inspect.formatannotation(hint).replace("'", "`")
-    kind = re.sub(r"Optional\[(\w+)\]|Literal\[(.*?)\]+|Union\[| \| None", r"\1\2", kind)
+    kind = re.sub(r"Optional\[(.*)\]", r"\1", kind)
+    kind = re.sub(r"Literal\[(.*?)\]+|Union\[| \| None", r"\1", kind)
     kind = f"{kind.replace(' | ', ', ')}, {range_of(section, key)}".rstrip(", ")
     default = f"`{json.dumps(getattr(section(), key))}`".replace('"', "")
     return f"| `{key}` | {kind} | {default.replace('`???`', 'required')} | {meaning} |"

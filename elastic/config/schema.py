@@ -146,9 +146,9 @@ class FaultsConfig:
     audit_every_steps: Count = 100
     """Compare the replicas' state this often, as well as after each change of membership."""
     preemption_notices: Literal["aws", "gcp", "azure"] | None = None
-    """Ask this cloud's metadata service whether a node is about to go, and drain it if so."""
+    """Drain a node when this cloud [gives notice](spot.md) that it is about to go."""
     preemption_endpoint: str | None = None
-    """That service's URL, without a path. By default the cloud's own."""
+    """The URL of the cloud's metadata service, without a path. By default the cloud's own."""
 
 
 @dataclass
