@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from typing import TYPE_CHECKING, Any, Literal
 
 from elastic.errors import CheckpointError, ConfigError
@@ -191,7 +190,7 @@ class KeepBest(_MetricCallback):
                 *json.loads(source.read(checkpoints.MANIFEST))["files"],
                 checkpoints.MANIFEST,
             ]:
-                _copy(source, kept / name, file)
+                (kept / name).copy(file, source)
             for old in kept.names():
                 if old != name:
                     (kept / old).delete(checkpoints.MANIFEST)
@@ -202,14 +201,3 @@ class KeepBest(_MetricCallback):
             ) from None
         self.step = step
         self.value = value
-
-
-def _copy(source: Folder, target: Folder, name: str) -> None:
-    if not source.local:
-        source.filesystem.copy_file(f"{source.path}/{name}", f"{target.path}/{name}")
-        return
-    with target.writing(name) as draft:
-        try:
-            os.link(f"{source.path}/{name}", draft)  # a checkpoint's files never change
-        except OSError:
-            source.filesystem.copy_file(f"{source.path}/{name}", draft)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic import CheckpointError, ConfigError, EarlyStopping, KeepBest, callbacks, load_weights
+from elastic import CheckpointError, ConfigError, EarlyStopping, KeepBest, load_weights
 from elastic.rundir.storage import Folder
 from tests.state.test_s3 import bucket  # noqa: F401
 from tests.support.faults import Fault, Script, events
@@ -78,15 +78,15 @@ def test_the_best_checkpoint_outlives_pruning_a_rollback_and_a_resume(run):
 
 
 def test_a_failed_copy_leaves_the_old_best_and_a_resume_makes_it_good(run, tmp_path, monkeypatch):
-    copy, scores = callbacks._copy, [3, 1, 2]
+    copy, scores = Folder.copy, [3, 1, 2]
 
-    def filling_up(source, target, name):
+    def filling_up(target, name, source):
         if "step-00000002" in source.name and name == "manifest.json":
             raise OSError("No space left on device")
-        copy(source, target, name)
+        copy(target, name, source)
 
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="copy step 2"):
-        patch.setattr(callbacks, "_copy", filling_up)
+        patch.setattr(Folder, "copy", filling_up)
         run(scores, KeepBest("eval_score"))
     one_step = run(scores[:1], name="one").state_dict()
     torch.testing.assert_close(load_weights(tmp_path / "run/best"), one_step, rtol=0, atol=0)

@@ -31,6 +31,7 @@ def register(subparsers: Any) -> None:
 def run(args: Namespace) -> int:
     from elastic.rundir.storage import is_uri
     from elastic.util.credentials import without_credentials
+    from elastic.util.file_modes import give_default_mode
 
     out = Path(args.out).expanduser().resolve()
     try:
@@ -48,6 +49,8 @@ def run(args: Namespace) -> int:
             else:
                 _save_tensors(weights, os.path.join(draft, "model.safetensors"))
             for file in list(Path(draft).iterdir()):
+                if file.is_file():
+                    give_default_mode(file)
                 file.rename(out / file.name)
     except OSError as error:
         raise CheckpointError(f"Cannot export to {out}: {error}") from None
@@ -58,9 +61,9 @@ def run(args: Namespace) -> int:
 def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str | None]:
     """The weights, the keys left out of them, and the model that a CausalLM run started from."""
     from elastic.rundir import checkpoints
-    from elastic.state.loading import load_weights
+    from elastic.state.loading import read_found
 
-    checkpoint, _ = checkpoints.find_weights(source)
+    checkpoint, files = checkpoints.find_weights(source)
     if not base and checkpoint.exists(checkpoints.MANIFEST):
         task = json.loads(checkpoint.read(checkpoints.MANIFEST))["task"]
         if {"text_field", "activation_checkpointing"} <= task.keys():
@@ -70,7 +73,7 @@ def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str 
                     f"{checkpoint} does not name the model that it started from. Give --base."
                 )
     excluded = checkpoints.left_out(checkpoint) if checkpoint.exists(checkpoints.MANIFEST) else {}
-    return load_weights(source), set(excluded), base
+    return read_found(checkpoint, files, {}), set(excluded), base
 
 
 def _save_tensors(weights: dict[str, Any], path: str) -> None:

@@ -3,21 +3,24 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from elastic.comm.shards import is_sharded, local, region
 from elastic.errors import CheckpointError, ConfigError
 from elastic.protocol.phases import PhaseTracker
 from elastic.rundir import checkpoints
+from elastic.rundir.pinning import find_pinned
 from elastic.rundir.storage import Folder
 from elastic.state.codec import decode
 from elastic.state.exclusion import check_rebuilt
 from elastic.state.snapshot import MODEL, install
 from elastic.state.stored import for_training, stored_layouts
 from elastic.state.tensor_files import mapped_tensors
+from elastic.state.tensor_ranges import Region, open_regions
 from elastic.state.train_state import TrainState
 from elastic.util.credentials import without_credentials
 
@@ -26,20 +29,25 @@ def read_tensors(
     folder: Folder, files: Iterable[str], like: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Tensors by snapshot key: whole, or this worker's region where `like` has a sharded one."""
+
+    def region_of(prefix: str, stored: str) -> Region | None:
+        live = like.get(prefix + stored)
+        return region(live) if live is not None and is_sharded(live) else None
+
     tensors: dict[str, torch.Tensor] = {}
     for name in files:
         prefix = (
             "" if name.startswith("training") and folder.exists(checkpoints.MANIFEST) else MODEL
         )
-        with folder.reading(name) as path, safe_open(path, "pt") as file:
+        with open_regions(folder, name, partial(region_of, prefix)) as file:
             parts = json.loads((file.metadata() or {}).get("parts", "{}"))
             for stored, source in mapped_tensors(file):
                 key = prefix + stored
                 place = parts.get(stored, {"shape": source.shape, "offset": [0] * source.dim()})
-                wanted = tuple(slice(0, length) for length in place["shape"])
-                if key in like and is_sharded(like[key]):
+                if (wanted := region_of(prefix, stored)) is None:
+                    wanted = tuple(slice(0, length) for length in place["shape"])
+                else:
                     _check_shape(stored, place["shape"], like[key], folder)
-                    wanted = region(like[key])
                 if key not in tensors:
                     tensors[key] = source.new_empty([s.stop - s.start for s in wanted])
                 _copy_overlap(tensors[key], [s.start for s in wanted], source, place["offset"])
@@ -75,9 +83,10 @@ def restore(state: TrainState, checkpoint: Folder, phases: PhaseTracker) -> None
     install(state, tree, for_training(tree, tensors))
 
 
-def _read_weights(
+def read_found(
     folder: Folder, files: list[str], like: Mapping[str, torch.Tensor]
 ) -> dict[str, Any]:
+    """The weights that `checkpoints.find_weights` has found, and so verified."""
     try:
         tensors = read_tensors(folder, files, like)
         if not folder.exists(checkpoints.MANIFEST):
@@ -92,7 +101,7 @@ def _read_weights(
 
 def read_weights(checkpoint: Folder) -> dict[str, Any]:
     checkpoints.verify(checkpoint)
-    return _read_weights(checkpoint, checkpoints.tensor_files(checkpoint, "model"), {})
+    return read_found(checkpoint, checkpoints.tensor_files(checkpoint, "model"), {})
 
 
 def load_weights(location: str | os.PathLike[str]) -> dict[str, Any]:
@@ -100,7 +109,7 @@ def load_weights(location: str | os.PathLike[str]) -> dict[str, Any]:
 
     Keys that `checkpoint.exclude` left out are absent.
     """
-    return _read_weights(*checkpoints.find_weights(location), {})
+    return read_found(*checkpoints.find_weights(location), {})
 
 
 @torch.no_grad()
@@ -108,8 +117,8 @@ def initialize(model: torch.nn.Module, location: str) -> set[str]:
     """`run.init_from`: load weights, and nothing else. Returns the keys that it covered."""
     live = model.state_dict(keep_vars=True)
     tensors = {key: value for key, value in live.items() if isinstance(value, torch.Tensor)}
-    folder, files = checkpoints.find_weights(location)
-    weights = _read_weights(folder, files, {MODEL + key: t for key, t in tensors.items()})
+    folder, files = find_pinned(location)
+    weights = read_found(folder, files, {MODEL + key: t for key, t in tensors.items()})
     if unknown := [key for key in weights if key not in live]:
         raise ConfigError(
             f"run.init_from: {folder} has {len(unknown)} weights that the model lacks, such as "

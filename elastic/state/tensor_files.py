@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save, save_file
 
 from elastic.comm.shards import as_bytes
+from elastic.util.file_modes import give_default_mode
 
 
 def write_file(tensors: Mapping[str, torch.Tensor], path: str, metadata: dict[str, str]) -> None:
@@ -23,6 +24,7 @@ def write_file(tensors: Mapping[str, torch.Tensor], path: str, metadata: dict[st
         metadata = metadata | {"dtypes": json.dumps(dtypes)}
     stored = {key: _disguised(tensor) for key, tensor in lacking.items()}
     save_file({**tensors, **stored}, path, {"format": "pt"} | metadata)
+    give_default_mode(path)
 
 
 def mapped_tensors(file: safe_open) -> Iterator[tuple[str, torch.Tensor]]:
