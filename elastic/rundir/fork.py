@@ -7,43 +7,24 @@ found to fit, the fork is a draft, which gives way to a config with another sour
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from elastic.errors import CheckpointError, ConfigError
 from elastic.protocol.records import CheckpointId
 from elastic.rundir import checkpoints, tensorboard
 from elastic.rundir.history import History, read_history
+from elastic.rundir.origin import FILE, Origin, read_origin, spellings
+from elastic.rundir.rows import between
 from elastic.rundir.settings import SettingsLog, read_spans
-from elastic.rundir.storage import Folder
+from elastic.rundir.storage import Folder, is_uri
+from elastic.rundir.upkeep import Warnings, WatchedFile, size
 from elastic.util.credentials import without_credentials
 
-FORMAT = 1
-FILE = "fork.json"
 _TRIES = 3
 """A live source may prune its checkpoint during the copy, and then has a newer one."""
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a fork came from."""
-
-    spellings: list[str]
-    """The values of `run.fork_from` that mean this origin."""
-    checkpoint: str
-    step: int
-    has_history: bool
-    draft: bool = True
-
-    def is_meant_by(self, source: str) -> bool:
-        return any(each in self.spellings for each in _spellings(source))
-
-    def describe(self) -> str:
-        lacks = "" if self.has_history else ", without a history: none lies beside that checkpoint"
-        return f"Forked from {self.checkpoint} at step {self.step}{lacks}"
 
 
 def require_other_run(run: Folder, source: str | None) -> None:
@@ -62,24 +43,52 @@ class Fork:
         self._run = run
         self._history = history
         self._settings = settings
-        self.origin = self._stored = _read_origin(run)
+        self._best = run / "best" / "checkpoints"
+        self._warnings = Warnings()
+        self._file = WatchedFile(run, FILE, self._warnings)
+        self.origin = self._stored = read_origin(run)
+        self._damaged = self.origin is None and run.exists(FILE)
+        if self.origin:
+            self._file.size = size(run, FILE)
+        elif self._damaged:
+            # It stays in place, since it alone tells the next resume that the run is a fork.
+            self._warnings.add(
+                f"{run / FILE} is damaged, so run.fork_from cannot be checked against it. To end "
+                "this warning, delete that file and remove run.fork_from."
+            )
+
+    def take_warnings(self) -> list[str]:
+        """What has been found wrong with the file since the last call."""
+        return self._warnings.take()
 
     def prepare(self, source: str | None, warn: Callable[[str], None]) -> None:
         """Make the folder a fork of `source`, unless it is one. None asks for no fork."""
-        origin = self.origin
         resumable = bool(finished(self._run / "checkpoints"))
+        if self._damaged:
+            if source and not resumable:
+                raise CheckpointError(
+                    f"{self._run / FILE} is damaged, and the run has no finished checkpoint of its "
+                    "own. Nothing was deleted. Choose another run.name, or delete that file to "
+                    "make the fork again."
+                )
+            return
+        if self.origin and self.origin.draft and self._is_more_than_a_copy(self.origin):
+            self.keep()
+        origin = self.origin
         if resumable and origin and source and origin.is_meant_by(source):
             return
         if origin and origin.draft:
             if not source:
                 self._clear()
-        elif source and (resumable or finished(self._run / "best" / "checkpoints")):
+        elif source and (resumable or finished(self._best)):
             what = f"a fork of {origin.checkpoint}" if origin else "a run that is no fork"
             raise ConfigError(
                 f"run.fork_from is {without_credentials(source)}, but {self._run} already holds "
                 f"{what}. Choose another run.name for the new fork, or remove run.fork_from to "
                 "resume that run."
             )
+        elif source:
+            self._require_nothing_saved(source)
         if source:
             self._fork(source, warn)
 
@@ -89,10 +98,38 @@ class Fork:
             self.origin = replace(self.origin, draft=False)
 
     def flush(self) -> None:
+        if self._file.is_lost():
+            self._stored = None
         if self.origin and self.origin != self._stored:
-            content = {"format": FORMAT, **asdict(self.origin)}
-            self._run.write(FILE, json.dumps(content, indent=1).encode())
+            self._file.write(self.origin.encode())
             self._stored = self.origin
+
+    def _is_more_than_a_copy(self, draft: Origin) -> bool:
+        """Whether a draft may hold weights that exist nowhere else."""
+        saved = self._run / "checkpoints"
+        # The run has trained if the write that ends the draft failed, or an old file came back.
+        later = [n for n in checkpoints.names(saved) if n.step != draft.step]
+        later += [n for n in checkpoints.names(self._best) if n.step > draft.step]
+        # A URI is stored without its credentials, so only a path can be looked up.
+        if later or is_uri(draft.checkpoint):
+            return bool(later)
+        source = Folder.at(draft.checkpoint)
+        return bool(finished(saved)) and not source.exists(checkpoints.MANIFEST)
+
+    def _require_nothing_saved(self, source: str) -> None:
+        homes = (self._run / "checkpoints", self._best)
+        found = [str(home / name) for home in homes for name in home.names()]
+        saves = [event.step for event in self._history.events if event.kind == "checkpoint"]
+        if found:
+            what = f"holds files that may be weights, with no manifest: {', '.join(found[-5:])}"
+        elif saves:
+            what = f"holds a run that saved step {saves[-1]}, whose checkpoints are gone"
+        else:
+            return
+        raise CheckpointError(
+            f"run.fork_from is {without_credentials(source)}, but {self._run} {what}. Nothing was "
+            "deleted. Choose another run.name for the fork, or move that run's folder away."
+        )
 
     def _fork(self, source: str, warn: Callable[[str], None]) -> None:
         for tries_left in reversed(range(_TRIES)):
@@ -107,9 +144,14 @@ class Fork:
 
     def _copy(self, source: str, checkpoint: Folder, step: int) -> None:
         home = _run_around(checkpoint)
-        rows = read_history(home).filter(pc.field("step") <= step) if home else None
-        spellings = [*_spellings(source), str(checkpoint)]
-        self.origin = Origin(list(dict.fromkeys(spellings)), str(checkpoint), step, bool(rows))
+        rows = between(read_history(home), 0, step) if home else None
+        self.origin = Origin(
+            spellings=list(dict.fromkeys([*spellings(source), str(checkpoint)])),
+            checkpoint=str(checkpoint),
+            step=step,
+            has_history=bool(rows),
+            history_from=rows["step"][0].as_py() if rows else 1,
+        )
         self.flush()
         if home:
             self._settings.spans = [each for each in read_spans(home) if each.first_step <= step]
@@ -124,14 +166,14 @@ class Fork:
     def _copy_best(self, home: Folder, step: int) -> None:
         """The source's `KeepBest` checkpoint, if it belongs to the history that the fork takes."""
         for name in finished(home / "best" / "checkpoints")[-1:]:
-            if name.step <= step:
-                kept, target = (r / "best" / "checkpoints" / str(name) for r in (home, self._run))
+            kept, target = (r / "best" / "checkpoints" / str(name) for r in (home, self._run))
+            if name.step <= step and kept.exists("score.json"):
                 target.write("score.json", kept.read("score.json"))
                 _copy_checkpoint(kept, target)
 
     def _clear(self) -> None:
         """Remove what a draft, or a run that never saved, has left. Its events stay."""
-        for saved in (self._run / "checkpoints", self._run / "best" / "checkpoints"):
+        for saved in (self._run / "checkpoints", self._best):
             for name in checkpoints.names(saved):
                 (saved / str(name)).delete(checkpoints.MANIFEST)
         for each in ("checkpoints", "best", "tensorboard", "config.yaml"):
@@ -140,6 +182,7 @@ class Fork:
         self._history.flush()
         self._settings.spans = []
         self._settings.flush()
+        self._file.size = None
         self._run.delete(FILE)
         self.origin = self._stored = None
 
@@ -156,25 +199,6 @@ def _copy_checkpoint(checkpoint: Folder, target: Folder) -> None:
         if checkpoints.checksum(target.copying(name, checkpoint)) != expected:
             raise checkpoints.Damaged(f"{checkpoint}: {name} does not match its checksum.")
     target.write(checkpoints.MANIFEST, manifest)
-
-
-def _spellings(source: str) -> list[str]:
-    return [without_credentials(source), str(Folder.at(source))]
-
-
-def _read_origin(run: Folder) -> Origin | None:
-    if not run.exists(FILE):
-        return None
-    try:
-        content = json.loads(run.read(FILE))
-        if content.pop("format") > FORMAT:
-            raise CheckpointError(f"{run / FILE} is of a later release. Upgrade elastic-trainer.")
-        return Origin(**content)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(
-            f"{run / FILE} is damaged ({error!r}). To resume the run, delete that file and remove "
-            "run.fork_from."
-        ) from None
 
 
 def _find(source: str, warn: Callable[[str], None]) -> tuple[Folder, dict[str, Any]]:

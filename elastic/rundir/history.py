@@ -1,93 +1,92 @@
-"""A run's history as Parquet, and its events as JSON Lines."""
+"""A run's history and events. Damage to their files costs only what was in the damaged piece."""
 
-import json
 from collections.abc import Iterable
-from dataclasses import fields
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from elastic.events import Event
+from elastic.rundir.event_log import EventLog, read_events
+from elastic.rundir.history_parts import Parts, part_of, read_parts
+from elastic.rundir.origin import first_step
+from elastic.rundir.rows import COLUMNS, between, holes, in_order, joined, last_step, table_of
 from elastic.rundir.storage import Folder
+from elastic.rundir.upkeep import Warnings
 
-COLUMNS = {
-    "step": pa.int64(),
-    "epoch": pa.int64(),
-    "loss": pa.float64(),
-    "grad_norm": pa.float64(),
-    "lr": pa.float64(),
-    "skipped": pa.bool_(),
-    "workers": pa.int64(),
-    "time": pa.float64(),
-}
-# Object stores cannot append, so the newest part is written again as it grows.
-PART_STEPS = 20_000
+__all__ = ["COLUMNS", "History", "read_events", "read_history"]
+_HOLES_SHOWN = 5
 
 
 def read_history(run: Folder) -> pa.Table:
-    return _joined([_table([]), *_read_parts(run / "history")])
-
-
-def read_events(run: Folder) -> list[Event]:
-    if not run.exists("events.jsonl"):
-        return []
-    known = {field.name for field in fields(Event)}
-    return [
-        Event(**{key: value for key, value in json.loads(line).items() if key in known})
-        for line in run.read("events.jsonl").splitlines()
-    ]
+    """The run's intact rows, sorted, with at most one for each step."""
+    return read_parts(run / "history").table()
 
 
 class History:
     """Collects a run's rows and events in memory, after those that its folder already holds.
 
-    `flush` stores them, and can be tried again if it fails. Not thread-safe: during a run, only the
-    thread of `RunWriter` uses it.
+    Only the flushes change the folder, and each can be tried again if it fails. Not thread-safe:
+    during a run, only the thread of `RunWriter` uses it.
     """
 
     def __init__(self, run: Folder) -> None:
         self._run = run
-        parts = _read_parts(run / "history")
-        self._table = _joined([_table([]), *parts])
-        self._part_columns = {index: part.column_names for index, part in enumerate(parts)}
+        self._folder = run / "history"
+        self._warnings = Warnings()
+        found = read_parts(self._folder)
+        self._table = found.table()
         self._rows: list[dict[str, Any]] = []
-        self._stored = len(self._table)
-        self._cut = False
-        self.events = read_events(run)
-        self._events_stored = len(self.events)
+        self._parts = Parts(self._folder, found, self._warnings)
+        self._accounted = 0
+        """Each step up to this one has a row, or has been warned of."""
+        self._warn_of_damage(found.damaged)
+        self._event_log = EventLog(run, self._warnings)
+        self.events = self._event_log.events
+
+    def take_warnings(self) -> list[str]:
+        """What has been found wrong with the files since the last call."""
+        return self._warnings.take()
 
     def add(self, rows: Iterable[dict[str, Any]]) -> None:
+        """A row takes the place of an earlier one of its step."""
         self._rows.extend(rows)
 
     def table(self) -> pa.Table:
         if self._rows:
-            self._table = _joined([self._table, _table(self._rows)])
+            new = in_order(table_of(self._rows))
+            first = new["step"][0].as_py()
+            overlaps = first <= last_step(self._table)
+            self._warn_of_holes(self._new_holes(new))
+            self._table = joined([self._table, new])
             self._rows = []
+            self._parts.changed_from(first)
+            if overlaps:
+                self._table = in_order(self._table)
             if self._table["step"].num_chunks > 256:
                 self._table = self._table.combine_chunks()
         return self._table
 
     def truncate(self, step: int) -> None:
-        """Forget the rows after `step`."""
+        """Forget the rows after `step`. The run goes on from there, so earlier ones are due."""
         table = self.table()
-        # NumPy is kept away from an empty table, as in `_table`.
-        self._table = table.slice(0, int((table["step"].to_numpy() <= step).sum()) if table else 0)
-        if len(self._table) < self._stored:
-            self._stored = len(self._table)
-            self._cut = True
+        if step > self._accounted:
+            self._warn_of_holes(self._new_holes(table_of([{"step": step + 1}])))
+        self._accounted = step
+        if step < last_step(table):
+            self._table = between(table, 0, step)
+            self._parts.changed_from(step + 1)
 
     def start_over(self, rows: pa.Table | None = None) -> None:
         """Forget all rows, and take these in their place."""
-        self._table = rows or _table([])
+        self._table = rows or table_of([])
         self._rows = []
-        self._stored = 0
-        self._cut = True
+        self._parts.changed_from(1)
+        self._accounted = 0
+        self._warn_of_holes(self._new_holes(self._table))
 
     def replace_evaluation(self, evaluation: dict[str, Any]) -> dict[str, Any] | None:
         """Replace the last row's `eval_*` columns, if it is of that `step`. Returns the new row."""
         table = self.table()
-        if not table or table["step"][-1].as_py() != evaluation["step"]:
+        if not table or last_step(table) != evaluation["step"]:
             return None
         before = table.slice(0, len(table) - 1)
         (last,) = table.slice(len(before)).to_pylist()
@@ -96,49 +95,56 @@ class History:
         stale = [k for k in last if k.startswith("eval_") and plain[k].null_count == len(plain)]
         row = {k: v for k, v in last.items() if k not in stale} | evaluation
         unused = [k for k in last if k not in row and before[k].null_count == len(before)]
-        self._table = _joined([before.drop_columns(unused), _table([row])])
-        self._stored = min(self._stored, len(before))
+        self._table = joined([before.drop_columns(unused), table_of([row])])
+        self._parts.changed_from(row["step"])
         return row
 
     def flush(self) -> None:
-        table = self.table()
-        folder = self._run / "history"
-        if self._cut:
-            for name in reversed(_part_names(folder)[-(-self._stored // PART_STEPS) :]):
-                folder.delete(name)
-        changed = self._cut or self._stored < len(table)
-        for index, start in enumerate(range(0, len(table), PART_STEPS)):
-            # Readers of the folder take its columns from the first part, so all parts have all.
-            other_columns = self._part_columns.get(index) != table.column_names
-            if other_columns or (changed and start + PART_STEPS > self._stored):
-                with folder.writing(f"part-{index:06d}.parquet") as path:
-                    pq.write_table(table.slice(start, PART_STEPS), path)
-                self._part_columns[index] = table.column_names
-        self._stored = len(table)
-        self._cut = False
-        if self._events_stored < len(self.events):
-            self._run.write("events.jsonl", "".join(map(_line, self.events)).encode())
-            self._events_stored = len(self.events)
+        """Store the rows and the events. Each is tried, whatever happens to the other."""
+        try:
+            self.flush_rows()
+        finally:
+            self.flush_events()
+
+    def flush_rows(self) -> None:
+        self._parts.store(self.table())
+
+    def flush_events(self) -> None:
+        self._event_log.flush(self.events)
+
+    def _new_holes(self, table: pa.Table) -> list[range]:
+        """The steps before and among these rows that are not accounted for yet."""
+        found = holes(table, self._accounted)
+        if found and not self._accounted:
+            found = holes(table, first_step(self._run) - 1)
+        self._accounted = max(self._accounted, last_step(table))
+        return found
+
+    def _warn_of_damage(self, damaged: dict[str, range]) -> None:
+        missing = self._new_holes(self._table)
+        unexplained = missing
+        for name, own in damaged.items():
+            within = [range(max(h.start, own.start), min(h.stop, own.stop)) for h in missing]
+            lost = [_steps(hole) for hole in within if hole]
+            if own[-1] > self._accounted:
+                lost.append(f"any steps from {max(own.start, self._accounted + 1)} on")
+            unexplained = [h for h in unexplained if h[0] not in own or h[-1] not in own]
+            self._warnings.add(
+                f"{self._folder / name} is damaged, and is kept under a name that begins with _. "
+                f"The history lacks {', '.join(lost) or 'no steps'} for that."
+            )
+        self._warn_of_holes(unexplained)
+
+    def _warn_of_holes(self, missing: list[range]) -> None:
+        if missing:
+            shown = missing[:_HOLES_SHOWN]
+            files = dict.fromkeys(part_of(step) for hole in shown for step in (hole[0], hole[-1]))
+            more = " and more" if shown != missing else ""
+            self._warnings.add(
+                f"{self._folder} lacks {', '.join(map(_steps, shown))}{more} "
+                f"({', '.join(files)}). The run goes on without those rows."
+            )
 
 
-def _line(event: Event) -> str:
-    return json.dumps({k: v for k, v in vars(event).items() if v is not None}) + "\n"
-
-
-def _part_names(folder: Folder) -> list[str]:
-    return [name for name in folder.names() if name.startswith("part-")]
-
-
-def _read_parts(folder: Folder) -> list[pa.Table]:
-    return [pq.read_table(pa.BufferReader(folder.read(name))) for name in _part_names(folder)]
-
-
-def _table(rows: list[dict[str, Any]]) -> pa.Table:
-    names = dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)])
-    schema = pa.schema([(name, COLUMNS.get(name, pa.float64())) for name in names])
-    # Converting values makes pyarrow import pandas, which would delay a new run's first step.
-    return pa.Table.from_pylist(rows, schema) if rows else pa.Table.from_batches([], schema)
-
-
-def _joined(tables: list[pa.Table]) -> pa.Table:
-    return pa.concat_tables(tables, promote_options="default")
+def _steps(steps: range) -> str:
+    return f"steps {steps[0]} to {steps[-1]}" if len(steps) > 1 else f"step {steps[0]}"

@@ -9,10 +9,11 @@ import yaml
 from elastic.config import Config, dump_config
 from elastic.errors import CheckpointError
 from elastic.rundir.storage import Folder
+from elastic.rundir.upkeep import Warnings, WatchedFile, content, set_aside
 
 FORMAT = 1
 FILE = "settings.yaml"
-_MALFORMED = (yaml.YAMLError, KeyError, TypeError, AttributeError, FileNotFoundError)
+_MALFORMED = (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -57,17 +58,31 @@ def _deciding(written: dict[str, Any]) -> dict[str, Any]:
 
 def read_spans(run: Folder) -> list[Span]:
     """A run's spans, in order. Without a readable record, one is assumed from `config.yaml`."""
+    spans = _decoded(run, content(run, FILE))
+    return _assumed(run) if spans is None else spans
+
+
+def _decoded(run: Folder, data: bytes | None) -> list[Span] | None:
     with contextlib.suppress(*_MALFORMED):
-        stored = yaml.safe_load(run.read(FILE))
+        stored = yaml.safe_load(data or b"")
         if stored["format"] > FORMAT:
             raise CheckpointError(
                 f"{run / FILE} has format {stored['format']}, and this release reads up to "
                 f"{FORMAT}. Upgrade elastic-trainer."
             )
         known = {each.name for each in fields(Span)}
-        return [Span(**{k: v for k, v in span.items() if k in known}) for span in stored["spans"]]
+        spans = [Span(**{k: v for k, v in span.items() if k in known}) for span in stored["spans"]]
+        kinds = {(type(span.first_step), type(span.config), type(span.task)) for span in spans}
+        # Every span that was written whole has its last key.
+        if kinds <= {(int, dict, dict)} and all("assumed" in span for span in stored["spans"]):
+            return spans
+    return None
+
+
+def _assumed(run: Folder) -> list[Span]:
     with contextlib.suppress(*_MALFORMED):
-        return [Span(1, _deciding(yaml.safe_load(run.read("config.yaml"))), assumed=True)]
+        written = yaml.safe_load(content(run, "config.yaml") or b"")
+        return [Span(1, _deciding(written), assumed=True)]
     return []
 
 
@@ -76,8 +91,24 @@ class SettingsLog:
 
     def __init__(self, run: Folder) -> None:
         self._run = run
-        self.spans = read_spans(run)
-        self._stored = list(self.spans) if run.exists(FILE) else []
+        self._warnings = Warnings()
+        self._file = WatchedFile(run, FILE, self._warnings)
+        data = content(run, FILE)
+        stored = _decoded(run, data)
+        self.spans = _assumed(run) if stored is None else list(stored)
+        self._stored: list[Span] | None = stored or []
+        self._damaged = data is not None and stored is None
+        if self._damaged:
+            self._warnings.add(
+                f"{run / FILE} is damaged, and is kept under a name that begins with _. A replay "
+                "assumes that the steps so far were taken under the last config.yaml."
+            )
+        elif data:
+            self._file.size = len(data)
+
+    def take_warnings(self) -> list[str]:
+        """What has been found wrong with the file since the last call."""
+        return self._warnings.take()
 
     def begin(self, span: Span) -> None:
         """`span` replaces whatever held from its first step on."""
@@ -86,7 +117,12 @@ class SettingsLog:
             self.spans.append(span)
 
     def flush(self) -> None:
+        if self._damaged and self._run.exists(FILE):
+            set_aside(self._run, FILE)
+        self._damaged = False
+        if self._file.is_lost():
+            self._stored = None
         if self.spans != self._stored:
-            content = {"format": FORMAT, "spans": [asdict(span) for span in self.spans]}
-            self._run.write(FILE, yaml.safe_dump(content, sort_keys=False).encode())
+            record = {"format": FORMAT, "spans": [asdict(span) for span in self.spans]}
+            self._file.write(yaml.safe_dump(record, sort_keys=False).encode())
             self._stored = list(self.spans)

@@ -102,7 +102,7 @@ def test_a_refused_fork_gives_way_to_any_corrected_config(fit, source):
     assert events(anew, "start") and anew.history["loss"][0] != source.history["loss"][0]
 
 
-@pytest.mark.parametrize("file", ["part-000000.parquet", "state.json", "manifest.json"])
+@pytest.mark.parametrize("file", ["from-step-0000000001.parquet", "state.json", "manifest.json"])
 def test_a_copy_that_was_cut_short_is_made_again(fit, source, monkeypatch, file):
     writing = Folder.writing
 

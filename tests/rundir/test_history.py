@@ -2,7 +2,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from elastic import Loss
-from elastic.rundir.history import PART_STEPS, History
+from elastic.rundir.history import History
+from elastic.rundir.history_parts import PART_STEPS
 from elastic.rundir.storage import Folder
 from tests.support.faults import Fault, Script
 from tests.support.tasks import Regression, table

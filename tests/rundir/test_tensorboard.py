@@ -1,4 +1,5 @@
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from elastic.rundir import tensorboard
+from elastic.rundir.rows import table_of
 from elastic.rundir.storage import Folder
 from elastic.rundir.tensorboard import TensorBoardLog
 
@@ -140,6 +142,61 @@ def test_a_failed_flush_can_be_repeated(run, folder, monkeypatch):
         log.flush()
     log.close()
     assert stored(folder) == curve(1, 100, 1.0)
+
+
+@pytest.mark.parametrize("harm", ["folder", "first", "emptied", "last"])
+def test_what_is_lost_during_the_run_is_written_again_from_the_history(run, folder, harm):
+    history = rows(1, 60, 1.0)
+    log, reader = TensorBoardLog(run, lambda: table_of(history)), reader_of(folder)
+    log.add(history)
+    log.flush()
+    assert watched(reader) == curve(1, 60, 1.0)
+    parts = sorted(folder.iterdir())
+    if harm == "folder":
+        shutil.rmtree(folder)
+        if not run.local:
+            folder.mkdir()  # which a bucket would not need
+    elif harm == "emptied":
+        parts[1].write_bytes(b"")
+    else:
+        parts[0 if harm == "first" else -1].unlink()
+    history += rows(61, 62, 2.0)
+    log.add(history[-2:])
+    log.flush()
+    expected = curve(1, 60, 1.0) + curve(61, 62, 2.0)
+    assert watched(reader) == watched(reader_of(folder)) == stored(folder) == expected
+    (warning,) = log.take_warnings()
+    assert "tensorboard/events.out" in warning
+    log.close()
+    assert log.take_warnings() == [] and stored(folder) == expected
+
+
+@pytest.mark.parametrize("flushed", [0, 20, 50])
+def test_a_new_writer_fills_the_gap_that_the_last_one_left(run, folder, monkeypatch, flushed):
+    monkeypatch.setattr(tensorboard, "CATCH_UP_ROWS", 15)
+    log = TensorBoardLog(run)
+    log.add(rows(1, flushed, 1.0))
+    log.flush()
+    history = rows(1, 40, 1.0) + rows(41, 45, 2.0)
+    log = TensorBoardLog(run, lambda: table_of(history))
+    log.truncate(40)
+    log.add(history[40:])
+    log.flush()
+    assert len(stored(folder)) == {0: 15, 20: 35, 50: 45}[flushed]
+    log.close()
+    assert watched(reader_of(folder)) == stored(folder) == curve(1, 40, 1.0) + curve(41, 45, 2.0)
+    assert log.take_warnings() == []
+
+
+def test_a_resume_writes_a_lost_first_part_again(run, folder):
+    log = TensorBoardLog(run)
+    log.add(history := rows(1, 60, 1.0))
+    log.close()
+    min(folder.iterdir()).unlink()
+    log = TensorBoardLog(run, lambda: table_of(history))
+    log.truncate(60)
+    log.close()
+    assert watched(reader_of(folder)) == stored(folder) == curve(1, 60, 1.0)
 
 
 def test_reporting_imports_no_torch():

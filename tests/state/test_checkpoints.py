@@ -351,7 +351,7 @@ def test_a_newer_format_asks_for_an_upgrade(fit, tmp_path):
 
 @pytest.mark.parametrize("cut", [0, 3, 4, 5, 8, 10])
 def test_the_history_is_cut_back_across_its_parts(tmp_path, monkeypatch, cut):
-    monkeypatch.setattr(history, "PART_STEPS", 4)
+    monkeypatch.setattr("elastic.rundir.history_parts.PART_STEPS", 4)
     log = history.History(folder := Folder.at(tmp_path))
     log.add({"step": step, "loss": 1.0} for step in range(1, 11))
     log.flush()
