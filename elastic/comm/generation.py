@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from elastic.comm.gather import gather
 from elastic.comm.group import Group, GroupBroken
 from elastic.protocol.phases import PhaseTracker
+from elastic.util import descriptors
 
 T = TypeVar("T")
 
@@ -47,8 +48,9 @@ class GenerationGroups:
 
     def connect(self) -> None:
         """Form `control` and `data`. Every worker of the generation must call it."""
-        for group in self._groups:
-            group.connect()
+        with descriptors.blamed():
+            for group in self._groups:
+                group.connect()
 
     def vote(self, ballot: T) -> list[list[T]]:
         """Every worker's ballot, by replica and then by position in it.

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from elastic.comm.group import Group, GroupBroken, Messages
 from elastic.comm.store import Rendezvous
 from elastic.comm.waiter import Waiter, brief
+from elastic.util import descriptors
 
 _UNUSED_TAG = 0x7EEE
 
@@ -26,8 +27,12 @@ class GlooGroup(Group):
 
     def connect(self) -> None:
         if self.size > 1:
+            descriptors.require(self._descriptors())
             self._backend = self._waiter.run(self._form)
         self.check()
+
+    def _descriptors(self) -> int:
+        return descriptors_for(self.size, hosts_store=self.rank == 0)
 
     def _form(self) -> Any:
         timeout = timedelta(seconds=self._rendezvous.connect_s)
@@ -81,6 +86,15 @@ class GlooGroup(Group):
     def close(self) -> None:
         super().close()
         self._backend = None
+
+
+def descriptors_for(size: int, hosts_store: bool) -> int:
+    """How many file descriptors forming a Gloo group takes.
+
+    They are counted beforehand, since Gloo kills the process if it cannot accept a connection.
+    """
+    # One for each peer, a listener, an event loop and a store client. The store serves all ranks.
+    return (size - 1) + 3 + (size if hosts_store else 0)
 
 
 def close_connections(backend: Any) -> None:

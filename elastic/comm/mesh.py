@@ -15,10 +15,11 @@ import torch.distributed as dist
 
 from elastic.comm import nccl
 from elastic.comm.generation import ReplicaBroken
-from elastic.comm.gloo import GlooGroup, close_connections
+from elastic.comm.gloo import GlooGroup, close_connections, descriptors_for
 from elastic.comm.group import GroupBroken, abort_together
 from elastic.comm.store import Rendezvous
 from elastic.comm.waiter import Waiter, brief
+from elastic.util import descriptors
 from elastic.util.private_names import if_still_there
 from elastic.util.torch_versions import all_gather, set_timeout
 
@@ -59,16 +60,23 @@ class Mesh:
     def connect(self) -> None:
         """Form the replica's groups. Every sibling must call it, on its training thread."""
         try:
-            # `siblings` first: an abort can interrupt it, and it shows that all are there.
-            self.siblings.connect()
-            self._shard_ranks.connect()
-            if self.size > 1 and self.device.type == "cuda":
-                self._waiter.run(self._connect_nccl)
-            elif self.size > 1:
-                self._connect_default_group()
+            with descriptors.blamed():
+                # `siblings` first: an abort can interrupt it, and it shows that all are there.
+                self.siblings.connect()
+                self._shard_ranks.connect()
+                if self.size > 1 and self.device.type == "cuda":
+                    self._waiter.run(self._connect_nccl)
+                elif self.size > 1:
+                    descriptors.require(self._default_group_descriptors())
+                    self._connect_default_group()
             self.siblings.check()
         except (GroupBroken, RuntimeError) as error:
             raise ReplicaBroken(brief(error)) from None
+
+    def _default_group_descriptors(self) -> int:
+        """Its two subgroups share its connection to the store."""
+        subgroups = sum(descriptors_for(n, hosts_store=False) for n in (self.shard, self.tensor))
+        return descriptors_for(self.size, hosts_store=self.position == 0) + subgroups
 
     def _connect_nccl(self) -> None:
         """Make all NCCL connections, on the waiter's thread.

@@ -7,6 +7,7 @@ dies.
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import secrets
@@ -106,6 +107,10 @@ class SharedGroup(GlooGroup):
             raise GroupBroken(str(error)) from None
         listener.shutdown(socket.SHUT_RDWR)
 
+    def _descriptors(self) -> int:
+        # A socket and a mapping for each link, the listener, and the memory being passed.
+        return super()._descriptors() + 2 * len(self._neighbours) + 2
+
     def _socket(self, accepted: socket.socket | None = None) -> socket.socket:
         self._sockets.append(connection := accepted or socket.socket(socket.AF_UNIX))
         self.check()  # an earlier abort could not shut this socket down
@@ -126,7 +131,9 @@ class SharedGroup(GlooGroup):
             return peer, _Link(connection, memory, first=False)
         while _user_of(connection := self._socket(listener.accept()[0])) != os.geteuid():
             connection.close()  # any user of the host can connect to an abstract socket
-        greeting, memories, _, _ = socket.recv_fds(connection, 4, 1)
+        greeting, memories, flags, _ = socket.recv_fds(connection, 4, 1)
+        if flags & socket.MSG_CTRUNC:  # the kernel drops a descriptor for which there is no room
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if not memories:
             raise ConnectionResetError("Connection closed by peer")
         return struct.unpack("i", greeting)[0], _Link(connection, memories[0], first=True)

@@ -9,6 +9,11 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 
+from elastic.util import descriptors
+
+_STORE_DESCRIPTORS = 12
+"""A store's listener, its own client, and libuv's event loop."""
+
 
 @dataclass(frozen=True)
 class Rendezvous:
@@ -32,6 +37,7 @@ class Rendezvous:
 
 def host_store(address: str) -> dist.TCPStore:
     """Serve a store on `address` alone. By default, torch listens on every interface."""
+    descriptors.require(_STORE_DESCRIPTORS)  # else torch says only that its loop failed
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]

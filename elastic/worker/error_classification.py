@@ -7,6 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from elastic import errors
 from elastic.protocol.worker import WorkerSpec
+from elastic.util import descriptors
 from elastic.util.credentials import without_credentials
 from elastic.worker.blame import is_our_bug
 from elastic.worker.mailbox import Mailbox
@@ -44,8 +45,13 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
     runtime = str(error) if isinstance(error, RuntimeError) else ""
     out_of_memory = isinstance(error, MemoryError) or any(s in runtime for s in _OUT_OF_MEMORY)
     where = f"worker {mailbox.status.worker}, in '{phase}' after step {mailbox.step}"
+    lack = ""
+    if descriptors.ran_out(error):
+        lack = f"\n\nWorker {mailbox.status.worker} failed because {descriptors.shortage()}"
     mailbox.phases.enter("idle")
-    if asserted_on_device(error):
+    if isinstance(error, descriptors.OutOfDescriptors):
+        mailbox.update(fatal=str(error))
+    elif asserted_on_device(error):
         advice = (
             f"A CUDA kernel failed an assert on {where}. That is nearly always an index out of "
             "range: a label beyond the number of classes, or a token or position beyond an "
@@ -56,7 +62,7 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
     elif isinstance(error, errors.ElasticError):
         # The driver raises it again by its name, so a subclass goes as its public base.
         public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        mailbox.update(error=(public.__name__, str(error)))
+        mailbox.update(error=(public.__name__, f"{error}{lack}"))
     elif out_of_memory:
         advice = (
             f"Worker {mailbox.status.worker} ran out of memory in '{phase}'. Lower "
@@ -69,6 +75,8 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
         mailbox.update(fatal="one of its loader processes died")
     elif any(sign in runtime for sign in _STICKY):
         mailbox.update(fatal=f"its CUDA context is broken:\n{text}")
+    elif lack and is_our_bug(error):
+        mailbox.update(fatal=descriptors.shortage())
     elif is_our_bug(error):
         message = (
             f"elastic-trainer itself failed on {where}. This is a bug of ours, not of the Task. "
@@ -76,4 +84,4 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
         )
         mailbox.update(error=("ElasticError", message))
     else:
-        mailbox.update(error=("TaskError", f"The Task raised on {where}:\n\n{text}"))
+        mailbox.update(error=("TaskError", f"The Task raised on {where}:\n\n{text}{lack}"))

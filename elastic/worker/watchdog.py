@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from elastic.protocol.membership import Assignment, Member, Rules, is_stranded
 from elastic.protocol.states import OWN_WORK, WAITING_FOR_PEERS, Directive
+from elastic.util import descriptors
 from elastic.worker import hooks
 from elastic.worker.mailbox import Mailbox
 
@@ -46,12 +47,13 @@ class Watchdog:
             unreachable: tuple[int, ...] = ()
             is_late = seconds > rules.silence_timeout_s / 2
             if is_late and (peers := self._awaited(assignment, phase)):
-                with ThreadPoolExecutor(min(64, len(peers))) as probes:
-                    answers = list(probes.map(self._answers, peers))
+                try:
+                    silent = self._probe(peers)
+                except descriptors.OutOfDescriptors as error:
+                    mailbox.update(fatal=str(error))
+                    return
                 if mailbox.phases.read()[1] > seconds:  # else the wait has ended meanwhile
-                    unreachable = tuple(
-                        p.id for p, ok in zip(peers, answers, strict=True) if not ok
-                    )
+                    unreachable = silent
             if unreachable != mailbox.status.unreachable:
                 mailbox.update(unreachable=unreachable)
 
@@ -67,12 +69,21 @@ class Watchdog:
             return []
         return [peer for peer in peers if peer.id != self._mailbox.status.worker]
 
+    def _probe(self, peers: list[Member]) -> tuple[int, ...]:
+        """The ids of those that do not answer. Raises `OutOfDescriptors` if it cannot ask."""
+        # The probes must not take the last descriptors from the training thread.
+        at_once = max(1, min(64, len(peers), descriptors.free() // 2))
+        with ThreadPoolExecutor(at_once) as probes:
+            answers = list(probes.map(self._answers, peers))
+        return tuple(peer.id for peer, ok in zip(peers, answers, strict=True) if not ok)
+
     def _answers(self, peer: Member) -> bool:
         """Whether the peer's store takes a connection, as its kernel does for a busy process."""
         try:
-            socket.create_connection(
-                (peer.address, peer.port), self._rules.silence_timeout_s / 2
-            ).close()
+            with descriptors.blamed():
+                socket.create_connection(
+                    (peer.address, peer.port), self._rules.silence_timeout_s / 2
+                ).close()
         except OSError:
             return False
         return not hooks.current().is_cut_off_from(peer)
