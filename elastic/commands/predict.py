@@ -6,7 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from elastic.errors import ConfigError, ElasticError
 from elastic.util.credentials import without_credentials
@@ -34,6 +34,11 @@ def register(subparsers: Any) -> None:
         metavar="KEY=VALUE",
         help="a keyword of read_table, such as decimal=, or header_line=3",
     )
+    parser.add_argument(
+        "--raw",
+        action="store_true",
+        help="write cells as they are, even formulas such as =1+1 and control characters",
+    )
     parser.set_defaults(run=run)
 
 
@@ -46,6 +51,7 @@ def run(args: Namespace) -> int:
     from elastic.data import read_table
     from elastic.recipes.tabular_matching import CategoryMatcher
     from elastic.recipes.tabular_model import TabularModel
+    from elastic.report.cells import inert
 
     model = TabularModel.from_state_dict(elastic.load_weights(args.source))
     encoding = model.encoding
@@ -60,15 +66,19 @@ def run(args: Namespace) -> int:
         print(f"elastic: {warning}", file=sys.stderr)
     keep = list(dict.fromkeys(args.keep))
     kept = keep and read_table(args.file, keep, types=dict.fromkeys(keep, "text"), **options)
+
+    def written(*cells: Any) -> list[Any]:
+        return [inert(cell) if isinstance(cell, str) and not args.raw else cell for cell in cells]
+
     with _writer(args.output) as writer:
-        writer.writerow([*keep, "prediction", *(["probability"] if encoding.classes else [])])
+        writer.writerow(written(*keep, "prediction", *["probability"] * bool(encoding.classes)))
         for start in range(0, len(table), _BATCH):
             indices = range(start, min(start + _BATCH, len(table)))
             answers = model.predict([*map(matcher.respelt, table.__getitems__(indices))])
             copied = kept.__getitems__(indices) if kept else [{}] * len(indices)
             for row, answer in zip(copied, answers, strict=True):
                 shown = [f"{answer[1]:.6g}"] if encoding.classes else []
-                writer.writerow([*row.values(), answer[0], *shown])
+                writer.writerow(written(*row.values(), answer[0], *shown))
     return 0
 
 
@@ -88,14 +98,24 @@ def _read_option(text: str) -> tuple[str, Any]:
     )
 
 
+class _LineFeeds:
+    """Ends each row with LF. Told to do that itself, `csv` would not quote a cell with a CR."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def write(self, row: str) -> None:
+        self._file.write(row.removesuffix("\r\n") + "\n")
+
+
 @contextlib.contextmanager
 def _writer(path: str | None) -> Iterator[Any]:
     try:
         if path:
             with open(path, "w", encoding="utf-8", newline="") as file:
-                yield csv.writer(file, lineterminator="\n")
+                yield csv.writer(_LineFeeds(file))
         else:
-            yield csv.writer(sys.stdout, lineterminator="\n")
+            yield csv.writer(_LineFeeds(sys.stdout))
             sys.stdout.flush()
     except BrokenPipeError:
         # `| head` has seen enough. Python would complain again when it flushes at exit.
