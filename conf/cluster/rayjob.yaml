@@ -1,6 +1,9 @@
 # For KubeRay: one run on a cluster of its own, which grows from no GPU pods and is deleted after.
 # Replace what is in CAPITALS, then:
 #   kubectl apply -f conf/cluster/rayjob.yaml
+# Deleting a RayJob does not wait for its job to save. To end it early, stop the run first:
+#   kubectl exec HEAD_POD -c ray-head -- elastic stop /shared/runs/spot
+#   kubectl delete -f conf/cluster/rayjob.yaml
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -27,10 +30,15 @@ spec:
       template:
         spec:
           restartPolicy: Never
+          terminationGracePeriodSeconds: 130
           # Keep the head off spot machines: with a nodeSelector, if they have no taint.
           containers:
             - name: ray-head
               image: IMAGE          # this project installed, and its conf/ in /app/conf
+              env:
+                # After SIGTERM, Ray drains the pod this long (by default 30 s) and then ends its
+                # processes, whatever the grace period. Keep it a little below that period.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120"}
               resources:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {cpu: "2", memory: 8Gi}
@@ -49,13 +57,15 @@ spec:
         template:
           spec:
             restartPolicy: Never
-            terminationGracePeriodSeconds: 60
+            terminationGracePeriodSeconds: 130
             # Add your cloud's nodeSelector and toleration for spot machines.
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
                 image: IMAGE
+                env:
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "120"}
                 resources:
                   requests: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}
                   limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}

@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import subprocess
 from importlib.resources import files
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def loaded(name):
 @pytest.mark.parametrize("name", sorted(path.name for path in CONF.glob("*.yaml")))
 def test_every_run_config_loads_and_has_work_for_every_worker(name):
     config = loaded(name)
+    assert config.faults.preemption_notices is None  # else a test would ask a real address
     micro_batches = config.train.global_batch_size / config.train.micro_batch_size
     assert micro_batches >= config.max_workers / config.mesh.tensor
 
@@ -53,6 +55,61 @@ def test_both_clusters_can_hold_the_spot_run():
     assert most >= scaling.max_workers + scaling.spares
     limits = pods["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert min(int(limits["cpu"]), nodes["resources"]["CPU"]) >= scaling.cpus_per_worker
+
+
+def test_nodes_that_come_later_get_the_same_torch_and_ray():
+    [install] = [line for line in LAUNCHER["setup_commands"] if "pip install" in line]
+    torch = (CONF.parent / "constraints.txt").read_text().strip()
+    ray = f"ray=={RAYJOB['spec']['rayClusterSpec']['rayVersion']}"
+    assert {torch, ray} <= set(shlex.split(install))
+
+
+def test_a_new_nodes_setup_outlasts_the_locks_of_its_own_updates(tmp_path):
+    stubs = {
+        "sudo": 'exec "$@"',
+        "sleep": "",
+        # apt waits for dpkg's lock if told to, but never for that of the package lists.
+        "apt-get": """echo "$*" >> calls
+            case "$*" in
+                *update*) test "$(wc -l < calls)" -ge 3 ;;
+                *DPkg::Lock::Timeout=*) ;;
+                *) exit 100 ;;
+            esac""",
+    }
+    for name, body in stubs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    for command in (line for line in LAUNCHER["setup_commands"] if "apt-get" in line):
+        variables = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+        subprocess.run(["bash", "-c", command], cwd=tmp_path, env=variables, check=True)
+    *updates, install = (tmp_path / "calls").read_text().splitlines()
+    assert updates == ["update"] * 3
+    assert install.endswith("install -y nfs-common")
+
+
+def test_the_launcher_file_keeps_rays_own_role_and_says_what_another_needs():
+    for node in LAUNCHER["available_node_types"].values():
+        assert "IamInstanceProfile" not in node["node_config"]
+    assert "iam:PassRole" in (CONF / "cluster/aws.yaml").read_text()
+
+
+def test_every_pod_drains_for_as_long_as_a_last_save_may_take_and_within_its_grace():
+    variables = yaml.safe_load(RAYJOB["spec"]["runtimeEnvYAML"])["env_vars"]
+    cluster = RAYJOB["spec"]["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        own = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+        drain_s = int(own["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert int(variables["RAY_JOB_STOP_WAIT_TIME_S"]) <= drain_s
+        assert drain_s < pod["terminationGracePeriodSeconds"]
+
+
+def test_the_rayjob_says_how_to_stop_its_own_run_before_it_is_deleted():
+    run = loaded(Path(shlex.split(RAYJOB["spec"]["entrypoint"])[2]).name).run
+    text = (CONF / "cluster/rayjob.yaml").read_text()
+    assert text.index(f"elastic stop {run.storage_path}/{run.name}\n") < text.index(
+        "kubectl delete"
+    )
 
 
 def closed(schema):
