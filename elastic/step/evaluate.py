@@ -1,6 +1,7 @@
 """Scoring the evaluation set: each sample once, with the same result on any number of workers."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]
     with context.state.evaluating():
         wanted = micro_batch_ids(context, context.state.step, share, count, training=False)
         for _, index, loss in forward_passes(context, share, wanted):
-            outputs = _on_cpu(loss.outputs or {}) if wants_outputs else {}
+            outputs = on_cpu(loss.outputs or {}) if wants_outputs else {}
             if index is not None and context.mesh.tensor_rank == 0:
                 own[index] = (loss.read(), outputs)
             if context.mesh.size == 1:
@@ -44,27 +45,32 @@ def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]
     total = mean(scored[index][0] for index in range(count))
     results = {"loss": total.loss, **total.metrics}
     if wants_outputs:
-
-        def compute_metrics() -> Mapping[str, Any]:
-            seed_all(context.config.run.seed, "eval_metrics")
-            return context.task.eval_metrics(_joined([scored[index][1] for index in range(count)]))
-
+        compute_metrics = partial(metrics_of, context, [scored[i][1] for i in range(count)])
         if context.search:
             context.search.before_metrics(compute_metrics)
         context.phases.enter("evaluate")
-        extra = compute_metrics()
-        if not isinstance(extra, Mapping):
-            raise TaskError(f"eval_metrics() returned {type(extra).__name__}, not a dict.")
-        results |= scalars(extra, "eval_metrics()")
+        results |= checked_metrics(compute_metrics())
     return {f"eval_{name}": value for name, value in results.items()}
 
 
-def _on_cpu(outputs: Mapping[str, Any]) -> dict[str, Any]:
+def metrics_of(context: StepContext, outputs: list[dict[str, Any]]) -> Mapping[str, Any]:
+    """`Task.eval_metrics` of these micro-batches' outputs, under its seed."""
+    seed_all(context.config.run.seed, "eval_metrics")
+    return context.task.eval_metrics(_joined(outputs))
+
+
+def checked_metrics(metrics: object) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise TaskError(f"eval_metrics() returned {type(metrics).__name__}, not a dict.")
+    return scalars(metrics, "eval_metrics()")
+
+
+def on_cpu(outputs: Mapping[str, Any]) -> dict[str, Any]:
     def moved(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(moved, value))
         if isinstance(value, Mapping):
-            return _on_cpu(value)
+            return on_cpu(value)
         if not isinstance(value, torch.Tensor):
             return value
         whole: Any = value

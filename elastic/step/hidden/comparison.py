@@ -34,6 +34,8 @@ class Findings:
 
     def __init__(self) -> None:
         self.all: list[str] = []
+        self.notes: list[str] = []
+        """Warnings that are not about hidden state, until `new` has handed them out."""
         self.unrepeatable = False
         """A repeat gives another result, or changes weights. There are no more rehearsals."""
         self.rounds = False
@@ -52,7 +54,8 @@ class Findings:
         self._blamed.update(family for cell in cells for family in _families(cell))
 
     def new(self) -> list[str]:
-        new = self.all[self._told :]
+        new = self.all[self._told :] + self.notes
+        self.notes = []
         self._told = len(self.all)
         return new
 

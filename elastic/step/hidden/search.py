@@ -13,6 +13,7 @@ from elastic.step.hidden.comparison import Comparison, Findings, is_exact
 from elastic.step.hidden.counters import risen
 from elastic.step.hidden.digests import data_digests, eval_batch_varies, model_digests
 from elastic.step.hidden.fingerprint import fingerprint
+from elastic.step.hidden.first_evaluation import try_evaluation
 from elastic.step.hidden.inventory import DATA, DATA_ROOTS
 from elastic.step.hidden.rehearsal import (
     GRADIENT,
@@ -70,7 +71,7 @@ class HiddenStateSearch:
         self._owes_update = iterates or not all(map(is_torchs, kinds))
 
     def at_build(self) -> None:
-        """Take the digests, and rehearse step 1."""
+        """Take the digests, rehearse step 1, and try the evaluation."""
         context = self._context
         phases = context.phases
         context.phases = PhaseTracker()  # the worker stays in "build", with its longer time limit
@@ -80,6 +81,7 @@ class HiddenStateSearch:
             results = {}
             if not context.awaits_weights:
                 results = self._search(self._suspects(), eval_batch_varies(context))
+                try_evaluation(context, self.findings)
         finally:
             weights.restore()
             context.phases = phases
