@@ -17,9 +17,10 @@ from typing import Any, TypeVar
 from pyarrow import fs
 
 from elastic.errors import CheckpointError
-from elastic.rundir.objects import BLOCK, Download, Ranges, is_replaced, upload
+from elastic.rundir.download import BLOCK, Ranges, download, is_replaced
 from elastic.rundir.retries import is_passing, retrying
 from elastic.rundir.scratch import scratch_file
+from elastic.rundir.upload import upload
 from elastic.util.credentials import without_credentials
 
 T = TypeVar("T")
@@ -108,7 +109,7 @@ class Folder:
         if self.local:
             yield from _local_blocks(self._of(name))
         else:
-            yield from Download(self.filesystem, self._of(name)).blocks()
+            yield from download(self.filesystem, self._of(name)).blocks()
 
     def read(self, name: str) -> bytes:
         """The whole old file or the whole new one, even while it is being replaced."""
@@ -195,12 +196,12 @@ class Folder:
         if self.local:
             yield self._of(name), lambda ranges: None
             return
-        download = Download(self.filesystem, self._of(name))
+        source = download(self.filesystem, self._of(name))
         with scratch_file() as path:
             with open(path, "wb") as copy:
-                copy.truncate(download.size)
-            yield path, partial(download.fetch, path)
-            download.check()
+                copy.truncate(source.size)
+            yield path, partial(source.fetch, path)
+            source.check()
 
     def delete(self, name: str) -> None:
         """Remove a file or a whole subfolder, if it is there."""
@@ -208,10 +209,14 @@ class Folder:
 
     def _delete(self, path: str) -> None:
         kind = self.filesystem.get_file_info(path).type
-        if kind == fs.FileType.Directory:
-            self.filesystem.delete_dir(path)
-        elif kind == fs.FileType.File:
-            self.filesystem.delete_file(path)
+        try:
+            if kind == fs.FileType.Directory:
+                self.filesystem.delete_dir(path)
+            elif kind == fs.FileType.File:
+                self.filesystem.delete_file(path)
+        except FileNotFoundError:  # as on GCS, for a folder that has no marker object
+            if self.filesystem.get_file_info(path).type != fs.FileType.NotFound:
+                raise
 
     def _ask(self, operation: Callable[[Any], T], argument: Any) -> T:
         return operation(argument) if self.local else retrying(partial(operation, argument))

@@ -14,8 +14,8 @@ import pyarrow
 import pytest
 from pyarrow import fs
 
-from elastic.rundir import objects, retries, storage
-from elastic.rundir.objects import BLOCK
+from elastic.rundir import retries, storage, upload
+from elastic.rundir.download import BLOCK
 from elastic.rundir.storage import Folder, unsupported_store
 from tests.support.s3 import DROPS, Trouble, s3_bucket
 
@@ -177,23 +177,29 @@ def test_a_long_read_goes_on_where_it_broke(folder, direct, trouble):
     assert trouble.sent["GET", "runs/a"] == len(LONG) + BLOCK // 2
 
 
-@pytest.mark.parametrize("in_flight", [objects.IN_FLIGHT, 2 * BLOCK])
+@pytest.mark.parametrize("in_flight", [upload.IN_FLIGHT, 2 * BLOCK])
 def test_an_upload_with_a_failed_part_leaves_the_old_file(folder, trouble, monkeypatch, in_flight):
-    monkeypatch.setattr(objects, "IN_FLIGHT", in_flight)
+    monkeypatch.setattr(upload, "IN_FLIGHT", in_flight)
     folder.write("a", b"old")
     trouble.rule = once("deny", is_part(1))
-    kept = len(objects._unfinished)
+    kept = len(upload._unfinished)
     with pytest.raises(OSError, match="ACCESS_DENIED"):
         folder.write("a", LONG)
-    assert (folder.read("a"), len(objects._unfinished)) == (b"old", kept)
+    assert (folder.read("a"), len(upload._unfinished)) == (b"old", kept)
     trouble.rule = once("drop_in_request", is_part(1))
     folder.write("a", LONG)
     assert folder.read("a") == LONG
 
 
+def test_an_upload_that_the_store_has_forgotten_begins_again(folder, trouble):
+    trouble.rule = once("forget", lambda r: r.method == "POST" and "uploadId" in r.query)
+    folder.write("a", b"new")
+    assert (folder.read("a"), trouble.requests["POST", "runs/a"]) == (b"new", 4)
+
+
 INTERRUPTED = """
 import sys
-from elastic.rundir.objects import upload
+from elastic.rundir.upload import upload
 from elastic.rundir.storage import Folder
 
 def blocks():
@@ -221,7 +227,7 @@ def test_a_signal_while_an_upload_begins_leaves_the_old_file(uri, direct, troubl
 
 
 def test_an_upload_reads_no_further_than_it_may_queue(folder, trouble, monkeypatch):
-    monkeypatch.setattr(objects, "IN_FLIGHT", 20 << 20)
+    monkeypatch.setattr(upload, "IN_FLIGHT", 20 << 20)
     before = pyarrow.total_allocated_bytes()
     held = []
     all_read = threading.Event()
@@ -237,7 +243,7 @@ def test_an_upload_reads_no_further_than_it_may_queue(folder, trouble, monkeypat
             all_read.wait(0.5)  # a reader that does not wait for the link gets there sooner
 
     trouble.rule = slow_link
-    objects.upload(folder.filesystem, "bucket/runs/a", blocks)
+    upload.upload(folder.filesystem, "bucket/runs/a", blocks)
     assert max(held) <= 30 << 20  # the last part may not have been freed yet
     assert folder.read("a") == bytes(60 << 20)
 

@@ -34,6 +34,7 @@ REFUSALS = {
     "error": (500, "InternalError"),
     "deny": (403, "AccessDenied"),
     "invalid": (400, "InvalidRequest"),
+    "forget": (404, "NoSuchUpload"),
     "full": (507, "XMinioStorageFull"),
 }
 DROPS = ("drop_before", "drop_in_request", "drop_after", "drop_in_response")
@@ -236,6 +237,7 @@ def _serving(server) -> Iterator[int]:
 
 
 def _moto():
+    from flask import request
     from moto.core.model_instances import reset_model_data
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import make_server
@@ -243,6 +245,12 @@ def _moto():
 
     app = create_backend_app("s3")
     turn = threading.Lock()
+
+    @app.errorhandler(KeyError)
+    def completed_twice(error):
+        if "uploadId" not in request.args:
+            raise error
+        return "<Error><Code>NoSuchUpload</Code><Message>It is gone</Message></Error>", 404
 
     def serve(environ, start_response):
         # A client that is killed in the middle of a body must not store that part.
