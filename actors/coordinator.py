@@ -1,21 +1,55 @@
-"""The coordinator's actor. It takes no part in a step, and never imports torch."""
+"""The coordinator's actor. It owns the run, takes no part in a step, and never imports torch."""
 
+import asyncio
 import os
+import threading
+import traceback
+from typing import Any
 
-from elastic.membership.coordinator import Coordinator
-from elastic.protocol.membership import CoordinatorSnapshot, Decision, Input, Rules
+from actors.worker import ElasticWorker
+from elastic.coordinator.owner import RunOwner
+from elastic.membership.journal import Superseded
+from elastic.protocol.driver import Request, RunGone
+from elastic.ray_backend.launches import RayLaunch
+from elastic.ray_backend.pool import RayBackend
+from elastic.rundir.storage import Folder
+from elastic.worker.process import enter_users_world
 
 
 class ElasticCoordinator:
-    def __init__(
-        self, incarnation: int, rules: Rules, snapshot: CoordinatorSnapshot, now: float
-    ) -> None:
-        self._incarnation = incarnation
-        self._coordinator = Coordinator(rules, snapshot, now)
+    """Ray makes it again, with the same argument, whenever its process dies."""
 
-    def pid(self) -> int:
-        return os.getpid()
+    def __init__(self, fit_id: str) -> None:
+        self._held = held = RayLaunch(fit_id)
+        try:
+            user, state_home = held.settings().state_home
+            launch = held.launch()
+        except RunGone:
+            held.destroy(from_inside=True)  # its predecessor died half-way through that
+            raise
+        enter_users_world(launch.spec)
+        if user == os.getuid():
+            os.environ["XDG_STATE_HOME"] = state_home
+        name = Folder.at(launch.spec.folder).name
+        self._backend = RayBackend(held, launch.spec, name, ElasticWorker)
+        self._owner = RunOwner(launch, self._backend)
+        threading.Thread(target=self._run, name="elastic-supervisor", daemon=True).start()
 
-    def decide(self, now: float, inputs: list[Input]) -> Decision:
-        commands = self._coordinator.decide(now, inputs)
-        return Decision(self._incarnation, commands, self._coordinator.state)
+    async def call(self, request: Request) -> tuple[int, Any]:
+        """The answer comes with the process's id, so that the driver knows whose death it is."""
+        return os.getpid(), await asyncio.wrap_future(self._owner.submit(request))
+
+    async def ping(self) -> None:
+        pass
+
+    def _run(self) -> None:
+        try:
+            self._owner.run()
+            self._backend.close()
+            self._held.destroy(from_inside=True)
+            threading.Event().wait(60)  # for that kill
+        except Superseded:
+            pass
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)  # Ray starts a successor, if the run still wants one

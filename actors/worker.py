@@ -6,6 +6,7 @@ import ray
 
 from elastic.protocol.membership import Assignment
 from elastic.protocol.worker import Heartbeat, Receipt, Requests, WorkerSpec
+from elastic.ray_backend.worker_lease import WorkerLease
 from elastic.worker.worker import Worker
 
 
@@ -15,6 +16,12 @@ def gpu_index(assigned: int | str, visible: str | None) -> int:
     return names.index(str(assigned)) if names else int(assigned)
 
 
+def _coordinator_class() -> type:
+    from actors.coordinator import ElasticCoordinator  # too slow to import in every worker
+
+    return ElasticCoordinator
+
+
 class ElasticWorker:
     def __init__(self, number: int, spec: WorkerSpec) -> None:
         gpu = None
@@ -22,8 +29,10 @@ class ElasticWorker:
             gpu = gpu_index(ray.get_gpu_ids()[0], os.environ.get("CUDA_VISIBLE_DEVICES"))
         node = ray.get_runtime_context().get_node_id()
         self._worker = Worker(number, spec, node, ray.util.get_node_ip_address(), gpu)
+        self._lease = WorkerLease(spec.fit_id, spec.rules, _coordinator_class)
 
     def poll(self, receipt: Receipt) -> Heartbeat:
+        self._lease.renew()
         return self._worker.poll(receipt)
 
     # This method gets a thread of its own, since a poll is nearly always waiting.

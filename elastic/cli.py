@@ -8,7 +8,18 @@ from importlib import import_module
 from elastic.errors import ConfigError, ElasticError
 
 # Each module has `register(subparsers)`, and gives its parsers a default `run(args) -> int`.
-_COMMANDS = ["train", "check", "demo", "submit", "control", "report", "replay", "export", "predict"]
+_COMMANDS = [
+    "train",
+    "attach",
+    "check",
+    "demo",
+    "submit",
+    "control",
+    "report",
+    "replay",
+    "export",
+    "predict",
+]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

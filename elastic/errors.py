@@ -23,3 +23,12 @@ class ClusterError(ElasticError):
 
 class CheckpointError(ElasticError):
     """The run's storage cannot be read or written."""
+
+
+def public_name(error: ElasticError) -> str:
+    """An error crosses processes by the name of its public class."""
+    return next(kind for kind in type(error).__mro__ if kind.__module__ == __name__).__name__
+
+
+def named(name: str | None, message: str) -> ElasticError:
+    return globals().get(name or "", ClusterError)(message)

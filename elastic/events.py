@@ -21,6 +21,7 @@ Kind = Literal[
     "drift",  # the replica of `worker` differed from the majority and was healed
     "checkpoint",  # the checkpoint of `step` is whole; training paused `seconds` for it
     "coordinator",  # the coordinator was replaced
+    "driver",  # the driver died or left, or one has attached
     "warning",
     "stop",  # fit() ended early, on request
     "finish",  # fit() ended after the last step

@@ -18,7 +18,7 @@ RunState = Literal["starting", "training", "waiting", "stopping"]
 @dataclass(frozen=True)
 class WorkerInfo:
     id: int
-    """An id is never reused within one `fit()`."""
+    """An id is never reused within one launch."""
     state: WorkerState
     node: str
     """Ray's node id; empty while pending."""
@@ -41,9 +41,9 @@ class RunStatus:
     generation: int
     target_workers: int
     stall_s: float
-    """Time lost to changes of membership in this `fit()`."""
+    """Time lost to changes of membership since the launch."""
     goodput: float
-    """The share of this `fit()`'s wall time spent in steps that counted."""
+    """The share of the time since the launch spent in steps that counted."""
     workers: tuple[WorkerInfo, ...]
 
 

@@ -1,22 +1,18 @@
 """`ElasticTrainer`: the way in."""
 
+import contextlib
 import importlib.util
-import time
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from numbers import Integral
 from pathlib import Path
 
 from elastic.callbacks import Callback
 from elastic.config import ConfigSource, load_config
-from elastic.driver.backend import Backend
-from elastic.driver.preflight import checked_task
+from elastic.coordinator.launch import Launch
+from elastic.driver.host import Host, Link
+from elastic.driver.preflight import checked_task, run_location
 from elastic.driver.session import Session
-from elastic.errors import CheckpointError, ConfigError, ElasticError
-from elastic.protocol.driver import SaveRequest
-from elastic.protocol.membership import Drain, Scale, Stop
-from elastic.protocol.records import CheckpointId
+from elastic.errors import ConfigError, ElasticError
 from elastic.result import Result
 from elastic.status import RunStatus
 from elastic.task import Task
@@ -42,28 +38,35 @@ class ElasticTrainer:
         self._session: Session | None = None
 
     def fit(self) -> Result:
-        """Train to the end, or until `stop()`. With a `run.name` that exists, resume."""
+        """Train to the end, or until `stop()`. With a `run.name` that exists, resume.
+
+        If that run is detached and still training, attach to it.
+        """
         if self._session is not None:
             raise ElasticError("fit() is already running on this trainer.")
-        self._session = Session(self.task, self.config, self.callbacks)
+        if self.config.run.detached:
+            self._require_cluster()
+        session = self._session = Session(self.config, run_location(self.config), self.callbacks)
         for callback in self.callbacks:
             callback.trainer = self
         try:
-            return self._session.run(self._open_backend, self)
+            closed = session.fit(self.task, self._open_host, find_launch)
         finally:
             self._session = None
+        folder = session.folder
+        checkpoint = folder / "checkpoints" / closed.checkpoint if closed.checkpoint else None
+        return Result(folder, checkpoint, closed.history, closed.events, self.task, self.config)
 
-    def _open_backend(self) -> AbstractContextManager[Backend]:
-        """The one place that imports `actors`, and with it Ray."""
-        require_our_actors()
-        from actors.coordinator import ElasticCoordinator
-        from actors.worker import ElasticWorker
-        from elastic.ray_backend.pool import open_backend
+    def _require_cluster(self) -> None:
+        from elastic.ray_backend.host import require_lasting_cluster
 
-        session = self._live()
-        return open_backend(
-            self.config, session.folder.name, session.hash_seed, ElasticWorker, ElasticCoordinator
-        )
+        require_lasting_cluster()
+
+    def _open_host(self, hash_seed: int | None) -> AbstractContextManager[Host]:
+        coordinator = _coordinator_class()
+        from elastic.ray_backend.host import open_host
+
+        return open_host(self.config, hash_seed, coordinator)
 
     @property
     def path(self) -> str:
@@ -71,101 +74,26 @@ class ElasticTrainer:
         return str(self._live().folder)
 
     def status(self) -> RunStatus:
-        if supervisor := self._live().supervisor:
-            return supervisor.status
-        return RunStatus(
-            state="starting",
-            waiting_for="the worker to start" if self.config.run.local else "Ray to start",
-            step=0,
-            total_steps=0,
-            loss=None,
-            samples_per_s=0.0,
-            generation=0,
-            target_workers=1 if self.config.run.local else self.config.max_workers,
-            stall_s=0.0,
-            goodput=0.0,
-            workers=(),
-        )
+        return self._live().controls.status()
 
     def scale(self, workers: int) -> None:
         """Go to this many workers. It overrules `scaling.policy` for the rest of the run."""
-        self._require_a_cluster("scale")
-        low = self.config.min_workers
-        high = self.config.max_workers
-        unit = self.config.mesh.size
-        whole = isinstance(workers, Integral) and not isinstance(workers, bool)
-        if not whole or workers not in range(low, high + 1, unit):
-            steps = f", in whole replicas of {unit}" if unit > 1 else ""
-            raise ConfigError(
-                f"Cannot scale to {workers!r} workers: scaling.min_workers and max_workers allow "
-                f"{low} to {high}{steps}."
-            )
-        self._live().inbox.put(Scale(int(workers)))
+        self._live().controls.scale(workers)
 
     def drain(self, target: int | str) -> list[int]:
         """Replace a worker (its id), or leave a node (its id, a prefix of that, or its address).
 
         Returns the ids of the workers that will leave.
         """
-        self._require_a_cluster("drain")
-        workers = self.status().workers
-        text = str(target)
-        if chosen := [worker.id for worker in workers if str(worker.id) == text]:
-            self._live().inbox.put(Drain(workers=frozenset(chosen)))
-            return chosen
-        # A short number is a worker that is gone, not the start of a node's id.
-        by_prefix = isinstance(target, str) and len(text) >= (6 if text.isdigit() else 1)
-        nodes = {
-            w.node
-            for w in workers
-            if w.node and (w.address == text or (by_prefix and w.node.startswith(text)))
-        }
-        if len(nodes) != 1:
-            known = ", ".join(f"{w.id} on {w.node[:12] or 'no node yet'}" for w in workers[:20])
-            problem = "fits several nodes" if nodes else "is no worker or node of this run"
-            raise ConfigError(f"{text[:80]!r} {problem}. Its workers: {known or 'none yet'}.")
-        if (supervisor := self._live().supervisor) and supervisor.embedded:
-            raise ConfigError(
-                f"{text!r} is the only node of this run's embedded Ray, so its workers have "
-                "nowhere to go. Drain one worker by its number, or stop the run."
-            )
-        self._live().inbox.put(Drain(nodes=frozenset(nodes)))
-        return [worker.id for worker in workers if worker.node in nodes]
+        return self._live().controls.drain(target)
 
     def checkpoint(self, timeout_s: float | None = None) -> str:
         """Save at the next step boundary, and return the checkpoint's path once it is whole."""
-        session = self._live()
-        began = time.monotonic()
-        answer: Future[CheckpointId] = Future()
-        session.inbox.put(SaveRequest(answer))
-        while not answer.done() and not session.ended.wait(0.01):
-            session.serve_save_request()
-            if timeout_s is not None and time.monotonic() - began > timeout_s:
-                raise CheckpointError(
-                    f"No checkpoint after {timeout_s:g} s. The request still stands."
-                )
-        supervisor = session.supervisor
-        name = (
-            answer.result()
-            if answer.done()
-            else supervisor.newest_checkpoint
-            if supervisor
-            else None
-        )
-        if name is None or (not answer.done() and supervisor and name.step != supervisor.step):
-            raise CheckpointError("The run ended before it could save.")
-        return str(session.folder / "checkpoints" / str(name))
+        return self._live().controls.checkpoint(timeout_s)
 
     def stop(self) -> None:
         """Save at the next step boundary, and let `fit()` return."""
-        self._live().inbox.put(Stop())
-
-    def _require_a_cluster(self, action: str) -> None:
-        if self.config.run.local:
-            raise ConfigError(
-                f"Cannot {action}: with run.local, one worker trains in this process and `scaling` "
-                "is ignored. Stop the run, and resume it without run.local."
-            )
+        self._live().controls.stop()
 
     def _live(self) -> Session:
         if (session := self._session) is None:
@@ -173,6 +101,24 @@ class ElasticTrainer:
                 "This works only while fit() runs: call it from a callback or a thread."
             )
         return session
+
+
+@contextlib.contextmanager
+def find_launch(fit_id: str, anywhere: bool = False) -> Iterator[tuple[Launch, Link] | None]:
+    """That launch, if this process's Ray cluster has it. `anywhere` tries this machine's too."""
+    coordinator = _coordinator_class()
+    from elastic.ray_backend.host import found
+
+    with found(fit_id, coordinator, anywhere) as launch:
+        yield launch
+
+
+def _coordinator_class() -> type:
+    """The one place that imports `actors`, and with it Ray."""
+    require_our_actors()
+    from actors.coordinator import ElasticCoordinator
+
+    return ElasticCoordinator
 
 
 def require_our_actors() -> None:

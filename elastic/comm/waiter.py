@@ -54,7 +54,7 @@ class Waiter:
             del call  # an idle thread must not keep the caller's tensors alive
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     """A backend's message without its source location and its advice."""
     first, *rest = str(error).partition("\nException raised from")[0].strip().split("\n")
     if "NCCL" in first:  # torch's words come first, and NCCL's own cause last

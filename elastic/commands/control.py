@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from elastic.control.client import Client
 
 _WATCH_EVERY_S = 1.0
+_SERVICE_START_S = 3.0
 
 
 def register(subparsers: Any) -> None:
@@ -66,11 +67,30 @@ def _run(action: Callable[..., int], args: argparse.Namespace) -> int:
     try:
         if action is not _status and (state := state_of(run)) != "running":
             raise ClusterError(f"{run} is not live: it has {state}. See `elastic status`.")
-        return action(Client(run, args.address, args.token_file), args)
+        return _patiently(action, Client(run, args.address, args.token_file), args)
     except BrokenPipeError:  # `elastic status --watch | head`
         return 0
     except OSError as error:
         raise CheckpointError(f"Cannot read {run}: {without_credentials(str(error))}") from None
+
+
+def _patiently(action: Callable[..., int], client: Client, args: argparse.Namespace) -> int:
+    """A coordinator that is being replaced takes its control service with it, for a moment."""
+    from elastic.control.client import Unreachable
+    from elastic.rundir.lease import LAPSE_S, awaits_successor, is_running, read_run
+
+    deadline = time.monotonic() + LAPSE_S
+    while True:
+        try:
+            return action(client, args)
+        except Unreachable:
+            info = read_run(client.run)
+            if not (info and awaits_successor(info)) or time.monotonic() > deadline:
+                raise
+            is_new = time.time() - info.get("started", 0) < _SERVICE_START_S
+            if not (is_new or is_running(info, "process") is False):
+                raise
+            time.sleep(0.25)
 
 
 def _status(client: Client, args: argparse.Namespace) -> int:

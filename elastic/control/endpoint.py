@@ -10,6 +10,7 @@ from pathlib import Path
 
 from elastic.errors import CheckpointError
 from elastic.rundir.storage import Folder
+from elastic.util.environment import state_home
 from elastic.util.serial import within
 
 ENDPOINT_FILE = "control.json"
@@ -26,7 +27,7 @@ class Endpoint:
     address: str
     """`host:port`."""
     machine: str
-    """The driver's host name: a loopback address means nothing anywhere else."""
+    """The server's host name: a loopback address means nothing anywhere else."""
     certificate: str | None
     """With TLS, the server's PEM certificate, which is all that clients trust."""
 
@@ -48,8 +49,7 @@ def read_endpoint(run: Folder) -> Endpoint | None:
 
 def token_places(run: Folder, endpoint: Endpoint) -> list[Path]:
     """The paths where the token may be, best first. Never in a bucket, which has no modes."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-    private = state / "elastic" / f"{endpoint.id}.token"
+    private = state_home() / "elastic" / f"{endpoint.id}.token"
     return [Path(run.path, TOKEN_FILE), private] if run.local else [private]
 
 

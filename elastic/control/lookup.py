@@ -10,7 +10,7 @@ from filelock import lock_descriptor
 
 from elastic.control.client import Client, Unreachable
 from elastic.errors import ConfigError
-from elastic.rundir.lease import LAPSE_S, read_run
+from elastic.rundir.lease import LAPSE_S, awaits_successor, read_run
 from elastic.rundir.storage import Folder
 from elastic.status import RunStatus
 
@@ -70,14 +70,14 @@ def _state(run: Folder, info: dict[str, Any]) -> Any:
     alive = _locked(run) if run.local and info["host"] == socket.gethostname() else None
     if alive is None:
         alive = time.time() - info["heartbeat"] < LAPSE_S
-    if alive:
+    if alive or awaits_successor(info):
         return "running"
-    state = _info(run)["state"]  # the run may have ended cleanly since `info` was read
-    return "crashed" if state == "running" else state
+    now = _info(run)  # the run may have ended cleanly since `info` was read, or been handed over
+    return "crashed" if now["state"] == "running" and not awaits_successor(now) else now["state"]
 
 
 def _locked(run: Folder) -> bool | None:
-    """Whether a driver holds the folder's lock, which shows a crash at once. None if unknown."""
+    """Whether a run holds the folder's lock, which shows a crash at once. None if unknown."""
     path = os.path.join(run.path, ".lock")
     try:
         # Neither mode creates or changes the file. NFS locks only one that is open for writing.

@@ -1,4 +1,4 @@
-"""The gRPC server in the driver, through which other processes control a live run."""
+"""The gRPC server in the coordinator, through which other processes control a live run."""
 
 import contextlib
 import secrets

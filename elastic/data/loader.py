@@ -10,8 +10,9 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import torch
@@ -27,14 +28,18 @@ _source: IndexedSource  # set in each child
 class Loader:
     """Loads micro-batches ahead in `processes` children, or on demand if that is 0.
 
-    Either way, a `MicroBatchId` gives the same batch.
+    Either way, a `MicroBatchId` gives the same batch. If a child dies, `on_loss` is called, and
+    loading goes on without children: it is too late to fork again.
     """
 
-    def __init__(self, source: IndexedSource, processes: int) -> None:
+    def __init__(
+        self, source: IndexedSource, processes: int, on_loss: Callable[[], None] | None = None
+    ) -> None:
         self.source = source
+        self._on_loss = on_loss
         self._depth = processes * _AHEAD_PER_PROCESS
         self._pending: dict[MicroBatchId, Future[bytes]] = {}
-        self._pool = None
+        self._pool: ProcessPoolExecutor | None = None
         if processes:
             # Forked, as torch's loaders are, so that the open dataset is shared, not pickled.
             context = multiprocessing.get_context("fork")
@@ -51,16 +56,28 @@ class Loader:
 
         `then` is a guess at what the next call will ask for, and is prefetched.
         """
-        if self._pool is None:
-            yield from map(self.source.load, batch_ids)
-            return
+        done = 0
+        try:
+            for batch in self._prefetched(self._pool, batch_ids, then) if self._pool else ():
+                done += 1
+                yield batch
+        except BrokenProcessPool:
+            if self._on_loss is None:
+                raise
+            self._on_loss()
+            self._pool = None
+        yield from map(self.source.load, batch_ids[done:])
+
+    def _prefetched(
+        self, pool: ProcessPoolExecutor, batch_ids: list[MicroBatchId], then: Iterable[MicroBatchId]
+    ) -> Iterator[tuple[Any, int]]:
         expected = batch_ids + list(itertools.islice(then, self._depth))
         for stale in self._pending.keys() - set(expected):
             self._pending.pop(stale).cancel()
         for index, batch_id in enumerate(batch_ids):
             for ahead in expected[index : index + 1 + self._depth]:
                 if ahead not in self._pending:
-                    self._pending[ahead] = self._pool.submit(_load, ahead)
+                    self._pending[ahead] = pool.submit(_load, ahead)
             yield pickle.loads(self._pending.pop(batch_id).result())
 
     def close(self) -> None:

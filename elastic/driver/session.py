@@ -1,201 +1,209 @@
-"""One `fit()`: opening the folder and the cluster, serving callbacks, and closing everything."""
+"""One `fit()`: launching a run or attaching to it, serving its callbacks, and seeing it closed."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import shlex
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from elastic.callbacks import Callback
 from elastic.config import Config
 from elastic.control.server import serve
-from elastic.driver import preflight
-from elastic.driver.backend import Backend
-from elastic.driver.callback_runner import CallbackRunner
-from elastic.driver.compatibility import Compatibility
-from elastic.driver.publisher import Publisher, log_event
+from elastic.coordinator.controls import RunControls
+from elastic.coordinator.launch import Launch
+from elastic.driver import attaching, preflight
+from elastic.driver.callback_runner import CallbackRunner, Left, gates, log_event
+from elastic.driver.client import Client, Delivery, Outgoing, ask
+from elastic.driver.host import Host, Link
+from elastic.driver.launching import Launching
 from elastic.driver.signals import saving_on_signals
-from elastic.driver.supervisor import Supervisor
-from elastic.driver.task_section import with_task_section
 from elastic.errors import CheckpointError, ElasticError
 from elastic.events import Event
-from elastic.protocol.driver import Fail, Message
+from elastic.protocol import driver as d
 from elastic.protocol.membership import Stop
-from elastic.protocol.worker import WorkerSpec
-from elastic.report.html import write_report
-from elastic.result import Result
-from elastic.rundir import checkpoints
+from elastic.protocol.records import CheckpointId
+from elastic.rundir.files import storage_limit_s
+from elastic.rundir.lease import record_end
 from elastic.rundir.storage import Folder
-from elastic.rundir.writer import RunWriter, storage_errors
-from elastic.status import Controls
+from elastic.status import RunStatus
 from elastic.task import Task
 from elastic.util.copying import copy_as_pickled
 from elastic.util.credentials import without_credentials
-from elastic.util.hash_seed import VARIABLE, wanted_hash_seed
+from elastic.util.interrupts import is_forced
+from elastic.util.processes import ProcessId
 from elastic.util.serial import within
 
 if TYPE_CHECKING:
-    from elastic.driver.local_backend import LocalBackend
+    from elastic.driver.local_host import LocalHost
 
-T = TypeVar("T")
+OpenHost = Callable[[int | None], AbstractContextManager[Host]]
+"""Takes the hash seed that the run asks for."""
+Finder = Callable[[str], AbstractContextManager[tuple[Launch, Link] | None]]
+"""Looks for the launch of this id on the cluster, if there is a cluster to ask."""
 _HURRY_S = 2.0
 
 
-class _Abandoned(Exception):
-    """Ends the supervisor when the thread of `fit()` no longer waits for it."""
-
-
 class Session:
-    """The thread of `fit()` runs the callbacks and a local run's worker, another the supervisor."""
+    """The thread of `fit()` runs the callbacks and a local run's worker, and another the client."""
 
-    def __init__(self, task: Task, config: Config, callbacks: Sequence[Callback]) -> None:
-        self._task = task
+    def __init__(self, config: Config, location: str, callbacks: Sequence[Callback]) -> None:
+        self.folder = Folder.at(location)
         self._config = config
-        self._callbacks = callbacks
-        self._pickled = preflight.pickled(task, config.run.local)
-        self._location = preflight.run_location(config)
-        self.folder = Folder.at(self._location)
-        self.inbox: SimpleQueue[Message] = SimpleQueue()
-        self.supervisor: Supervisor | None = None
-        self.ended = threading.Event()
-        self.hash_seed: int | None = None
-        """The one that the checkpoint or the user asks for, known before the backend opens."""
-        self._runner = CallbackRunner(callbacks, self.inbox.put)
+        self._location = location
+        self._outgoing: SimpleQueue[Outgoing] = SimpleQueue()
+        self._runner = CallbackRunner(callbacks, self._outgoing.put)
+        self._driver = d.Driver(
+            uuid.uuid4().hex, ProcessId.own(), bool(callbacks), gates(callbacks)
+        )
         self._thread = threading.current_thread()
-        self._local: LocalBackend | None = None
-
-    def run(
-        self, open_backend: Callable[[], AbstractContextManager[Backend]], controls: Controls
-    ) -> Result:
-        recorded = with_task_section(self._config, self._task)
-        writer = RunWriter(self.folder, recorded, self.inbox.put, on_close=write_report)
-        publisher = Publisher(writer, self._runner.queue.put)
-        with saving_on_signals(lambda: self.inbox.put(Stop())) as take_signals_back:
-            try:
-                with contextlib.ExitStack() as stack:
-                    stack.callback(self.ended.set)
-                    supervisor = self._start(stack, writer, publisher, open_backend)
-                    take_signals_back()  # Ray installs its own handlers as it starts
-                    self._serve_controls(stack, controls)
-                    finished = self._supervise(supervisor, publisher)
-            except BaseException as error:
-                self._close_after(error, writer)
-                raise
-            writer.close("finished" if finished else "stopped")
-        newest = supervisor.newest_checkpoint
-        checkpoint = writer.checkpoints / str(newest) if newest else None
-        history = writer.history
-        return Result(
-            self.folder, checkpoint, history.table(), history.events, self._task, self._config
-        )
-
-    def _start(
-        self,
-        stack: contextlib.ExitStack,
-        writer: RunWriter,
-        publisher: Publisher,
-        open_backend: Callable[[], AbstractContextManager[Backend]],
-    ) -> Supervisor:
-        config = self._config
-        compatibility = Compatibility(self._task, self._config)
-        resumed = writer.newest()
-        if resumed:
-            compatibility.resume_from(resumed[1], str(self.folder))
-            newest = writer.checkpoints / str(resumed[0])
-            lacks_some = self._read(self.folder, lambda: checkpoints.left_out(newest))
-            if not (lacks_some or config.checkpoint.exclude):
-                # The checkpoint has every weight, so the first ones may have been deleted since.
-                config = replace(config, run=replace(config.run, init_from=None))
-        if source := config.run.init_from:
-            self._read(Folder.at(source), lambda: checkpoints.find_weights(source))
-        generation = writer.open()
-        self.hash_seed = wanted_hash_seed(resumed[1].get("hash_seed") if resumed else None)
-        if config.run.local:
-            config = preflight.with_one_worker(config)
-            open_backend = self._open_local_backend
-        backend = stack.enter_context(open_backend())
-        compatibility.hash_seed = backend.hash_seed
-        spec = WorkerSpec(
-            task=self._pickled,
+        self._launching: Launching | None = None
+        self._link: Link | None = None
+        self._client: Client | None = None
+        self._local: LocalHost | None = None
+        self._is_embedded = False
+        self._is_detached = False
+        self._is_signalled = False
+        self._is_over = False
+        self._services = ExitStack()
+        self.controls = RunControls(
             config=config,
-            rules=preflight.rules(config),
-            folder=self._location,
-            fit_id=writer.fit_id,
-            use_gpu=backend.use_gpu,
-            wait_for_callbacks=bool(self._callbacks),
-            directory=os.getcwd(),
-            import_path=preflight.import_path(),
-            environment=backend.environment | {VARIABLE: str(backend.hash_seed or 0)},
-            resumes=resumed is not None,
-            log_levels=preflight.log_levels(),
+            folder=self.folder,
+            status=self._status,
+            steer=self._outgoing.put,
+            save=self._save,
+            is_embedded=lambda: self._is_embedded,
         )
-        supervisor = Supervisor(spec, backend, writer, publisher, compatibility, self.inbox)
-        supervisor.start(resumed[0] if resumed else None, generation)
-        if resumed:
-            publisher.emit("resume", f"Resuming {self.folder} from step {supervisor.step}")
-        else:
-            publisher.emit("start", f"Starting {self.folder}")
-        self.supervisor = supervisor
-        return supervisor
 
-    def _serve_controls(self, stack: contextlib.ExitStack, controls: Controls) -> None:
-        def start() -> None:
-            stack.enter_context(serve(controls, self.folder, self._config.control))
+    def fit(self, task: Task, open_host: OpenHost, find: Finder) -> d.Closed:
+        pickled = preflight.pickled(task, self._config.run.local)
 
-        if self._local and self._config.train.loader_workers:
-            self._local.worker.after_boot = start  # gRPC's threads do not bear the loader's fork
-        else:
-            start()
+        def start(stack: ExitStack) -> None:
+            may_be_live = not self._config.run.local
+            if fit_id := may_be_live and attaching.lasting_launch(self.folder, self._config):
+                with ExitStack() as connection:
+                    found = connection.enter_context(find(fit_id))
+                    if found and self._attach(*found, task):
+                        stack.enter_context(connection.pop_all())
+                        return
+            self._launch(stack, task, pickled, open_host)
 
-    def _open_local_backend(self) -> LocalBackend:
-        from elastic.driver.local_backend import LocalBackend  # imports torch
+        return self._run(start)
 
-        self._local = LocalBackend(copy_as_pickled(self._task), self._runner.serve)
-        return self._local
+    def follow(self, launch: Launch, link: Link) -> d.Closed:
+        """For `elastic attach`, which has no Task."""
 
-    def _read(self, folder: Folder, work: Callable[[], T]) -> T:
-        with storage_errors(folder):
-            return within(self._config.faults.startup_timeout_s, work, "faults.startup_timeout_s")
+        def start(_: ExitStack) -> None:
+            if not self._attach(launch, link, None):
+                raise d.RunGone(f"{self.folder} has just ended.")
 
-    def _supervise(self, supervisor: Supervisor, publisher: Publisher) -> bool:
-        """Run the supervisor and the callbacks. True if the run reached its last step."""
+        return self._run(start)
 
-        def work() -> None:
+    def _run(self, start: Callable[[ExitStack], None]) -> d.Closed:
+        with saving_on_signals(self._on_signal) as take_signals_back, ExitStack() as stack:
+            stack.callback(setattr, self, "_is_over", True)
             try:
-                supervisor.run()
-                finished = supervisor.step == supervisor.status.total_steps > 0
-                verb = "Finished" if finished else "Stopped"
-                publisher.emit(
-                    "finish" if finished else "stop", f"{verb} at step {supervisor.step}"
-                )
-                self._runner.queue.put(None)
-            except BaseException as error:
-                self._runner.queue.put(error)
-            finally:
-                self.ended.set()
+                start(stack)
+                take_signals_back()  # Ray installs its own handlers as it starts
                 if self._local:
-                    self._local.kill(0)
-
-        thread = threading.Thread(target=work, name="elastic-supervisor", daemon=True)
-        thread.start()
-        try:
-            if self._local:
-                self._train_here(self._local)
+                    self._train_here(self._local)
+                else:
+                    self._runner.serve_to_the_end()
+            except Left:
+                self._leave()
+            except BaseException as error:
+                self._close_after(error)
+                raise
             else:
-                self._runner.serve_to_the_end()
-        finally:
-            self.inbox.put(Fail(_Abandoned()))
-            thread.join(_HURRY_S)  # it has ended, unless a second signal came while storage hung
-        return supervisor.step == supervisor.status.total_steps > 0
+                status = self._status()
+                closed = self._close(
+                    "finished" if status.step == status.total_steps > 0 else "stopped"
+                )
+        return closed
 
-    def _train_here(self, local: LocalBackend) -> None:
-        self._runner.serve(0)
+    def _on_signal(self) -> str | None:
+        self._is_signalled = True
+        if self._is_detached:
+            self._runner.leave()
+            run = shlex.quote(str(self.folder))
+            return (
+                f"The run goes on. `elastic attach {run}` follows it, and `elastic stop` ends it."
+            )
+        self._outgoing.put(Stop())
+        self._runner.hurry()
+        return None
+
+    # Starting
+
+    def _launch(self, stack: ExitStack, task: Task, pickled: bytes, open_host: OpenHost) -> None:
+        launching = self._launching = Launching(task, self._config, self._location)
+        launching.prepare()
+        host: Host
+        if self._config.run.local:
+            from elastic.driver.local_host import LocalHost  # imports torch
+
+            host = self._local = LocalHost(copy_as_pickled(task), self._runner.serve)
+        else:
+            host = stack.enter_context(open_host(launching.hash_seed))
+        self._is_embedded = host.embedded
+        launch, self._link = launching.launch(host, pickled, self._driver)
+        self._is_detached = self._config.run.detached and not self._is_signalled
+        step = launch.resumed.step if launch.resumed else 0
+        self._connect(launch, d.Cursor(0, step), self._status())
+
+    def _attach(self, launch: Launch, link: Link, task: Task | None) -> bool:
+        is_detached = launch.spec.config.run.detached
+        warnings = attaching.differences(launch, task, self._config) if task and is_detached else []
+        welcome = attaching.attach(launch, link, self._driver, lambda: self._is_signalled)
+        if welcome is None:
+            return False
+        self._link = link
+        self._is_detached = True
+        self.controls = replace(self.controls, config=launch.spec.config)
+        if lacking := [name for name in welcome.gates if name not in self._driver.gates]:
+            warnings.append(f"The last driver's callbacks do not run here: {', '.join(lacking)}")
+        cursor = welcome.cursor
+        events = [Event("warning", cursor.step, time.time(), warning) for warning in warnings]
+        if cursor.events:  # these callbacks are new, and take up their work as after a resume
+            message = f"Attached to {self.folder}, and going on from step {cursor.step}"
+            events.insert(0, Event("resume", cursor.step, time.time(), message))
+        for event in events:
+            self._runner.deliver(d.Item(event, cursor))
+        self._connect(launch, cursor, welcome.status)
+        return True
+
+    def _connect(self, launch: Launch, cursor: d.Cursor, status: RunStatus) -> None:
+        assert self._link is not None
+        report = d.Report(self._driver.id, cursor)
+        rules = launch.spec.rules
+        self._client = Client(self._link, rules, report, status, self._outgoing, self._deliver)
+
+    def _deliver(self, item: Delivery) -> None:
+        self._runner.deliver(item)
+        if self._local and not isinstance(item, d.Item):
+            self._local.worker.mailbox.close()
+
+    def _train_here(self, local: LocalHost) -> None:
+        def serve_controls() -> None:
+            try:
+                self._services.enter_context(
+                    serve(self.controls, self.folder, self._config.control)
+                )
+            except CheckpointError as error:
+                message = f"No control service: {error}"
+                self._runner.announce(Event("warning", self._status().step, time.time(), message))
+
+        if self._config.train.loader_workers:
+            local.worker.after_boot = serve_controls  # gRPC's threads do not bear the loader's fork
+        else:
+            serve_controls()
+        self._runner.serve(None)  # the run's first event comes before the Task is set up
         local.worker.run()
         try:
             self._runner.serve_to_the_end()
@@ -205,26 +213,97 @@ class Session:
             return
         raise failure
 
-    def serve_save_request(self) -> None:
+    # Controls
+
+    def _status(self) -> RunStatus:
+        if self._client:
+            return self._client.status
+        is_local = self._config.run.local
+        return RunStatus(
+            state="starting",
+            waiting_for="the worker to start" if is_local else "Ray to start",
+            step=0,
+            total_steps=0,
+            loss=None,
+            samples_per_s=0.0,
+            generation=0,
+            target_workers=1 if is_local else self._config.max_workers,
+            stall_s=0.0,
+            goodput=0.0,
+            workers=(),
+        )
+
+    def _save(self, timeout_s: float | None) -> CheckpointId | None:
+        began = time.monotonic()
+        while self._client is None:
+            if self._is_over:
+                raise CheckpointError("The run ended before it could save.")
+            if timeout_s is not None and time.monotonic() - began > timeout_s:
+                return None
+            time.sleep(0.01)
+        return self._client.ask(d.Save(), timeout_s, self._serve_save_request)
+
+    def _serve_save_request(self) -> None:
         """Call it while waiting for a checkpoint: a local run's callback holds up the worker."""
         if self._local is None or threading.current_thread() is not self._thread:
             return
         if loop := self._local.worker.held_loop:
             loop.save_if_asked()
-        elif self.supervisor and not (self.supervisor.step or self.supervisor.newest_checkpoint):
+        elif not (self._status().step or self._local.worker.spec.resumes):
             raise CheckpointError("The run has nothing to save yet.")
 
-    def _close_after(self, error: BaseException, writer: RunWriter) -> None:
+    # Ending
+
+    def _leave(self) -> None:
+        assert self._client and self._link
+        self._client.finish()
+        ask(self._link, d.Leave(self._client.report), _HURRY_S, lambda: None)
+
+    def _close(
+        self, state: d.EndState, event: Event | None = None, limit_s: float | None = None
+    ) -> d.Closed:
+        assert self._client and self._link
+        closed = None
+        try:
+            self._services.close()
+            closed = self._client.ask(d.Close(self._driver.id, state, event), limit_s)
+        finally:
+            self._client.finish()
+            self._link.destroy()
+        for warning in closed.warnings if closed else ():
+            self._runner.announce(warning)
+        if closed is None:
+            raise TimeoutError
+        return closed
+
+    def _close_after(self, error: BaseException) -> None:
         failed = isinstance(error, Exception)
+        state: d.EndState = "failed" if failed else "stopped"
         text = without_credentials(str(error) or type(error).__name__)
-        step = self.supervisor.step if self.supervisor else 0
-        event = Event("failure" if failed else "stop", step, time.time(), text)
-        writer.add_event(event)
-        log_event(event)
+        event = Event("failure" if failed else "stop", self._status().step, time.time(), text)
+        limit_s = _HURRY_S if is_forced(error) else 2 * storage_limit_s(self._config)
         # Neither trouble with storage nor a callback may hide the first error.
         with contextlib.suppress(Exception):
-            limit_s = self._config.faults.hang_timeout_s if failed else _HURRY_S
-            within(limit_s, lambda: writer.close("failed" if failed else "stopped", text))
-        for callback in self._callbacks if failed and self.supervisor else ():
-            with contextlib.suppress(Exception):
-                callback.on_event(event)
+            if self._is_detached and (self._runner.is_cut_off or is_forced(error)):
+                self._leave()
+            else:
+                self._record(state, event, limit_s)
+        if failed and self._client:
+            self._runner.announce(event)
+        else:
+            log_event(event)
+
+    def _record(self, state: d.EndState, event: Event, limit_s: float) -> None:
+        launching = self._launching
+        if launching and not launching.is_handed_over:
+            launching.give_up(state, event, limit_s)
+            return
+        try:
+            if self._client:
+                self._close(state, event, limit_s)
+                return
+        except Exception:
+            pass  # the coordinator could not record the end, so the driver does
+        if launching:
+            fit_id = launching.fit_id
+            within(_HURRY_S, lambda: record_end(self.folder, fit_id, state, event.message))

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first saves and ends the run, the second ends it at once."""
+"""Ctrl-C and SIGTERM: the first ends the driver in good order, and the second at once."""
 
 import contextlib
 import signal
@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
+
+from elastic.util.interrupts import forced
 
 ECHO_S = 0.1
 """A repeat this soon is the same signal: `timeout` sends one to the driver and one to its group."""
@@ -17,10 +19,11 @@ def _exit_for(number: int) -> BaseException:
 
 
 @contextlib.contextmanager
-def saving_on_signals(stop: Callable[[], None]) -> Iterator[Callable[[], None]]:
+def saving_on_signals(stop: Callable[[], str | None]) -> Iterator[Callable[[], None]]:
     """Call `stop` at the first signal. The block's end then raises what the signal would have.
 
-    Yields a function that takes the signals back from a library that installed its own handler.
+    `stop` may return what to tell the user. Yields a function that takes the signals back from a
+    library that installed its own handler.
     """
     received: list[tuple[int, float]] = []
 
@@ -28,11 +31,11 @@ def saving_on_signals(stop: Callable[[], None]) -> Iterator[Callable[[], None]]:
         if received and monotonic() - received[0][1] < ECHO_S:
             return
         if received:
-            raise _exit_for(number)
+            raise forced(_exit_for(number))
         received.append((number, monotonic()))
-        stop()
+        message = stop() or "Saving before the exit. Signal again to exit at once."
         with contextlib.suppress(RuntimeError, OSError):  # it may have interrupted a write
-            print("\nSaving before the exit. Signal again to exit at once.", file=sys.stderr)
+            print(f"\n{message}", file=sys.stderr)
 
     in_main = threading.current_thread() is threading.main_thread()
     before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main}

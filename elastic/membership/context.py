@@ -1,6 +1,7 @@
 """The state that the coordinator's decisions share, and the commands that keep it true."""
 
 from dataclasses import replace
+from typing import Any
 
 from elastic.membership.roster import Roster, RosterEntry
 from elastic.protocol.membership import (
@@ -30,21 +31,22 @@ class DecisionContext:
         for number, status in snapshot.statuses.items():
             self.roster[number].hear(status, now)
         self.commands: list[Command] = []
-        self.cause = "a worker was lost"
-        """What the last failure was, for the message with which the run gives up."""
-        self.excused = False
-        """The last loss was of a drained worker, which counts as no failure."""
-        self.failed_at = -float("inf")
-        self._quarantines: dict[str, tuple[float, float]] = {}
-        """For each node, when its last quarantine ends, and how many seconds that lasts."""
 
     def quarantine(self, node: str) -> None:
         """Keep the node's workers from joining, for twice as long each time."""
-        _, last_s = self._quarantines.get(node, (0, self.rules.silence_timeout_s))
-        self._quarantines[node] = (self.now + 2 * last_s, 2 * last_s)
+        quarantines = self.state.quarantines
+        _, last_s = quarantines.get(node, (0, self.rules.silence_timeout_s))
+        self.state.quarantines = quarantines | {node: (self.now + 2 * last_s, 2 * last_s)}
 
     def is_quarantined(self, node: str) -> bool:
-        return node in self._quarantines and self.now < self._quarantines[node][0]
+        return node in self.state.quarantines and self.now < self.state.quarantines[node][0]
+
+    def surviving_veterans(self) -> list[Replica]:
+        return [r for r in self.roster.holders(self.state.plan) if r.id in self.state.veterans]
+
+    def fail(self, end: End) -> None:
+        """The one way to end the run with an error. `Salvage` takes it from here."""
+        self.state.failure = self.state.failure or end
 
     def kill(self, worker: RosterEntry) -> None:
         del self.roster[worker.id]
@@ -53,20 +55,16 @@ class DecisionContext:
 
     def count_failure(self) -> None:
         """End the run after too many failures with no new step in between."""
-        excused = self.excused
-        self.excused = False
-        if excused:
-            return
         self.state.failures += 1
-        self.failed_at = self.now
+        self.state.failed_at = self.now
         if self.state.failures > self.rules.max_failures:
             message = (
                 f"Giving up after {self.state.failures} failures without getting past step "
                 f"{self.state.highest_step} (faults.max_failures is {self.rules.max_failures}). "
                 "If workers are killed for lack of memory, lower train.micro_batch_size. "
-                f"The last failure: {self.cause}"
+                f"The last failure: {self.state.cause}"
             )
-            self.commands.append(End("ClusterError", message))
+            self.fail(End("ClusterError", message))
 
     def assign(
         self,
@@ -76,6 +74,11 @@ class DecisionContext:
         directive: Directive = Directive.RUN,
     ) -> None:
         worker.assignment = Assignment(worker.assignment.number + 1, replica, plan, directive)
+        self.send(worker)
+
+    def amend(self, worker: RosterEntry, **changes: Any) -> None:
+        number = worker.assignment.number + 1
+        worker.assignment = replace(worker.assignment, number=number, **changes)
         self.send(worker)
 
     def send(self, worker: RosterEntry) -> None:

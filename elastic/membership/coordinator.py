@@ -7,8 +7,10 @@ timers and no record of how things came to be as they are. It does no I/O and re
 from elastic.events import Kind
 from elastic.membership.context import DecisionContext
 from elastic.membership.failure_detector import FailureDetector
+from elastic.membership.newcomers import Newcomers
 from elastic.membership.planner import Planner
 from elastic.membership.roster import RosterEntry
+from elastic.membership.salvage import Salvage
 from elastic.protocol.membership import (
     Command,
     CoordinatorSnapshot,
@@ -20,6 +22,7 @@ from elastic.protocol.membership import (
     Refuse,
     Replica,
     Resave,
+    Restore,
     Rules,
     Saved,
     Scale,
@@ -37,7 +40,9 @@ class Coordinator:
         self.rules = rules
         self.state = context.state
         self.roster = context.roster
-        self._planner = Planner(context)
+        self._newcomers = Newcomers(context)
+        self._planner = Planner(context, self._newcomers)
+        self._salvage = Salvage(context)
 
     def decide(self, now: float, inputs: list[Input]) -> list[Command]:
         """Call it at least once a beat, with no inputs if there are none."""
@@ -45,14 +50,20 @@ class Coordinator:
         self._context.commands = []
         for item in inputs:
             self._take(item)
+        self._newcomers.note_veterans()
         for eviction in FailureDetector(self.rules, self.roster, self.state.plan, now).evictions():
             if eviction.cut_off:
                 self._context.quarantine(eviction.worker.node)
             self._lose(eviction.worker, "eviction", f"was evicted: {eviction.reason}")
-        self._form_replicas()
-        self._raise_user_errors()
-        self._planner.steer()
-        self._spawn_and_dismiss()
+        if not self.state.failure:
+            self._form_replicas()
+            self._judge_errors()
+        if not self.state.failure:
+            self._planner.steer()
+        if self.state.failure:
+            self._salvage.steer()
+        else:
+            self._spawn_and_dismiss()
         self._repeat_lost_assignments()
         return self._context.commands
 
@@ -79,7 +90,8 @@ class Coordinator:
             case Unanswered() if item.worker in self.roster:
                 self.roster[item.worker].unanswered = True
             case Refuse() if item.worker in self.roster:
-                self._lose(self.roster[item.worker], "eviction", f"was refused: {item.reason}")
+                end = End(item.error, f"Worker {item.worker} was refused: {item.reason}")
+                self._refuse_or_fail(self.roster[item.worker], item.reason, end)
             case Drain():
                 state.drained_nodes |= item.nodes
                 state.leaving |= {
@@ -90,23 +102,39 @@ class Coordinator:
             case Scale():
                 state.target = item.workers
             case Saved():
-                state.saved = max(state.saved, item.generation)
+                state.saved = max(state.saved, item.ended)
+                state.saved_step = item.step
+            case Restore() if state.finding:
+                state.finding = False
+                state.restore = item
             case Resave():
                 state.resave = max(state.resave, item.generation)
             case Stop():
                 state.stopping = True
+            case End():
+                self._context.fail(item)
 
     def _lose(self, worker: RosterEntry, kind: Kind, what: str) -> None:
-        self._context.cause = f"Worker {worker.id} {what}"
-        self._context.excused = worker.id in self.state.leaving
-        self._context.commands.append(
-            Notice(kind, self._context.cause, worker.id, worker.node or None)
-        )
+        state = self.state
+        state.cause = f"Worker {worker.id} {what}"
+        self._context.commands.append(Notice(kind, state.cause, worker.id, worker.node or None))
+        drained = worker.id in state.leaving
         self._context.kill(worker)
-        # While nothing trains, each wave of workers that dies starting is a failure too.
-        idle = not (worker.assignment.plan or self.roster.survivors(self.state.plan))
-        if idle and worker.spawned >= self._context.failed_at:
+        if drained:
+            if replica := worker.assignment.replica:
+                state.excused |= {replica.id}
+            return
+        self._newcomers.note_loss(worker)
+        # Until the first step, each wave of workers that dies starting is a failure.
+        idle = not (state.trained or worker.assignment.plan or self.roster.survivors(state.plan))
+        if idle and worker.spawned >= state.failed_at:
             self._context.count_failure()
+
+    def _refuse_or_fail(self, worker: RosterEntry, reason: str, end: End) -> None:
+        if self._newcomers.includes(worker):
+            self._newcomers.refuse(worker, reason)
+        else:
+            self._context.fail(end)
 
     # Replicas
 
@@ -119,9 +147,9 @@ class Coordinator:
             statuses = roster.statuses(replica) if whole else ()
             if causes := [s.orphaned_by for s in statuses if s.orphaned == replica.id]:
                 said = " / ".join(dict.fromkeys(causes))
-                self._context.cause = f"The workers of a replica lost touch with each other: {said}"
+                state.cause = f"The workers of a replica lost touch with each other: {said}"
                 whole = False
-                if not roster.survivors(state.plan):
+                if not (state.trained or roster.survivors(state.plan)):
                     self._context.count_failure()
             if not whole:
                 for worker in roster.workers_of(replica):
@@ -132,11 +160,13 @@ class Coordinator:
             for worker in workers:
                 self._context.assign(worker, replica)
 
-    def _raise_user_errors(self) -> None:
-        for worker in self.roster.values():
+    def _judge_errors(self) -> None:
+        for worker in list(self.roster.values()):
             status = worker.status
             replica = worker.assignment.replica
             if status is None or status.error is None or worker.error_since is None:
+                continue
+            if replica and not self.roster.is_whole(replica):
                 continue
             if replica and len(replica.members) > 1:
                 # A sibling's death can surface as any exception: see first that all still answer.
@@ -151,7 +181,7 @@ class Coordinator:
                 or status.assignment == worker.assignment.number
                 or worker.state(self.state.plan) is LifecycleState.BOOTING
             ):
-                self._context.commands.append(End(*status.error))
+                self._refuse_or_fail(worker, status.error[1], End(*status.error))
 
     # Workers
 
@@ -159,6 +189,7 @@ class Coordinator:
         """Bring the number of workers to the target and the spares. Members are never killed."""
         state = self.state
         roster = self.roster
+        self._newcomers.lift_bans()
         members = {m.id for replica in roster.survivors(state.plan) for m in replica.members}
         free = [
             w for w in roster.values() if w.id not in members and not (w.status and w.status.saving)
@@ -169,11 +200,11 @@ class Coordinator:
         if state.stopping:
             return
         missing = state.target + self.rules.spares - (len(roster) - len(state.leaving))
-        if missing > 0:
+        if missing > 0 and self._context.now >= state.spawn_at:
             new = tuple(range(state.next_worker, state.next_worker + missing))
             state.next_worker += missing
             roster.update({number: RosterEntry(number, self._context.now) for number in new})
-            self._context.commands.append(Spawn(new, state.drained_nodes))
+            self._context.commands.append(Spawn(new, state.drained_nodes.union(state.bans)))
         elif missing < 0 and state.directive == Directive.RUN:
             for worker in sorted((w for w in free if w.id in roster), key=_usefulness)[:-missing]:
                 self._context.kill(worker)

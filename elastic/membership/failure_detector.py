@@ -50,14 +50,14 @@ class FailureDetector:
         silence = self._now - worker.heard
         if worker.status is None:
             return None
-        # Ray takes long to declare a lost node dead. If both the driver and the peers have lost
-        # their connection to a worker, that is evidence enough.
+        # Ray takes long to declare a lost node dead. If both the coordinator and the peers have
+        # lost their connection to a worker, that is evidence enough.
         if (
             worker.unanswered
             and self._holds_up_an_abort(worker)
             and self._another_copy_answers(worker)
         ):
-            return Eviction(worker, "both its peers and the driver lost their connection to it")
+            return Eviction(worker, "both its peers and the coordinator lost touch with it")
         if silence <= rules.silence_timeout_s:
             return None
         # Imports and model() can hold the interpreter's lock for long.

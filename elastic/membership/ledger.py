@@ -1,13 +1,14 @@
 """How finished steps reach the history: once each, in order, and from one lineage only."""
 
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from elastic.protocol.records import StepMark, StepRecord
 
 
 @dataclass
 class Outbox:
-    """A worker's records that the driver has not confirmed.
+    """A worker's records that are not yet in the run's folder.
 
     Every member keeps all of them, and a joiner gets them with the state, so they live as long as
     the state does.
@@ -24,7 +25,7 @@ class Outbox:
 
     @property
     def owes_evaluation(self) -> bool:
-        return bool(self.records) and not self.records[-1].complete
+        return any(not record.complete for record in self.records[-1:])  # a poll may empty the list
 
     def evaluate_again(self, step: int, generation: int) -> None:
         """Owe an evaluation of `step`, whose row an earlier lineage has published."""
@@ -36,18 +37,26 @@ class Outbox:
             last = self.records[-1]
             self.records[-1] = replace(last, row=last.row | columns, complete=True)
 
-    def due(self) -> list[StepRecord]:
-        """The records that may be published."""
-        return [record for record in self.records if record.step <= self.final and record.complete]
+    def give_up_evaluation(self) -> None:
+        """The run ends, so the last step's row goes out as it is."""
+        if self.owes_evaluation:
+            last = self.records.pop()
+            self.records += [] if last.evaluation_only else [replace(last, complete=True)]
 
-    def confirm(self, published: StepMark) -> None:
-        if published.lineage == self.lineage:
-            # The mark does not move for an evaluation alone, so it cannot confirm one.
-            self.records = [r for r in self.records if r.step > published.step or r.evaluation_only]
+    def due(self, published: StepMark) -> list[StepRecord]:
+        """The records that may be published, and have not been."""
+        sent = published.step if published.lineage == self.lineage else 0
+        newer = takewhile(lambda r: r.step > sent or r.evaluation_only, reversed(self.records))
+        return [record for record in newer if record.step <= self.final and record.complete][::-1]
+
+    def confirm(self, stored: StepMark) -> None:
+        if stored.lineage == self.lineage and self.records and self.records[0].step <= stored.step:
+            # The mark does not move for an evaluation alone, so only a later step confirms one.
+            self.records = [r for r in self.records if r.step + r.evaluation_only > stored.step]
 
 
 class Ledger:
-    """The driver's gate to the history."""
+    """The supervisor's gate to the history."""
 
     def __init__(self) -> None:
         self.mark = StepMark()

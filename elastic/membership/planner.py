@@ -8,8 +8,9 @@ ever train at once.
 from elastic.events import Kind
 from elastic.membership.context import DecisionContext
 from elastic.membership.failure_detector import is_deadlocked
+from elastic.membership.newcomers import Newcomers
 from elastic.membership.roster import RosterEntry, choose, in_rank_order
-from elastic.protocol.membership import End, Notice, Plan, Replica
+from elastic.protocol.membership import End, FindCheckpoint, Notice, Plan, Replica
 from elastic.protocol.states import Directive
 
 GATHER_S = 2.0
@@ -19,12 +20,14 @@ PATIENCE_S = 5.0
 
 
 class Planner:
-    def __init__(self, context: DecisionContext) -> None:
+    def __init__(self, context: DecisionContext, newcomers: Newcomers) -> None:
         self._context = context
+        self._newcomers = newcomers
         self.rules = context.rules
         self.state = context.state
         self.roster = context.roster
-        self._waiting_since: float | None = None
+        self._has_asked = False
+        """For a checkpoint. A new coordinator asks again."""
         self._explained = False
         self._enough_since: float | None = None
 
@@ -44,17 +47,39 @@ class Planner:
         failed = lost or broken or is_deadlocked(self.rules, workers)
         if failed and state.directive < Directive.ABORT:
             if not lost:
-                self._context.cause = f"The group broke: {broken or 'all waited for each other'}"
-            self._context.count_failure()
+                state.cause = f"The group broke: {broken or 'all waited for each other'}"
             self._set_directive(Directive.ABORT, workers)
         changed = ({r.id for r in wanted}, train) != ({r.id for r in plan.replicas}, plan.train)
         # Members that do not train save once a plan, so another try takes another plan.
         if state.directive == Directive.RUN and (changed or state.resave == plan.generation):
             self._set_directive(Directive.PAUSE, workers)
         if state.directive > Directive.RUN and len(left) == len(workers):
-            self._begin(wanted, train)
+            if state.directive == Directive.ABORT and state.judged < plan.generation:
+                self._judge_abort(plan, survivors)
+                wanted, train = self._wanted(self.roster.survivors(plan))
+            if not state.failure:
+                self._begin(wanted, train)
         elif not plan.train:
             self._wait(len(wanted), at_once=True)
+
+    def _judge_abort(self, plan: Plan, survivors: list[Replica]) -> None:
+        """Count a failure, unless drained workers or joiners are to blame."""
+        state = self.state
+        state.judged = plan.generation
+        veterans = self._context.surviving_veterans()
+        can_train = len(veterans) * self.rules.replica_size >= self.rules.min_workers
+        joiners = [r for r in plan.replicas if can_train and r.id not in state.veterans]
+        if lost := [replica for replica in plan.replicas if replica not in survivors]:
+            if any(r.id not in state.excused and r not in joiners for r in lost):
+                self._context.count_failure()
+        elif not joiners:
+            self._context.count_failure()
+        else:
+            cause = state.cause
+            for replica in (each for each in joiners if each.id in state.retried):
+                for worker in self.roster.workers_of(replica):
+                    self._newcomers.refuse(worker, cause)
+            state.retried = frozenset(replica.id for replica in joiners)
 
     def _wanted(self, survivors: list[Replica]) -> tuple[list[Replica], bool]:
         """Who should be in the next plan, and whether they are enough to train."""
@@ -67,7 +92,8 @@ class Planner:
         staying = [
             replica
             for replica in self.roster.replicas().values()
-            if not any(member.id in state.leaving for member in replica.members)
+            if self.roster.is_whole(replica)
+            and not any(member.id in state.leaving for member in replica.members)
             and (replica.id in members or self._may_join(replica))
         ]
         holding = {replica.id for replica in holders}
@@ -97,25 +123,46 @@ class Planner:
         before = {m.id for m in last.members} if last else set()
         if wanted and not state.began and self._more_are_coming(wanted):
             return
+        if wanted and not holders and state.restore is None:
+            self._find_checkpoint()
+            return
         state.plan = None
         state.directive = Directive.RUN
+        state.veterans &= holders
+        state.excused = frozenset()
         if wanted:
             state.generation = state.generation + 1
             state.began = True
             lineage = last.lineage if last and holders else state.generation
             replicas = in_rank_order(wanted)
-            state.plan = Plan(state.generation, replicas, frozenset(holders), lineage, train)
+            checkpoint = None if holders else self._take_checkpoint()
+            state.plan = Plan(
+                state.generation, replicas, frozenset(holders), lineage, train, checkpoint
+            )
             for replica in replicas:
                 for worker in self.roster.workers_of(replica):
                     self._context.assign(worker, replica, state.plan)
         self._announce(before)
         if state.plan and train:
-            self._waiting_since = None
+            self.state.waiting_since = None
             self._explained = False
         elif state.stopping:
             self._context.commands.append(End())
         elif not state.plan:
             self._wait(sum(map(self._may_join, self.roster.replicas().values())), at_once=False)
+
+    def _find_checkpoint(self) -> None:
+        if not (self.state.finding and self._has_asked):
+            self.state.finding = True
+            self._has_asked = True
+            self._context.commands.append(FindCheckpoint())
+
+    def _take_checkpoint(self) -> str | None:
+        assert self.state.restore is not None
+        checkpoint = self.state.restore.checkpoint
+        self.state.restore = None
+        self.state.saved_step = checkpoint.step if checkpoint else 0
+        return str(checkpoint) if checkpoint else None
 
     def _more_are_coming(self, wanted: list[Replica]) -> bool:
         if self._enough_since is None:
@@ -141,9 +188,9 @@ class Planner:
 
     def _wait(self, replicas: int, at_once: bool) -> None:
         """With too few `replicas` to train: say so once, and give up at the time limit."""
-        if self._waiting_since is None:
-            self._waiting_since = self._context.now
-        waited = self._context.now - self._waiting_since
+        if self.state.waiting_since is None:
+            self.state.waiting_since = self._context.now
+        waited = self._context.now - self.state.waiting_since
         rules = self.rules
         pending = sum(worker.status is None for worker in self.roster.values())
         ready = min(replicas * rules.replica_size, len(self.roster) - len(self.state.leaving))
@@ -154,10 +201,13 @@ class Planner:
         if drained := sorted(node[:12] for node in self.state.drained_nodes):
             names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
             progress += f". Drained nodes take no workers: {names}"
+        if self.state.strikes > 1:
+            progress += f". New workers keep failing. The last: {self.state.cause.rstrip('.')}"
+        stuck = pending or self.state.strikes > 1
         if waited > rules.startup_timeout_s:
             message = f"After {waited:.0f} s (faults.startup_timeout_s), {progress}."
-            self._context.commands.append(End("ClusterError", message, starved=True))
-        elif not self._explained and (at_once or (pending and waited > PATIENCE_S)):
+            self._context.fail(End("ClusterError", message, starved=True))
+        elif not self._explained and (at_once or (stuck and waited > PATIENCE_S)):
             self._explained = True
             self._context.commands.append(Notice("waiting", f"Waiting: {progress}."))
 

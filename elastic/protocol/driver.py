@@ -1,82 +1,150 @@
-"""The messages that the driver's other threads put into the supervisor's inbox."""
+"""What passes between the driver and the coordinator.
 
-from collections.abc import Callable
-from concurrent.futures import Future
+The driver keeps one `Fetch` open. A `Report` says all that currently holds, and a `Cursor` where
+the driver stands, so any call can be made again to a new coordinator.
+"""
+
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-from elastic.errors import ElasticError
-from elastic.protocol.membership import (
-    CoordinatorLost,
-    Decision,
-    Died,
-    Drain,
-    Refuse,
-    Scale,
-    Stop,
-    Unanswered,
-)
-from elastic.protocol.records import CheckpointId, StepMark
-from elastic.protocol.worker import CheckpointPart, Heartbeat
+from elastic.errors import ClusterError
+from elastic.events import Event
+from elastic.protocol.membership import Drain, End, Scale, Stop
+from elastic.status import RunStatus
+
+if TYPE_CHECKING:
+    from elastic.util.processes import ProcessId
+
+Steering = Scale | Drain | Stop
+EndState = Literal["finished", "stopped", "failed"]
 
 
-@dataclass(frozen=True)
-class SaveRequest:
-    """From `trainer.checkpoint()`."""
-
-    answer: Future[CheckpointId]
+class CoordinatorAway(Exception):
+    """A call got no answer, since the coordinator has died or is starting again."""
 
 
-@dataclass(frozen=True)
-class CallbacksDone:
-    """From the thread of `fit()`: the callbacks have seen this step's evaluation."""
-
-    mark: StepMark
+class RunGone(ClusterError):
+    """The launch has ended, and the cluster has nothing of it any more."""
 
 
 @dataclass(frozen=True)
-class CheckpointOutcome:
-    """From the run's writer: a checkpoint is whole, or it has failed."""
+class Driver:
+    """One `fit()` or `elastic attach`. A run has at most one at a time."""
 
-    part: CheckpointPart
-    """The first worker's part, which says why the checkpoint was taken."""
-    failure: str
-    name: CheckpointId
-    """The checkpoint to use. If this one was not needed, that is the newest whole one."""
-
-
-@dataclass(frozen=True)
-class StorageWarning:
-    """From the run's writer: trouble with storage that does not end the run."""
-
-    message: str
+    id: str
+    process: ProcessId
+    has_callbacks: bool
+    gates: tuple[str, ...]
+    """The callbacks that must see each evaluation, so that a detached run waits for them."""
 
 
 @dataclass(frozen=True)
-class Finish:
-    """From the supervisor itself: a stop has found no worker with a state to save.
+class Cursor:
+    """A position among a launch's events and rows."""
 
-    It queues up behind the writer's last `CheckpointOutcome`, which may yet cover the last step.
-    """
-
-
-@dataclass(frozen=True)
-class SaveAndFail:
-    """Stop as `Stop` does, and raise this error once the state is saved."""
-
-    error: ElasticError
+    events: int = 0
+    step: int = 0
 
 
 @dataclass(frozen=True)
-class Fail:
-    """From any thread: raise this error at once, without saving."""
+class Item:
+    """An event or a row of the history, and the position after it."""
 
-    error: BaseException
+    content: Event | dict[str, Any]
+    cursor: Cursor
 
 
-FromBackend = Heartbeat | Died | Unanswered | Decision | CoordinatorLost | Drain
-FromUser = Scale | Drain | Stop | SaveRequest | CallbacksDone
-FromWriter = CheckpointOutcome | StorageWarning
-Message = FromBackend | FromUser | FromWriter | Refuse | Finish | SaveAndFail | Fail
+# Calls
 
-Post = Callable[[Message], None]
-"""Puts a message into the supervisor's inbox, from any thread."""
+
+@dataclass(frozen=True)
+class Attach:
+    """Become the run's driver. The answer is a `Welcome`, or `Occupied`."""
+
+    driver: Driver
+
+
+@dataclass(frozen=True)
+class Report:
+    driver: str
+    served: Cursor
+    """How far the callbacks have got."""
+    steering: tuple[tuple[int, Steering], ...] = ()
+    """Numbered requests, which are repeated until an `Update` confirms them."""
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """A long poll for what follows `cursor`. The answer is an `Update`."""
+
+    report: Report
+    cursor: Cursor
+    workers_version: tuple[int, int] = (0, 0)
+
+
+@dataclass(frozen=True)
+class Save:
+    """The answer is a `CheckpointId`, once that checkpoint is whole."""
+
+
+@dataclass(frozen=True)
+class Leave:
+    """The driver of a detached run goes, and the run goes on."""
+
+    report: Report
+
+
+@dataclass(frozen=True)
+class Close:
+    """End the run now if it has not ended, and record how. The answer is `Closed`."""
+
+    driver: str
+    state: EndState
+    event: Event | None = None
+    """A last one, for an end that only the driver knows of."""
+
+
+Request = Attach | Report | Fetch | Save | Leave | Close | Steering
+
+
+# Answers. Any call may also be answered by an ElasticError, for the caller to raise.
+
+
+@dataclass(frozen=True)
+class Welcome:
+    cursor: Cursor
+    """How far the last driver's callbacks got."""
+    status: RunStatus
+    gates: tuple[str, ...]
+    """Those of the last driver."""
+
+
+@dataclass(frozen=True)
+class Occupied:
+    driver: Driver
+    may_pass: bool
+    """That driver has not been heard just now, or the run is ending."""
+
+
+@dataclass(frozen=True)
+class Update:
+    items: list[Item]
+    status: RunStatus
+    """Without its workers, if the `Fetch` had this `workers_version`."""
+    workers_version: tuple[int, int]
+    steered: int
+    """The number of the last request that is in the journal."""
+    end: End | None
+    """How the run has ended, once no item is left."""
+
+
+@dataclass(frozen=True)
+class Closed:
+    history: Any
+    """A `pyarrow.Table`. It comes from memory, since its files are not essential."""
+    events: list[Event]
+    checkpoint: str | None
+    warnings: list[Event]
+    """Those of `events` that arose in closing."""

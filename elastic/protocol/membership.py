@@ -1,15 +1,17 @@
-"""What the coordinator hears and says. The driver relays all of it.
+"""What the coordinator's state machine hears and says. The supervisor relays all of it.
 
 A `WorkerStatus` and an `Assignment` each say all that currently holds, not what changed. So a
 message that is lost, late or repeated does no harm: the next one puts things right.
 """
 
+import math
 import pickle
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 from elastic.events import Kind
+from elastic.protocol.records import CheckpointId
 from elastic.protocol.states import Directive, LifecycleState, Phase
 
 
@@ -50,7 +52,7 @@ class Plan:
     train: bool
     """False with too few workers: the members only bring the state up to date, and save it."""
     checkpoint: str | None = None
-    """What to restore from, or None for the seed. The driver fills it in."""
+    """What to restore from, or None for the seed."""
 
     @property
     def members(self) -> list[Member]:
@@ -84,6 +86,10 @@ class Assignment:
     plan: Plan | None = None
     """The last plan of which the replica was a member."""
     directive: Directive = Directive.RUN
+    ending: bool = False
+    """The run has failed. The worker leaves all its groups, and says if its state is `intact`."""
+    save_as: int = 0
+    """While `ending`: save that state, alone, as a checkpoint of this generation."""
 
     def is_in(self, replica_id: int) -> bool:
         return self.replica is not None and self.replica.id == replica_id
@@ -118,8 +124,12 @@ class WorkerStatus:
     """The last finished step."""
     share: float = 0.0
     """The replica's part of a step's micro-batches."""
-    saving: bool = False
-    """A checkpoint is being written, so the worker must not be dismissed."""
+    proven: bool = False
+    """The worker has finished a step since it was last given the state."""
+    saving: CheckpointId | None = None
+    """The checkpoint that is being written, for which the worker must not be dismissed."""
+    intact: bool | None = None
+    """The answer to `Assignment.ending`: whether the state is exactly that of `step`."""
 
     # Evidence for the failure detector
     phase: Phase = "boot"
@@ -186,30 +196,92 @@ class Rules:
         return min(1.0, self.silence_timeout_s / 5)
 
 
+@dataclass(frozen=True)
+class Restore:
+    """The newest whole checkpoint, or None if the run has never had one."""
+
+    checkpoint: CheckpointId | None = None
+
+
+@dataclass(frozen=True)
+class End:
+    """End the run. Without an error, a stop has found no state to save.
+
+    As an input, it asks the coordinator to have the last finished step saved first.
+    """
+
+    error: str | None = None
+    """The name of an ElasticError."""
+    message: str = ""
+    starved: bool = False
+    """The cause is a lack of workers."""
+
+
 @dataclass
 class CoordinatorState:
-    """What the coordinator cannot learn from the workers. The driver keeps a copy."""
+    """What the coordinator cannot learn from the workers. No field's value changes in place."""
 
     target: int
     """How many members the run aims at."""
     generation: int = 0
-    began: bool = False
-    """Whether there has been a plan in this `fit()`."""
     plan: Plan | None = None
     directive: Directive = Directive.RUN
     next_worker: int = 0
     next_replica: int = 0
+    began: bool = False
+    """Whether there has been a plan since the launch."""
+    trained: bool = False
+    """Whether a step has been finished since the launch."""
+    veterans: frozenset[int] = frozenset()
+    """The plan's replicas that have finished a step. Beside them, the others are joiners."""
+    waiting_since: float | None = None
+    """Since when there have been too few workers to train."""
+
+    # Failures
     highest_step: int = 0
     failures: int = 0
     """How many failures there were since `highest_step` last rose."""
+    failed_at: float = -math.inf
+    cause: str = "a worker was lost"
+    """What the last failure was, for the message with which the run gives up."""
+    judged: int = 0
+    """The last generation whose abort has been counted, or excused."""
+    excused: frozenset[int] = frozenset()
+    """The plan's replicas that have lost a drained worker, which counts as no failure."""
+    retried: frozenset[int] = frozenset()
+    """The joiners beside which the group has broken once, with nobody lost."""
+    quarantines: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For each node that was cut off, when its last quarantine ends, and how long that lasts."""
+
+    # Newcomers that fail
+    strikes: int = 0
+    """How many waves of them were lost since one last became a veteran."""
+    struck_at: float = -math.inf
+    spawn_at: float = -math.inf
+    """No worker is asked for before this time."""
+    bans: dict[str, float] = field(default_factory=dict)
+    """Until when each of these nodes gets no new worker."""
+    warned: frozenset[str] = frozenset()
+    """The kinds of loss that have had their warning, since `strikes` was last 0."""
+
+    # Checkpoints
+    restore: Restore | None = Restore()
+    """What the next lineage starts from. None while that is not known."""
+    finding: bool = False
+    """It is being looked for."""
+    saved_step: int = 0
     saved: int = 0
     """The last generation that ended with a whole checkpoint."""
     resave: int = 0
     """The last generation whose final checkpoint is to be tried again."""
-    stopping: bool = False
+
+    # Leaving and ending
     leaving: frozenset[int] = frozenset()
     """The workers that are being drained."""
     drained_nodes: frozenset[str] = frozenset()
+    stopping: bool = False
+    failure: End | None = None
+    """Why the run must end, once its last finished step is saved."""
 
 
 # The coordinator's inputs, beside WorkerStatus
@@ -232,9 +304,11 @@ class Unanswered:
 
 @dataclass(frozen=True)
 class Refuse:
-    """The driver found this worker unfit to join."""
+    """The supervisor found this worker unfit to join."""
 
     worker: int
+    error: str
+    """The name of the ElasticError to raise, if the run has not begun."""
     reason: str
 
 
@@ -255,9 +329,11 @@ class Scale:
 
 @dataclass(frozen=True)
 class Saved:
-    """The checkpoint with which this generation ended is whole."""
+    """A checkpoint of this step is whole."""
 
-    generation: int
+    step: int
+    ended: int = 0
+    """The generation that ended with it, if one did."""
 
 
 @dataclass(frozen=True)
@@ -272,10 +348,11 @@ class Stop:
     """Save at the next step boundary, and end the run."""
 
 
-Input = WorkerStatus | Died | Unanswered | Refuse | Drain | Scale | Saved | Resave | Stop
+AboutWorkers = WorkerStatus | Died | Unanswered | Refuse
+Input = AboutWorkers | Drain | Scale | Saved | Resave | Restore | Stop | End
 
 
-# The coordinator's commands, which the driver carries out
+# The coordinator's commands, which the supervisor carries out
 
 
 @dataclass(frozen=True)
@@ -307,41 +384,16 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class End:
-    """End the run. Without an error, a stop has found no state to save."""
-
-    error: str | None = None
-    """The name of an ElasticError."""
-    message: str = ""
-    starved: bool = False
-    """The cause is a lack of workers."""
+class FindCheckpoint:
+    """No worker has the state. The answer is a `Restore`."""
 
 
-Command = Spawn | Kill | Tell | Notice | End
-
-
-# Between the driver and the coordinator's host
-
-
-@dataclass(frozen=True)
-class Decision:
-    """The coordinator's answer to one batch of inputs."""
-
-    incarnation: int
-    """Counts the coordinators, so that a replaced one's answer is ignored."""
-    commands: list[Command]
-    state: CoordinatorState
-
-
-@dataclass(frozen=True)
-class CoordinatorLost:
-    incarnation: int
-    reason: str
+Command = Spawn | Kill | Tell | Notice | FindCheckpoint | End
 
 
 @dataclass
 class CoordinatorSnapshot:
-    """All that a new coordinator starts from. The driver keeps it."""
+    """All that a new coordinator starts from. It is part of the journal."""
 
     state: CoordinatorState
     assignments: dict[int, Assignment] = field(default_factory=dict)
@@ -349,7 +401,7 @@ class CoordinatorSnapshot:
     statuses: dict[int, WorkerStatus] = field(default_factory=dict)
 
     def note(self, inputs: list[Input], commands: list[Command], state: CoordinatorState) -> None:
-        """Take in a decision. Only one that reached the driver counts; a lost one is made again."""
+        """Take in a decision."""
         self.state = state
         for item in inputs:
             if isinstance(item, WorkerStatus) and item.worker in self.assignments:

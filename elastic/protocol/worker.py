@@ -1,6 +1,6 @@
-"""What passes between a worker and the driver, beside the coordinator's messages.
+"""What passes between a worker and the supervisor, beside the state machine's messages.
 
-The driver keeps one poll open to each worker. It carries a `Receipt`, and is answered by a
+The supervisor keeps one poll open to each worker. It carries a `Receipt`, and is answered by a
 `Heartbeat`. Whatever a receipt has not confirmed is sent again.
 """
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from elastic.config import Config
 
 
-# From the driver
+# From the supervisor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class WorkerSpec:
     folder: str
     """The run's folder, with any credentials."""
     fit_id: str
-    """Unique to this `fit()`. The driver has written a file of that name for workers to find."""
+    """Unique to the launch. The driver has written a file of that name for workers to find."""
     use_gpu: bool
     wait_for_callbacks: bool
     """Whether training waits after each evaluation until the callbacks have seen it."""
@@ -47,7 +47,7 @@ class WorkerSpec:
 
 @dataclass(frozen=True)
 class Requests:
-    """All that the driver currently asks of the workers, to be met at a step boundary."""
+    """All that the supervisor currently asks of the workers, to be met at a step boundary."""
 
     number: int = 0
     """Rises with each change. A worker ignores a lower one."""
@@ -60,11 +60,14 @@ class Requests:
 
 @dataclass(frozen=True)
 class Receipt:
-    """What the driver has got so far, and the worker may forget."""
+    """What the supervisor has got so far."""
 
     published: StepMark = field(default_factory=StepMark)
+    """The worker need not send these steps again, unless a new coordinator asks for them."""
+    stored: StepMark = field(default_factory=StepMark)
+    """These are in the run's folder, so the worker may forget them."""
     notes: int = 0
-    """How many of this worker's notes."""
+    """How many of this worker's notes are in the journal."""
 
 
 # From a worker
@@ -96,6 +99,10 @@ class CheckpointPart:
     ends_generation: bool
     """No step follows in this generation: the run ends, or has too few workers."""
     ends_run: bool
+    salvaged: bool = False
+    """The run has failed, so this checkpoint replaces no older one."""
+    owes_evaluation: bool = False
+    """Its step's evaluation was due, and a resume makes up for it."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each file's size and checksum."""
     failure: str = ""
@@ -111,7 +118,7 @@ class WorkerEvent:
     message: str
     worker: int | None = None
     step: int | None = None
-    """The sender's last finished step, where the driver's may be another by then."""
+    """The sender's last finished step, where the history's may be another by then."""
 
 
 @dataclass(frozen=True)
@@ -121,8 +128,16 @@ class StorageUnusable:
     reason: str
 
 
-Note = BuildSummary | CheckpointPart | WorkerEvent | StorageUnusable
-"""A message that the driver must get exactly once."""
+@dataclass(frozen=True)
+class MustLeave:
+    """The sender asks to be drained."""
+
+    reason: str
+    with_node: bool = False
+
+
+Note = BuildSummary | CheckpointPart | WorkerEvent | StorageUnusable | MustLeave
+"""A message that the supervisor must get exactly once."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from elastic.ray_backend.internals import (
     CLUSTER_CONFIG,
     check_metadata_switch,
     forget_token,
+    is_client,
     loopback_only,
     own_interpreter,
     own_sessions,
@@ -124,29 +125,46 @@ def inherited_hash_seed() -> int | None:
     return _hash_seed if is_embedded() else None
 
 
+def would_embed() -> bool:
+    """Whether a run that starts now has no cluster but an embedded Ray."""
+    if ray.is_initialized():
+        return is_embedded()
+    return os.environ.get("RAY_ADDRESS", "") in ("", "local")
+
+
 @contextlib.contextmanager
 def connection(cpus: float, hash_seed: int | None = None) -> Iterator[None]:
     """Use the Ray that is connected, or the one at RAY_ADDRESS, or else an embedded one."""
-    address = os.environ.get("RAY_ADDRESS")
-    if (address or "").startswith(("ray://", "http://", "https://")) and not ray.is_initialized():
+    starts_own = would_embed() and not ray.is_initialized()
+    own = embedded_ray(max(cpus, os.cpu_count() or 1), hash_seed)
+    with own if starts_own else existing_cluster():
+        yield
+
+
+@contextlib.contextmanager
+def existing_cluster() -> Iterator[None]:
+    """Use the Ray that is connected, or the one at RAY_ADDRESS, or else this machine's newest."""
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    is_remote = address.startswith(("ray://", "http://", "https://")) and not ray.is_initialized()
+    if is_remote or is_client():
+        what = (
+            "RAY_ADDRESS is a Ray Client or Jobs address" if is_remote else "Ray Client is in use"
+        )
         raise ClusterError(
-            "RAY_ADDRESS is a Ray Client or Jobs address, but fit() must run on a node of the "
-            "cluster. Use `elastic submit`, or unset RAY_ADDRESS to train on this machine."
+            f"{what}, but fit() must run on a node of the cluster. Use `elastic submit`, or unset "
+            "RAY_ADDRESS to train on this machine."
         )
     if ray.is_initialized():
         yield
-    elif not address or address == "local":
-        with embedded_ray(max(cpus, os.cpu_count() or 1), hash_seed):
-            yield
-    else:
-        try:
-            ray.init(logging_level=logging.ERROR)
-        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-            raise ClusterError(
-                f"Cannot connect to RAY_ADDRESS ({address}): {error} Unset it to train on this "
-                "machine alone."
-            ) from None
-        try:
-            yield
-        finally:
-            ray.shutdown()
+        return
+    try:
+        ray.init("auto" if address == "local" else address, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise ClusterError(
+            f"Cannot connect to RAY_ADDRESS ({address}): {error} Set it to the cluster's address, "
+            "or unset it to train on this machine alone."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

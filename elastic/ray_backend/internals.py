@@ -7,11 +7,15 @@ lost, and does without it.
 import contextlib
 import os
 import re
+import signal
+import subprocess
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -30,6 +34,12 @@ def draining_nodes() -> set[str]:
 
         return set(state.get_draining_nodes())
     return set()
+
+
+def is_client() -> bool:
+    """Whether this process reaches its cluster through Ray Client, which has no control store."""
+    client = sys.modules.get("ray.util.client")
+    return bool(client and client.ray.is_connected())
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -84,20 +94,41 @@ def check_metadata_switch() -> None:
 
 @contextlib.contextmanager
 def own_sessions() -> Iterator[None]:
-    """Start Ray's processes in their own sessions, so that a signal lets the run save.
+    """Start Ray's processes out of the reach of signals to the run, so that it can save first.
 
-    A signal to the driver's process group would otherwise end them too. This applies only where the
-    kernel ends them with the driver. Elsewhere Ray needs the process group for that.
+    `timeout` signals the driver's process group, and Slurm and systemd every process. This applies
+    only where the kernel ends Ray's with the driver. Elsewhere Ray needs the group for that.
     """
     loss = "A signal to the driver's process group may end the embedded Ray before the run saves."
     with contextlib.ExitStack() as stack:
         with if_still_there("ray", loss):
             from ray._private import services, utils
 
-            apart = bool(utils.detect_fate_sharing_support())
-            start = partial(services.ConsolePopen, start_new_session=apart)
-            _replace(stack, services, "ConsolePopen", start)
+            if utils.detect_fate_sharing_support():
+                _replace(stack, services, "ConsolePopen", _Shielded)
         yield
+
+
+class _Shielded(subprocess.Popen[bytes]):
+    """A process in a session of its own, with SIGTERM blocked. Its children inherit both."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            options["start_new_session"] = True
+            super().__init__(*args, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def terminate(self) -> None:
+        """Ray's own way to end it would go unheard."""
+        children: list[psutil.Process] = []
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self.pid).children(True) if self.poll() is None else []
+        self.kill()
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
 
 
 @contextlib.contextmanager

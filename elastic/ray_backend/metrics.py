@@ -17,13 +17,13 @@ _MEANINGS = {
     "workers": "Workers that are members of the run.",
     "target_workers": "Workers that the run aims at.",
     "generation": "The number of the present membership.",
-    "stall_seconds": "Time lost to changes of membership since the driver started.",
+    "stall_seconds": "Time lost to changes of membership since the launch.",
     "goodput": "The share of wall time spent in steps that counted.",
 }
 
 
 class RunMetrics:
-    """The gauges of one run. Create it in the driver, once Ray is connected."""
+    """The gauges of one run. Create it once Ray is connected."""
 
     def __init__(self, run_name: str) -> None:
         # Ray takes only ASCII in a tag. No run's name holds a %, so names stay apart.

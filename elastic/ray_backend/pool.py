@@ -1,94 +1,45 @@
-"""A run's actors. The driver owns them all, so they end with it and with nothing else."""
+"""The coordinator's side of Ray: the workers' actors, which are detached so as to outlive it."""
 
 import contextlib
 import re
+import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from elastic.config import Config
-from elastic.errors import ClusterError
-from elastic.protocol.driver import Fail, Message, Post
-from elastic.protocol.membership import (
-    Assignment,
-    CoordinatorLost,
-    CoordinatorSnapshot,
-    Died,
-    Drain,
-    Input,
-    Unanswered,
-    WorkerStatus,
-)
+from elastic.protocol.inbox import Fail, Message, Post
+from elastic.protocol.membership import Assignment, Died, Drain, Unanswered, WorkerStatus
 from elastic.protocol.worker import Receipt, Requests, WorkerSpec
-from elastic.ray_backend import connect
-from elastic.ray_backend.internals import death_notices, draining_nodes
+from elastic.ray_backend.internals import draining_nodes
+from elastic.ray_backend.launches import RayLaunch
 from elastic.ray_backend.metrics import RunMetrics
-from elastic.ray_backend.placement import Placement, capacity, describe, needs
+from elastic.ray_backend.placement import Placement, describe, needs
 from elastic.status import RunStatus
-from elastic.util.hash_seed import VARIABLE, hash_seed_in
 
-KEEP_GPUS_VISIBLE = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-"""NVLink needs to see the node's other GPUs, and a late joiner's is not known in advance."""
 _PATIENCE_S = 15.0
 """How long a worker waits for the node that it was sent to. No autoscaler sees it meanwhile."""
-
-
-@contextlib.contextmanager
-def open_backend(
-    config: Config,
-    run_name: str,
-    hash_seed: int | None,
-    worker_class: type,
-    coordinator_class: type,
-) -> Iterator["RayBackend"]:
-    """Without a `hash_seed`, workers get the one in the Ray job's runtime_env, or else 0."""
-    scaling = config.scaling
-    # One replica more, so that a drained one's replacement can start before it leaves.
-    workers = config.max_workers + scaling.spares + config.mesh.size
-    with connect.connection(workers * scaling.cpus_per_worker, hash_seed):
-        backend = RayBackend(config, run_name, hash_seed, worker_class, coordinator_class)
-        try:
-            yield backend
-        finally:
-            backend.close()
+_INLINE_BYTES = 64 << 10
+"""A Task up to this size travels with the actor, so a pending worker outlives the coordinator."""
 
 
 class RayBackend:
-    """Implements `elastic.driver.backend.Backend`."""
+    """Implements `elastic.coordinator.backend.Backend`."""
 
     def __init__(
-        self,
-        config: Config,
-        run_name: str,
-        hash_seed: int | None,
-        worker_class: type,
-        coordinator_class: type,
+        self, held: RayLaunch, spec: WorkerSpec, run_name: str, worker_class: type
     ) -> None:
-        total = ray.cluster_resources()
-        chosen = config.scaling.use_gpu
-        self.use_gpu = bool(total.get("GPU") if chosen == "auto" else chosen)
-        self.environment = connect.users_environment()
-        self.embedded = connect.is_embedded()
-        jobs_seed = hash_seed_in(ray.get_runtime_context().runtime_env.get("env_vars") or {})
-        self.hash_seed: int | None = (jobs_seed or 0) if hash_seed is None else hash_seed
-        self._variables = dict(KEEP_GPUS_VISIBLE) if self.use_gpu else {}
-        """For each worker's runtime_env, which Ray lays over the job's."""
-        # A runtime_env keeps an actor from using the processes that Ray has started ahead.
-        if self.hash_seed != (connect.inherited_hash_seed() if jobs_seed is None else jobs_seed):
-            self._variables[VARIABLE] = str(self.hash_seed)
-        self._needs = needs(config, self.use_gpu)
-        if self.embedded and capacity(total, self._needs) < config.min_workers:  # it cannot grow
-            raise ClusterError(
-                f"This machine cannot hold {config.min_workers} workers (scaling.min_workers). "
-                + self.shortage()
-            )
-        self._placement = Placement(self._needs, config.mesh.size)
+        self.store: Any = held
+        self.node: str = ray.get_runtime_context().get_node_id()
+        self._held = held
+        self._settings = held.settings()
+        self.embedded = self._settings.embedded
+        self._needs = needs(spec.config, spec.use_gpu)
+        self._placement = Placement(self._needs, spec.config.mesh.size)
         self._metrics = RunMetrics(run_name)
         self._workers: dict[int, Any] = {}
         self._unplaced: dict[int, Receipt | None] = {}
@@ -96,22 +47,21 @@ class RayBackend:
         self._polls: dict[int, tuple[Receipt, threading.Lock]] = {}
         """Each worker's first poll. Its answer and a new placement race for the lock; one wins."""
         self._lock = threading.RLock()
-        self._coordinator: Any = None
         self._closed = threading.Event()
-        self._watcher = threading.Thread(
-            target=self._watch_nodes, name="elastic-nodes", daemon=True
-        )
-        # New classes for each run: Ray remembers to which cluster it has exported one.
         # Task events are off, since polls would flood Ray's control store.
-        remote: Any = partial(ray.remote, enable_task_events=False)
-        self._worker_class = remote(concurrency_groups={"tell": 1})(worker_class)
-        self._coordinator_class = remote(num_cpus=0)(coordinator_class)
+        remote: Any = ray.remote
+        options = {"concurrency_groups": {"tell": 1}, "enable_task_events": False}
+        self._worker_class = remote(**options)(worker_class)
 
-    def start(self, spec: WorkerSpec, post: Post) -> None:
-        self._spec = ray.put(spec)
+    def start(self, spec: WorkerSpec, post: Post, workers: Collection[int]) -> set[int]:
+        self._spec = ray.put(spec) if len(spec.task) > _INLINE_BYTES else spec
         self._rules = spec.rules
         self._post = post
-        self._watcher.start()
+        self._workers = self._held.workers()
+        for stray in self._workers.keys() - set(workers):
+            self.kill(stray)
+        threading.Thread(target=self._watch_nodes, name="elastic-nodes", daemon=True).start()
+        return set(self._workers)
 
     def spawn(self, workers: tuple[int, ...], avoid_nodes: frozenset[str]) -> None:
         def later() -> None:
@@ -136,9 +86,13 @@ class RayBackend:
             workers = tuple(number for number in workers if number in self._unplaced)
             chosen = self._placement.options(workers, avoid_nodes, pack) if workers else []
             for number, options in zip(workers, chosen, strict=True):
-                if self._variables:
-                    options["runtime_env"] = {"env_vars": self._variables}
-                actor = self._worker_class.options(**options)
+                if self._settings.variables:
+                    options["runtime_env"] = {"env_vars": self._settings.variables}
+                if group := self._settings.placement_group:
+                    options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group)
+                # A name is free only some time after its actor's end.
+                name = f"worker-{number}-{secrets.token_hex(2)}"
+                actor = self._worker_class.options(**options, **self._held.named(name))
                 self._workers[number] = actor.remote(number, self._spec)
                 if receipt := self._unplaced.pop(number):
                     self.poll(number, receipt)
@@ -179,27 +133,9 @@ class RayBackend:
                 ray.kill(self._workers.pop(worker))
                 self._placement.release(worker)
 
-    def new_coordinator(self, incarnation: int, snapshot: CoordinatorSnapshot, now: float) -> None:
-        if self._coordinator:
-            ray.kill(self._coordinator)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        actor = self._coordinator_class.options(scheduling_strategy=here)
-        self._incarnation = incarnation
-        self._coordinator = actor.remote(incarnation, self._rules, snapshot, now)
-        self._coordinator.pid.remote().future().add_done_callback(
-            lambda pid: None if pid.exception() else death_notices.expect(pid.result())
-        )
-
-    def decide(self, now: float, inputs: list[Input]) -> None:
-        incarnation = self._incarnation
-        for item in inputs:
-            if isinstance(item, WorkerStatus) and item.built is None:
-                with self._lock:
-                    if item.worker in self._workers:
-                        self._placement.locate(item.worker, item.node)
-                death_notices.expect(item.pid, item.node)
-        answer = self._coordinator.decide.remote(now, inputs)
-        self._await(answer, lambda error: CoordinatorLost(incarnation, cause_of_death(error)))
+    def locate(self, status: WorkerStatus) -> None:
+        with self._lock:
+            self._placement.locate(status.worker, status.node)
 
     def shortage(self) -> str:
         return describe(self._needs)
@@ -208,14 +144,8 @@ class RayBackend:
         self._metrics.update(status)
 
     def close(self) -> None:
+        """Place no more workers."""
         self._closed.set()
-        with self._lock:
-            for worker in [*self._unplaced, *self._workers]:
-                self.kill(worker)
-        if self._coordinator:
-            ray.kill(self._coordinator)
-        if self._watcher.is_alive():
-            self._watcher.join(self._rules.silence_timeout_s)
 
     def _await(
         self,

@@ -121,6 +121,11 @@ def tensor_files(checkpoint: Folder, kind: str | tuple[str, ...]) -> list[str]:
     return [name for name in listed if name.startswith(kind)]
 
 
+def owes_evaluation(checkpoint: Folder) -> bool:
+    """Whether the run failed before it had evaluated the checkpoint's step."""
+    return bool(json.loads(checkpoint.read(MANIFEST)).get("owes_evaluation"))
+
+
 def left_out(checkpoint: Folder) -> dict[str, float]:
     """The magnitude of each weight that `checkpoint.exclude` kept out of the checkpoint."""
     return dict(json.loads(checkpoint.read("state.json")).get("left_out", {}))

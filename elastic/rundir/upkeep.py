@@ -7,6 +7,7 @@ from itertools import count
 
 from pyarrow import fs
 
+from elastic.rundir.retries import retrying
 from elastic.rundir.storage import Folder
 
 
@@ -33,13 +34,14 @@ class Warnings:
 
 def size(folder: Folder, name: str) -> int:
     """The file's bytes: 0 if it is missing, and -1 if it is a folder."""
-    return _size(folder.filesystem.get_file_info((folder / name).path))
+    return _size(retrying(lambda: folder.filesystem.get_file_info((folder / name).path)))
 
 
 def sizes(folder: Folder) -> dict[str, int]:
     """The `size` of all that the folder holds, sorted by name, from one listing."""
     try:
-        found = folder.filesystem.get_file_info(fs.FileSelector(folder.path, allow_not_found=True))
+        selector = fs.FileSelector(folder.path, allow_not_found=True)
+        found = retrying(lambda: folder.filesystem.get_file_info(selector))
     except NotADirectoryError:
         return {}
     return dict(sorted((info.base_name, _size(info)) for info in found))

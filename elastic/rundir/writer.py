@@ -1,170 +1,131 @@
-"""The one writer of a run's folder: history, events, manifests and pruning."""
+"""The coordinator's writer: the one thread that changes a live run's folder."""
 
 import contextlib
 import json
 import threading
 import time
-import uuid
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
-from elastic.config import Config, dump_config
-from elastic.errors import CheckpointError, ConfigError
+from elastic.config import Config
+from elastic.errors import CheckpointError, ConfigError, ElasticError
 from elastic.events import Event
-from elastic.protocol.driver import CheckpointOutcome, Fail, Post, StorageWarning
-from elastic.protocol.records import CheckpointId
+from elastic.protocol import inbox
+from elastic.protocol.membership import End, Restore
+from elastic.protocol.records import CheckpointId, StepMark
 from elastic.protocol.worker import BuildSummary, CheckpointPart
-from elastic.rundir import checkpoints
-from elastic.rundir.fork import Fork, require_other_run
-from elastic.rundir.history import History
-from elastic.rundir.lease import BEAT_S, LAPSE_S, Lease, State
-from elastic.rundir.settings import SettingsLog, Span, deciding_keys
+from elastic.rundir.files import STORAGE_ERRORS, RunFiles, storage_errors, storage_limit_s
+from elastic.rundir.keeper import CheckpointKeeper
+from elastic.rundir.lease import BEAT_S, PROBES, Claim, Lease, State
+from elastic.rundir.rows import COLUMNS, between, last_step
+from elastic.rundir.settings import Span, deciding_keys
 from elastic.rundir.storage import Folder
-from elastic.rundir.tensorboard import TensorBoardLog
 from elastic.util.credentials import without_credentials
-from elastic.util.serial import Serial, no_answer, result_within, within
+from elastic.util.serial import Serial, no_answer, result_within
 
-T = TypeVar("T")
-_SETTING = "faults.hang_timeout_s"
-_LEAST_S = 30.0
-"""A short limit, meant for a model's quick steps, should not fail a disk that is merely busy."""
-
-
-@contextlib.contextmanager
-def storage_errors(folder: Folder) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException) as error:
-        raise CheckpointError(without_credentials(f"Cannot use {folder}: {error}")) from None
+_HANG = "faults.hang_timeout_s"
+_STARTUP = "faults.startup_timeout_s"
 
 
 class RunWriter:
-    """Works on a thread of its own, so that slow storage delays no recovery.
+    """Only `close` and `wait_until_open` block, so that slow storage delays no recovery.
 
-    Whoever waits for that thread gives up after `faults.hang_timeout_s`. Making one takes the
-    folder's lease. Outcomes and errors go to `post`, and `on_close` gets the finished folder.
+    Its first job is to take the lease. Outcomes go to `post`, and `report` gets the closed folder.
     """
 
     def __init__(
         self,
         folder: Folder,
         config: Config,
-        post: Post,
-        on_close: Callable[[Folder], object],
+        post: inbox.Post,
+        claim: Claim,
+        report: Callable[[Folder], object],
     ) -> None:
-        require_other_run(folder, config.run.fork_from)
-        self.folder = folder
-        self.checkpoints = folder / "checkpoints"
-        self.fit_id = uuid.uuid4().hex
+        self.is_open = False
+        self._folder = folder
         self._config = config
         self._post = post
-        self._on_close = on_close
-        self._damaged: set[CheckpointId] = set()
-        self._newest: CheckpointId | None = None
-        self._failing = False
-        self._fork_is_prepared = False
-        self._closed = threading.Event()
+        self._claim = claim
+        self._report = report
+        self._keeper = CheckpointKeeper(folder, config.checkpoint.keep, self._warn)
+        self._limit_s = storage_limit_s(config)
+        self._abandoned = threading.Event()
+        self._lease: Lease | None = None
+        self._table: pa.Table | None = None
+        """The history as of the last flush, for other threads."""
+        self._mark: StepMark | None = None
+        self._events = 0
         self._flushing: Future[None] | None = None
-        self._tensorboard: TensorBoardLog | None = None
-        self._limit_s = max(config.faults.hang_timeout_s, _LEAST_S)
-        self._commits: deque[tuple[float, CheckpointPart, Future[None]]] = deque()
+        self._awaited: deque[tuple[float, Future[None], inbox.Message]] = deque()
+        """Jobs that the supervisor waits for, with what it is told if they are late."""
         self._thread = Serial("elastic-writer")
-        taken = self._thread.submit(self._take_folder)
-        try:
-            with storage_errors(folder):
-                # It may first have to outlast a crashed run's lease.
-                result_within(self._limit_s + 2 * LAPSE_S, taken, _SETTING)
-        except BaseException:
-            self._closed.set()
-            self._thread.submit(lambda: self._give_back(taken))
-            self._thread.finish(wait=taken.done() and taken.exception() is not None)
-            raise
-        self._beats = threading.Thread(target=self._beat, name="elastic-lease", daemon=True)
-        self._beats.start()
+        self._opened = self._thread.submit(self._open)
+
+    # Opening
+
+    def wait_until_open(self) -> bool:
+        self._opened.exception()
+        return self.is_open
+
+    def _open(self) -> None:
+        warned = False
+        while not (self.is_open or self._abandoned.is_set()):
+            try:
+                self._take_folder()
+            except ElasticError as error:
+                self._post(inbox.FolderLost(error))
+                return
+            except STORAGE_ERRORS as error:
+                if not warned:  # the workers train on meanwhile
+                    self._warn(f"Cannot use {self._folder}, and will keep trying: {error}")
+                warned = True
+                self._abandoned.wait(BEAT_S)
 
     def _take_folder(self) -> None:
-        self._lease = Lease(self.folder, self._closed)
-        try:
-            self.history = History(self.folder)
-            self._settings = SettingsLog(self.folder)
-            self.fork = Fork(self.folder, self.history, self._settings)
-        except BaseException as error:
-            self._lease.release("failed", str(error))
-            raise
+        if self._lease is None:
+            self._lease = Lease(self._folder, self._abandoned, self._claim)
+            self._lease.keep(on_beat=self.flush_soon, on_loss=self._lose)
+        if self._abandoned.is_set():
+            self._lease.let_go()
+            return
+        self._files = RunFiles(self._folder, self._config, self._lease)
+        self._files.take_warnings()  # the driver, or an earlier coordinator, has given them
+        self._table = self._files.history.table()
+        self.is_open = True
 
-    def _give_back(self, taken: Future[None]) -> None:
-        if taken.exception() is None:
-            self._lease.release("stopped")
+    def _lose(self, error: Exception) -> None:
+        assert isinstance(error, ElasticError)
+        self._post(inbox.FolderLost(error))
 
-    def open(self) -> int:
-        """Prepare the folder for workers. Returns the last generation that wrote to it."""
-
-        def prepare() -> int:
-            if not self.folder.exists("config.yaml"):
-                self._write_config()
-            (self.folder / ".probes").write(self.fit_id, b"")
-            self._tensorboard = TensorBoardLog(self.folder)
-            return max((name.generation for name in checkpoints.names(self.checkpoints)), default=0)
-
-        return self._call(prepare)
+    # Files that are not essential
 
     def accept_config(self) -> None:
         """Replace config.yaml, once a worker has shown that the new config fits the run."""
-        self._submit(self._write_config)
-        self._submit(self.fork.keep)
 
-    def _write_config(self) -> None:
-        self._settings.flush()  # an older release's config.yaml is the only record of its steps
-        self.folder.write("config.yaml", dump_config(self._config).encode())
+        def accept() -> None:
+            self._files.replace_config()
+            self._files.fork.keep()
 
-    def newest(self) -> tuple[CheckpointId, dict[str, Any]] | None:
-        """The newest whole checkpoint, once those under way are finished.
+        self._submit(accept)
 
-        For a new fork, the first call copies it from `run.fork_from`.
-        """
+    def go_on_from(self, mark: StepMark, rewind: bool) -> None:
+        """The next rows follow `mark`. Without `rewind`, later rows in the folder stay."""
 
-        def warn(message: str) -> None:
-            self._post(StorageWarning(message))
+        def go_on() -> None:
+            history = self._files.history
+            step = mark.step if rewind else max(mark.step, last_step(history.table()))
+            history.truncate(step)
+            self._files.tensorboard.truncate(step)
+            self._mark = StepMark(mark.lineage, step)
 
-        def on_damage(name: CheckpointId, problem: str) -> None:
-            if name not in self._damaged:
-                self._damaged.add(name)
-                warn(f"{problem} Trying the checkpoint before it")
-
-        def find() -> tuple[CheckpointId, dict[str, Any]] | None:
-            if not self._fork_is_prepared:
-                self.fork.prepare(self._config.run.fork_from, warn)
-                self._fork_is_prepared = True
-            found = checkpoints.newest_whole(self.checkpoints, on_damage)
-            self._newest = found[0] if found else None
-            return found
-
-        self.flush_queue()
-        # Verifying reads whole checkpoints, for which a worker has this long too.
-        limit_s = max(self._config.faults.startup_timeout_s, _LEAST_S)
-        with storage_errors(self.folder):
-            return result_within(limit_s, self._thread.submit(find), "faults.startup_timeout_s")
-
-    def flush_queue(self) -> None:
-        """Wait until all that was handed over so far is done."""
-        self._call(lambda: None)
-
-    def rewind(self, step: int) -> None:
-        """Drop the history after `step`."""
-
-        def rewind() -> None:
-            self.history.truncate(step)
-            if self._tensorboard:
-                self._tensorboard.truncate(step)
-
-        self._call(rewind)
+        self._submit(go_on)
 
     def begin_span(self, step: int, summary: BuildSummary, compatibility: dict[str, Any]) -> None:
-        """Record that the steps after `step` are taken under this `fit()`'s settings."""
+        """Record that the steps after `step` are taken under this launch's settings."""
         span = Span(
             first_step=step + 1,
             config=deciding_keys(self._config),
@@ -174,19 +135,16 @@ class RunWriter:
             dataset=summary.shape["dataset()"],
             samples=summary.digests.get("dataset()", ""),
         )
-
-        def begin() -> None:
-            self._settings.begin(span)
-            with contextlib.suppress(OSError):  # the next flush reports it
-                self._settings.flush()
-
-        self._submit(begin)
+        self._submit(lambda: self._files.settings.begin(span))
+        self._submit(lambda: self._flush(scalars=False))
 
     def add_rows(self, rows: list[dict[str, Any]]) -> None:
         def add() -> None:
-            self.history.add(rows)
-            if self._tensorboard:
-                self._tensorboard.add(rows)
+            assert self._mark is not None
+            if new := [row for row in rows if row["step"] > self._mark.step]:
+                self._files.history.add(new)
+                self._files.tensorboard.add(new)
+                self._mark = StepMark(self._mark.lineage, new[-1]["step"])
 
         self._submit(add)
 
@@ -194,124 +152,175 @@ class RunWriter:
         """Give the last row these `eval_*` columns, in place of those that it has."""
 
         def replace() -> None:
-            row = self.history.replace_evaluation(evaluation)
-            if row and self._tensorboard:
-                self._tensorboard.truncate(row["step"] - 1)
-                self._tensorboard.add([row])
+            if row := self._files.history.replace_evaluation(evaluation):
+                self._files.tensorboard.truncate(row["step"] - 1)
+                self._files.tensorboard.add([row])
 
         self._submit(replace)
 
-    def add_event(self, event: Event) -> None:
-        self._submit(lambda: self.history.events.append(event))
+    def add_events(self, events: list[Event], count: int, may_repeat: bool = False) -> None:
+        """`count` is how many the launch has had with these. A predecessor's `may_repeat`."""
+
+        def add() -> None:
+            known = self._files.history.events
+            last = known[len(known) - len(events) :] if len(known) > len(events) else list(known)
+            known += [event for event in events if not (may_repeat and event in last)]
+            self._events = count
+
+        self._submit(add)
+
+    def renew_probe(self) -> None:
+        def renew() -> None:
+            probes = self._folder / PROBES
+            with contextlib.suppress(*STORAGE_ERRORS):  # the next joiner reports it
+                if not probes.exists(self._claim.fit):
+                    self._held().guarded(lambda: probes.write(self._claim.fit, b""))
+
+        self._submit(renew)
+
+    def flush_soon(self) -> None:
+        if self._flushing is None or self._flushing.done():
+            self._flushing = self._submit(self._flush)
+
+    def _flush(self, scalars: bool = True) -> None:
+        rows, events = self._files.flush(scalars)
+        self._table = self._files.history.table()
+        self._post(inbox.Stored(self._mark if rows else None, self._events if events else None))
+        for warning in self._files.take_warnings():
+            self._post(inbox.Trouble(warning, once=True))
+
+    def rows(self, after: int, last: int) -> list[dict[str, Any]] | None:
+        """Flushed rows, as the workers sent them. None until the folder has been read."""
+        if self._table is None:
+            return None
+        rows = between(self._table, after, last).to_pylist()
+        return [{k: v for k, v in row.items() if v is not None or k in COLUMNS} for row in rows]
+
+    # Checkpoints
+
+    def note_newest(self, newest: CheckpointId | None, damaged: Collection[CheckpointId]) -> None:
+        """Before any other job on checkpoints."""
+        self._keeper.newest = newest
+        self._keeper.damaged.update(damaged)
 
     def commit(self, parts: list[CheckpointPart], compatibility: dict[str, Any]) -> None:
         """Write the manifest, after the history that leads up to it. Posts `CheckpointOutcome`."""
-        done = self._submit(lambda: self._commit(parts, compatibility))
-        self._commits.append((time.monotonic() + self._limit_s, parts[0], done))
 
-    def fail_overdue_commits(self) -> None:
-        """Post a failure for each late manifest. If storage comes back, a success follows."""
-        while self._commits:
-            deadline, part, done = self._commits[0]
+        def commit() -> None:
+            if not any(part.failure for part in parts):  # else a full disk needs clearing first
+                self._flush(scalars=False)
+            failure, name = self._keeper.commit(self._held(), parts, compatibility)
+            self._post(inbox.CheckpointOutcome(parts[0], without_credentials(failure), name))
+
+        late = inbox.CheckpointOutcome(parts[0], no_answer(self._limit_s, _HANG), parts[0].name)
+        self._await(commit, self._limit_s, late)
+
+    def sweep(self, before_generation: int, under_way: Collection[CheckpointId]) -> None:
+        self._submit(lambda: self._keeper.sweep(self._held(), before_generation, under_way))
+
+    def find_newest(self) -> None:
+        """Posts `Restore`, once the commits under way are finished."""
+
+        def find() -> None:
+            found = self._keeper.find()
+            self._post(Restore(found[0] if found else None))
+
+        limit_s = storage_limit_s(self._config, _STARTUP)  # verifying reads whole checkpoints
+        error = CheckpointError(f"Cannot use {self._folder}: {no_answer(limit_s, _STARTUP)}")
+        self._await(find, limit_s, inbox.Fail(error))
+
+    def finish_after_commits(self, end: End) -> None:
+        self._await(lambda: self._post(inbox.Finish(end)), self._limit_s, inbox.Finish(end))
+
+    def fail_overdue(self) -> None:
+        """Post a failure for each late job. If storage comes back, its outcome follows."""
+        while self._awaited:
+            deadline, done, late = self._awaited[0]
             if not done.done():
                 if time.monotonic() < deadline:
                     return
-                self._post(CheckpointOutcome(part, no_answer(self._limit_s, _SETTING), part.name))
-            self._commits.popleft()
+                self._post(late)
+            self._awaited.popleft()
 
-    def _commit(self, parts: list[CheckpointPart], compatibility: dict[str, Any]) -> None:
-        name = parts[0].name
-        if self._newest and (name.step == self._newest.step or name < self._newest):
-            # A step's first save stays, as somebody may hold its path. A late one may be pruned.
-            with contextlib.suppress(OSError):
-                self.checkpoints.delete(str(name))
-            self._post(CheckpointOutcome(parts[0], "", self._newest))
-            return
-        failure = next((part.failure for part in parts if part.failure), "")
-        files = {file: info for part in parts for file, info in part.files.items()}
-        try:
-            if not failure:
-                self._lease.renew()
-                self._store()
-                content = {"step": name.step, "time": time.time(), "files": files, **compatibility}
-                checkpoints.write_manifest(self.checkpoints / str(name), content)
-                self._newest = name
-        except (OSError, pa.ArrowException) as error:
-            failure = str(error)
-        try:
-            if failure:
-                self.checkpoints.delete(str(name))  # on a full disk, this makes room again
-            else:
-                checkpoints.prune(
-                    self.checkpoints, name, self._config.checkpoint.keep, self._damaged
-                )
-        except OSError as error:
-            self._post(StorageWarning(f"Cannot remove old checkpoints: {error}"))
-        self._post(CheckpointOutcome(parts[0], without_credentials(failure), name))
+    # Closing
 
-    def close(self, state: State, error: str = "") -> None:
-        """Store all, and give up the lease. Raises if the history cannot be stored."""
-        self._closed.set()
-        with storage_errors(self.folder):
-            within(self._limit_s, lambda: self._close(state, error), _SETTING)
+    def close(self, state: State, event: Event | None) -> list[Event]:
+        """Store all, and give up the lease. Returns the warnings that this has caused."""
+        warnings: list[Event] = []
 
-    def _close(self, state: State, error: str) -> None:
-        self._beats.join()
-        self._thread.finish()
-        try:
-            self._lease.renew()
-            self._store()
-            if self._tensorboard:
-                self._tensorboard.close()
-            self.folder.delete(".probes")
-        except OSError as failure:
-            state = "failed"
-            error = error or without_credentials(str(failure))
-            raise
-        finally:
-            self._lease.release(state, error)
-        self._on_close(self.folder)
+        def warn(messages: list[str]) -> None:
+            step = self._mark.step if self._mark else 0
+            new = [Event("warning", step, time.time(), without_credentials(m)) for m in messages]
+            warnings.extend(new)
+            self._files.history.events += new
 
-    def _beat(self) -> None:
-        while not self._closed.wait(BEAT_S):
+        def close() -> None:
+            files = self._files
+            lease = self._held()
             try:
-                self._lease.renew()
-            except OSError:
-                pass  # the next flush reports it
-            except (ConfigError, CheckpointError) as error:
-                self._post(Fail(error))
-                return
-            if self._flushing is None or self._flushing.done():
-                self._flushing = self._submit(self._flush)
+                if files.attempt("run.json", lease.renew):
+                    files.flush(scalars=False)
+                    files.attempt("tensorboard", files.tensorboard.close)
+                    files.attempt(PROBES, lambda: self._folder.delete(PROBES))
+                    warn(files.take_warnings())
+                    if event and event not in files.history.events[-10:]:
+                        files.history.events.append(event)
+                    files.attempt("events.jsonl", files.history.flush_events)
+                    lease.release(state, event.message if event else "")
+                    self._report(self._folder)
+            except STORAGE_ERRORS as error:
+                warn([f"Cannot write the state or the report of {self._folder}: {error}"])
+            finally:
+                lease.let_go()
+                warn(files.take_warnings())
 
-    def _flush(self) -> None:
+        if not self.is_open and self._opened.done():
+            raise CheckpointError(f"{self._folder} could not be opened.")
         try:
-            self._store()
-            if self._tensorboard:
-                self._tensorboard.flush()
-            self._failing = False
-        except (OSError, pa.ArrowException) as error:
-            if not self._failing:
-                self._post(
-                    StorageWarning(f"Cannot write the history, which stays in memory: {error}")
-                )
-            self._failing = True
+            result_within(self._limit_s, self._submit(close), _HANG)
+        except TimeoutError as error:
+            if not self.is_open:
+                raise CheckpointError(f"Cannot use {self._folder}: {error}") from None
+            warn([f"Cannot close {self._folder}: {error}"])
+        finally:
+            self.abandon()
+        return warnings
 
-    def _store(self) -> None:
-        self.fork.flush()
-        self._settings.flush()
-        self.history.flush()
+    def contents(self) -> tuple[pa.Table, list[Event]]:
+        """The history and the events, after `close`."""
+        return self._files.history.table(), list(self._files.history.events)
+
+    def abandon(self) -> None:
+        """Write no more."""
+        self._abandoned.set()
+        if self._lease:
+            self._lease.let_go()
+        self._thread.finish(wait=False)
+
+    # The thread
+
+    def after_queue(self, work: Callable[[Any], object], argument: object) -> None:
+        self._thread.submit(lambda: work(argument))
+
+    def _held(self) -> Lease:
+        assert self._lease is not None
+        return self._lease
+
+    def _warn(self, message: str) -> None:
+        self._post(inbox.Trouble(message))
+
+    def _await(self, work: Callable[[], None], limit_s: float, late: inbox.Message) -> None:
+        self._awaited.append((time.monotonic() + limit_s, self._submit(work), late))
 
     def _submit(self, work: Callable[[], None]) -> Future[None]:
         def guarded() -> None:
             try:
-                with storage_errors(self.folder):
-                    work()
+                if self.is_open and not self._abandoned.is_set():
+                    with storage_errors(self._folder):
+                        work()
+            except ConfigError as error:  # only the lease raises it
+                self._lose(error)
             except Exception as error:
-                self._post(Fail(error))
+                self._post(inbox.Fail(error))
 
         return self._thread.submit(guarded)
-
-    def _call(self, work: Callable[[], T]) -> T:
-        with storage_errors(self.folder):
-            return result_within(self._limit_s, self._thread.submit(work), _SETTING)

@@ -36,14 +36,22 @@ class Exclusions:
         """The keys that are still as built, each with its magnitude. All members call it."""
         if not self._digests:
             return {}
-        changed = []
-        if groups.rank == 0:
-            self._phases.enter("audit")
-            now = model_tensors(self._state)
-            changed = [k for k, built in self._digests.items() if digest_of(local(now[k])) != built]
+        changed = self._changed() if groups.rank == 0 else []
         self._phases.enter("vote")
         on_any_shard = {key for part in groups.vote(changed)[0] for key in part}
         return {key: value for key, value in self._magnitudes.items() if key not in on_any_shard}
+
+    def alone(self) -> dict[str, float]:
+        """Like `agree`, without a vote. Shards cannot do without one, so they leave nothing out."""
+        if self._state.mesh.size > 1:
+            return {}
+        changed = self._changed()
+        return {key: value for key, value in self._magnitudes.items() if key not in changed}
+
+    def _changed(self) -> list[str]:
+        self._phases.enter("audit")
+        now = model_tensors(self._state)
+        return [key for key, built in self._digests.items() if digest_of(local(now[key])) != built]
 
 
 def check_rebuilt(

@@ -75,7 +75,7 @@ def _check_shape(key: str, shape: Any, like: torch.Tensor, folder: Folder) -> No
 
 
 def restore(state: TrainState, checkpoint: Folder, phases: PhaseTracker) -> None:
-    """Install a checkpoint that the driver has verified. Siblings call it together."""
+    """Install a checkpoint that has been verified. Siblings call it together."""
     tree = json.loads(checkpoint.read("state.json"))
     check_rebuilt(state, tree.get("left_out", {}), str(checkpoint), phases)
     files = checkpoints.tensor_files(checkpoint, ("model", "training"))

@@ -18,6 +18,7 @@ from elastic.rundir.storage import Folder
 from elastic.state.pinned import HostBlock
 from elastic.state.snapshot import MODEL, Piece, Snapshot
 from elastic.state.tensor_files import write_file
+from elastic.util import descriptors
 
 Files = dict[str, dict[str, Any]]
 """Each file's size and checksum."""
@@ -34,8 +35,12 @@ class Saver:
     """
 
     def __init__(
-        self, device: torch.device, before_copy: Callable[[], object] = lambda: None
+        self,
+        device: torch.device,
+        before_copy: Callable[[], object] = lambda: None,
+        before_write: Callable[[], object] = lambda: None,
     ) -> None:
+        self._before_write = before_write
         self._before_copy = before_copy
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._copies: dict[str, torch.Tensor] = {}
@@ -88,11 +93,14 @@ class Saver:
                 finally:
                     sources.clear()  # the model may be dropped while storage is slow
                     self._copied.set()
+                self._before_write()
                 files = _write(copy, folder, mesh)
                 failure = ""
             except Exception as error:
                 files = {}
                 failure = str(error) or repr(error)
+                if descriptors.ran_out(error):
+                    failure += f", since {descriptors.shortage().rstrip('.')}"
             try:
                 done(files, failure, self._pause_s)
                 if self._stream and not last:

@@ -80,7 +80,7 @@ class TrainState:
 
 
 class _Kinds:
-    """The classes whose state follows. Of these the driver compares only the outer optimizers."""
+    """The classes whose state follows. The coordinator compares only the outer optimizers."""
 
     audited = True
 

@@ -33,7 +33,7 @@ def compute(
     count = context.source.sampler.micro_batches(step)
     wanted = micro_batch_ids(context, step, leaves, count, training=True)
     send_early = partial(context.reducer.send_early, groups, shares) if groups.size > 1 else None
-    versions = _versions(context)
+    context.note_versions()
     for leaf, index, loss in forward_passes(context, leaves, wanted, _guess_next(context, wanted)):
         used = add_gradient(context, leaf, loss, send_early if leaf == share[-1] else None)
         if index is not None:
@@ -43,7 +43,8 @@ def compute(
             attempt.buffers = context.state.buffers.copy()
         if context.mesh.size == 1:  # on a mesh, leaving early would strand the siblings
             groups.control.check()
-    _check_parameters(context, versions)
+    _check_parameters(context)
+    context.versions = {}
     return attempt
 
 
@@ -139,14 +140,9 @@ def _guess_next(context: StepContext, wanted: list[MicroBatchId]) -> Iterator[Mi
         yield from (each._replace(step=step) for each in wanted if each.micro_batch < count)
 
 
-def _versions(context: StepContext) -> dict[str, int]:
-    return {name: parameter._version for name, parameter in context.state.parameters.items()}
-
-
-def _check_parameters(context: StepContext, versions: dict[str, int]) -> None:
+def _check_parameters(context: StepContext) -> None:
     """`loss()` runs for other micro-batches on each worker, so it must change no parameter."""
-    if (now := _versions(context)) != versions:
-        name = next(name for name in versions if now[name] != versions[name])
+    if name := context.changed_parameter():
         raise TaskError(
             f"loss() changed the parameter {name} in place, so the workers' weights would "
             "drift apart. Change weights in after_update() instead."

@@ -58,6 +58,10 @@ class StepContext:
         """(generation, step) of a reduced gradient that awaits its verdict."""
         self.last_verdict: Verdict | None = None
         """The verdict of the last step that this worker committed, for peers that missed it."""
+        self.is_sound = True
+        """False while the state may be no step's: in the middle of an update, or in dispute."""
+        self.versions: dict[str, int] = {}
+        """Each parameter's count of changes, as the micro-batches under way began."""
         self.trainable = state.trainable()
         """The parameters for which the buckets are laid out."""
         self.gradients = self._new_accumulator()
@@ -81,6 +85,14 @@ class StepContext:
     def leaves_of_step(self, step: int) -> int:
         return self.leaves(self.source.sampler.micro_batches(step))
 
+    def note_versions(self) -> None:
+        self.versions = {name: p._version for name, p in self.state.parameters.items()}
+
+    def changed_parameter(self) -> str | None:
+        """The name of one that has been changed in place since `note_versions`."""
+        parameters = self.state.parameters
+        return next((n for n, was in self.versions.items() if parameters[n]._version != was), None)
+
     def read_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         return self.sharding.read_gradient(parameter) if self.sharding else parameter.grad
 
@@ -96,6 +108,8 @@ class StepContext:
 
     def reset(self) -> None:
         """Call it once a snapshot has replaced the state: no earlier attempt fits that."""
+        self.is_sound = True
+        self.versions = {}
         self.last_verdict = None
         self.attempt = None
         self.drop_held()
@@ -115,6 +129,8 @@ class StepContext:
         if self.held is None and not self.reducer.abandon():
             self.gradients.wipe()
             self.attempt = None
+        self.is_sound &= self.changed_parameter() is None
+        self.versions = {}
         self.state.buffers.restore()
         self.state.clear_gradients()
 

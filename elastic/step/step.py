@@ -83,6 +83,9 @@ def train_step(
     context.phases.enter("update")
     row = _history_row(context, verdict)  # before the schedulers change the learning rate
     if verdict.skipped:
+        _require_progress(context, verdict)
+    context.is_sound = False
+    if verdict.skipped:
         _skip(context, verdict)
     else:
         # 5. Unscale once, normalise and clip by the mesh-global norm, all in one pass over each
@@ -107,6 +110,7 @@ def train_step(
     state.step = step
     context.last_verdict = verdict
     context.held = None
+    context.is_sound = True
     return FinishedStep(verdict, row)
 
 
@@ -195,12 +199,20 @@ def _skip(context: StepContext, verdict: Verdict) -> None:
     state.clear_gradients()
     if verdict.step in context.config.train.skip_steps:
         return
-    # An overflow that a lower loss scale may cure is routine, and does not count.
-    if not (verdict.overflow and state.loss_scale.scale > 1):
-        state.skips += 1
+    state.skips += _counts_as_skip(context, verdict)
     if verdict.overflow:
         state.loss_scale.back_off()
-    if state.skips >= context.config.train.max_skipped_steps:
+
+
+def _counts_as_skip(context: StepContext, verdict: Verdict) -> bool:
+    """An overflow that a lower loss scale may cure is routine, and does not count."""
+    return not (verdict.overflow and context.state.loss_scale.scale > 1)
+
+
+def _require_progress(context: StepContext, verdict: Verdict) -> None:
+    train = context.config.train
+    skips = context.state.skips + _counts_as_skip(context, verdict)
+    if skips >= train.max_skipped_steps and verdict.step not in train.skip_steps:
         cause = (
             f"the gradient was not finite (NaN or infinity; the loss is {verdict.stats.loss}). "
             "Check the data, lower the learning rate, or use bf16 rather than fp16"
@@ -208,6 +220,6 @@ def _skip(context: StepContext, verdict: Verdict) -> None:
             else "every micro-batch had a Loss.weight of 0. Check the labels"
         )
         raise TaskError(
-            f"{state.skips} steps in a row were skipped, up to step {verdict.step}: {cause}. "
+            f"{skips} steps in a row were skipped, up to step {verdict.step}: {cause}. "
             "The limit is train.max_skipped_steps."
         )

@@ -19,7 +19,7 @@ class BoundaryRequest(NamedTuple):
     hold: bool = False
     """The driver's callbacks have yet to see the last evaluation."""
     save: int = 0
-    """The number of the driver's open request for a checkpoint."""
+    """The number of the coordinator's open request for a checkpoint."""
     audit: bool = False
     """The worker has found hidden state that may make the replicas drift apart."""
 

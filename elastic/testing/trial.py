@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from elastic.config import Config, ConfigSource, load_config
+from elastic.coordinator.admission import content_differs
 from elastic.data.sampler import Sampler
 from elastic.driver import preflight
-from elastic.driver.admission import content_differs
 from elastic.errors import CheckpointError, ElasticError, TaskError
 from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder

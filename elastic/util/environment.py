@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 
 @contextlib.contextmanager
@@ -18,3 +19,7 @@ def environment(changes: Mapping[str, str]) -> Iterator[dict[str, str | None]]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def state_home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))

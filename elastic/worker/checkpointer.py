@@ -6,7 +6,9 @@ from functools import partial
 
 from elastic.comm.generation import GenerationGroups
 from elastic.errors import CheckpointError
+from elastic.protocol.records import CheckpointId
 from elastic.protocol.worker import CheckpointPart
+from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder
 from elastic.state.exclusion import Exclusions
 from elastic.state.loading import restore
@@ -30,14 +32,16 @@ class Checkpointer:
             context.state, context.config.checkpoint.exclude, mailbox.phases
         )
 
-    def restore(self, name: str) -> None:
-        """The workers of one replica call it together."""
+    def restore(self, name: str) -> bool:
+        """The workers of one replica call it together. True if its evaluation is still owed."""
         checkpoint = self._checkpoints / name
         try:
             restore(self._context.state, checkpoint, self._mailbox.phases)
+            is_owed = checkpoints.owes_evaluation(checkpoint)
         except OSError as error:
             raise CheckpointError(f"Cannot read {checkpoint}: {error}") from None
         self._context.reset()
+        return is_owed
 
     def wait_for_copy(self) -> float:
         """Call it before the state changes. Returns how many seconds it waited."""
@@ -46,19 +50,43 @@ class Checkpointer:
     def save(self, part: CheckpointPart, groups: GenerationGroups) -> None:
         """All members call it together, and the first replica writes.
 
-        The write goes on in the background, unless it ends the run. Either way the driver gets
-        `part`, with its files or with the failure.
+        The write goes on in the background, unless it ends the run. Either way the coordinator
+        gets `part`, with its files or with the failure.
         """
         left_out = self._exclusions.agree(groups)
-        if groups.rank > 0:
-            return
+        if groups.rank == 0:
+            self._write(part, left_out)
+
+    def salvage(self, generation: int) -> None:
+        """The run has failed: write this worker's part with no word to any other."""
+        step = self._context.state.step
+        with self._mailbox.editing_outbox() as outbox:
+            owes_evaluation = outbox.owes_evaluation
+            outbox.give_up_evaluation()
+            outbox.settle(step)
+        part = CheckpointPart(
+            name=CheckpointId(generation, 1, step),
+            lineage=outbox.lineage,
+            position=self._context.mesh.position,
+            request=0,
+            ends_generation=True,
+            ends_run=True,
+            salvaged=True,
+            owes_evaluation=owes_evaluation,
+        )
+        try:
+            self._write(part, self._exclusions.alone())
+        except Exception as error:
+            self._mailbox.note(replace(part, failure=repr(error)))
+
+    def _write(self, part: CheckpointPart, left_out: dict[str, float]) -> None:
         self._mailbox.phases.enter("save")
         began = time.perf_counter()
         if not self._wait_for_storage(part):
             return
         snapshot = for_checkpoint(self._context.state)
         part = replace(part, pause_s=time.perf_counter() - began)
-        self._mailbox.update(saving=True)
+        self._mailbox.update(saving=part.name)
         self._saver.start(
             snapshot,
             left_out,
@@ -85,4 +113,4 @@ def _report(
 ) -> None:
     """No method, so that a slow write keeps no dropped model alive."""
     mailbox.note(replace(part, files=files, failure=failure, pause_s=part.pause_s + pause_s))
-    mailbox.update(saving=False)
+    mailbox.update(saving=None)

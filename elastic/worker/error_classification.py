@@ -60,9 +60,7 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
         )
         mailbox.update(error=("TaskError", f"{text}\n\n{advice}"))
     elif isinstance(error, errors.ElasticError):
-        # The driver raises it again by its name, so a subclass goes as its public base.
-        public = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        mailbox.update(error=(public.__name__, f"{error}{lack}"))
+        mailbox.update(error=(errors.public_name(error), str(error)))
     elif out_of_memory:
         advice = (
             f"Worker {mailbox.status.worker} ran out of memory in '{phase}'. Lower "

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @dataclass
 class Hooks:
     mailbox: Mailbox
-    """Has the worker's id, its step, its phase and what the driver has told it."""
+    """Has the worker's id, its step, its phase and what it has been told."""
     wrap_groups: Callable[[GenerationGroups], GenerationGroups] = lambda groups: groups
     """Gets each generation's groups before they connect, and returns the ones to use."""
     is_cut_off_from: Callable[[Member], bool] = lambda peer: False

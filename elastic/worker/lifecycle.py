@@ -22,13 +22,16 @@ from elastic.data.loader import Loader
 from elastic.data.source import IndexedSource
 from elastic.errors import CheckpointError, TaskError
 from elastic.protocol.membership import Plan, Replica
-from elastic.protocol.worker import StorageUnusable, WorkerEvent, WorkerSpec
+from elastic.protocol.worker import MustLeave, StorageUnusable, WorkerEvent, WorkerSpec
+from elastic.rundir.lease import PROBES, require_launch
 from elastic.rundir.storage import Folder
 from elastic.state.saving import Saver
 from elastic.step.context import StepContext
 from elastic.step.hidden.search import start_search
 from elastic.task import Task, set_progress
+from elastic.util import descriptors
 from elastic.util.credentials import without_credentials
+from elastic.util.interrupts import is_forced
 from elastic.util.seeds import seed_all
 from elastic.util.torch_versions import untested_version
 from elastic.worker import hooks
@@ -40,6 +43,7 @@ from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.logs import show_task_logs
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.process import hardware, wants_deterministic_kernels, warm_heap
+from elastic.worker.salvage import salvage
 from elastic.worker.summary import summarize
 from elastic.worker.train_loop import TrainLoop
 
@@ -56,13 +60,19 @@ class Lifecycle:
         self._mailbox = mailbox
         self._device = device
         self._kernels = DeterministicKernels() if wants_deterministic_kernels(config) else None
-        self._saver = Saver(self._device, lambda: hooks.current().before_checkpoint_copy())
+        self._saver = Saver(
+            self._device,
+            before_copy=lambda: hooks.current().before_checkpoint_copy(),
+            before_write=lambda: require_launch(Folder.at(spec.folder), spec.fit_id),
+        )
         self._mesh: Mesh | None = None
         self._groups: GenerationGroups | None = None
         self._context: StepContext | None = None
         self._checkpointer: Checkpointer | None = None
         self._pristine = False
         """Whether the model is still as the Task built it."""
+        self._is_spoilt = False
+        """Whether the state cannot be trusted, should the run fail now."""
         self._warm_block: object = None
         self._task = self._load_task()
         set_progress(self._task, None)  # a unit test may have left one
@@ -82,6 +92,8 @@ class Lifecycle:
         try:
             folder = _open_run_folder(self._spec, mailbox.status.worker)
         except (OSError, CheckpointError) as error:
+            if descriptors.ran_out(error):
+                raise
             reason = (
                 f"The node at {mailbox.status.address} cannot use {self._spec.folder}: {error}. "
                 "Set run.storage_path to a path that all nodes share, or to a URI."
@@ -105,7 +117,10 @@ class Lifecycle:
         return task
 
     def _open_loader(self, source: IndexedSource) -> Loader:
-        return Loader(source, self._spec.config.train.loader_workers)
+        def leave() -> None:
+            self._mailbox.note(MustLeave("one of its loader processes died"))
+
+        return Loader(source, self._spec.config.train.loader_workers, on_loss=leave)
 
     def _listen(self, connections: Connections) -> int:
         return connections.listen(self._mailbox.status.address)
@@ -113,8 +128,11 @@ class Lifecycle:
     def _train_loop(self) -> Callable[..., TrainLoop]:
         return TrainLoop
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         report_failure(self._mailbox, self._spec, error)
+
+    def _forget(self, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)
 
     def _settle_heap(self) -> None:
         assert self._context
@@ -137,8 +155,18 @@ class Lifecycle:
         def ended() -> bool:
             return not mailbox.assignment.is_in(replica.id)
 
+        def interrupted() -> bool:
+            return ended() or mailbox.assignment.ending
+
+        def abort() -> None:
+            # On a GPU, an aborted collective ends quietly, and an update would go on with garbage.
+            if mesh.size > 1 and self._context and not self._context.is_sound:
+                self._is_spoilt = True
+            mesh.abort()
+
         mesh = self._mesh = connections.mesh(replica, mailbox.status.worker)
-        with mailbox.aborting_when(ended, mesh.abort):
+        self._is_spoilt = False
+        with mailbox.aborting_when(interrupted, abort):
             try:
                 mailbox.phases.enter("build")
                 mesh.connect()
@@ -156,16 +184,24 @@ class Lifecycle:
                     mailbox.sends_records = True
                     mailbox.phases.enter("idle")
                     mailbox.update(left=plan.generation, broken=broken, share=0.0)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
+                if is_forced(error):
+                    raise
+                self._is_spoilt |= mailbox.phases.read()[0] == "check"  # a rehearsal was cut off
                 lost = isinstance(error, ReplicaBroken) or (mesh.size > 1 and lost_sibling(error))
                 if lost and not asserted_on_device(error):
                     mailbox.phases.enter("idle")
                     mailbox.update(orphaned=replica.id, orphaned_by=brief(error))
-                elif not ended():
+                elif not interrupted():
                     self._fail(error)
-                mailbox.wait_until(ended)
+                mailbox.wait_until(interrupted)
                 # The report goes first: freeing a tensor in a broken CUDA context can be fatal.
-                traceback.clear_frames(error.__traceback__)
+                self._forget(error)
+        if mailbox.assignment.ending:
+            mesh.abort()
+            context = None if self._is_spoilt else self._context
+            salvage(mailbox, context, self._checkpointer, self._close_groups)
+            mailbox.wait_until(lambda: False)  # for the kill
         mailbox.sends_records = True
         mailbox.update(holds=None, error=None)
         self._leave_replica(mesh)
@@ -214,9 +250,12 @@ class Lifecycle:
             plan = mailbox.assignment.plan
             return plan if plan and plan.generation > mailbox.status.left else None
 
-        mailbox.wait_until(lambda: not mailbox.assignment.is_in(replica.id) or new_plan())
+        def goes_on() -> bool:
+            return mailbox.assignment.is_in(replica.id) and not mailbox.assignment.ending
+
+        mailbox.wait_until(lambda: not goes_on() or new_plan())
         plan = new_plan()
-        return plan if mailbox.assignment.is_in(replica.id) else None
+        return plan if goes_on() else None
 
     def _take_part(self, plan: Plan, groups: GenerationGroups, mesh: Mesh, folder: Folder) -> str:
         """Train in this plan's generation. Returns why it broke, if it did."""
@@ -275,6 +314,8 @@ class Lifecycle:
 
     def _close_groups(self) -> None:
         if self._groups:
+            if self._mailbox.assignment.ending:
+                self._groups.abort()
             self._groups.close()
             self._groups = None
 
@@ -292,7 +333,7 @@ def _unpickled(task: bytes) -> Task:
 def _open_run_folder(spec: WorkerSpec, worker: int) -> Folder:
     """Raises unless this node sees the driver's own folder, and can write to it."""
     folder = Folder.at(spec.folder)
-    probes = folder / ".probes"
+    probes = folder / PROBES
     if not probes.exists(spec.fit_id):
         raise CheckpointError("it does not see what the driver wrote there")
     probes.write(f"{spec.fit_id}-{worker}", b"")

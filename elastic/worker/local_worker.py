@@ -18,6 +18,7 @@ import torch
 
 from elastic.data.loader import Loader
 from elastic.data.source import IndexedSource
+from elastic.errors import ClusterError
 from elastic.protocol.membership import WorkerStatus
 from elastic.protocol.worker import WorkerEvent, WorkerSpec
 from elastic.step.vote import BoundaryRequest
@@ -68,10 +69,15 @@ class LocalWorker:
         self.task = task
         self.serve_callbacks = serve_callbacks
         self.after_boot: Callable[[], None] = lambda: None
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         """What ended the worker, with its frames."""
         self.held_loop: LocalTrainLoop | None = None
         """The loop that stands at a step boundary while callbacks run."""
+
+    @property
+    def wants_to_quit(self) -> bool:
+        """Whether the Task has called `sys.exit()`, or its debugger was quit."""
+        return isinstance(self.error, bdb.BdbQuit | SystemExit)
 
     def run(self) -> None:
         """Return once the mailbox is closed or holds a failure, with the process as it was."""
@@ -136,8 +142,12 @@ class LocalLifecycle(Lifecycle):
     def _train_loop(self) -> Callable[..., TrainLoop]:
         return partial(LocalTrainLoop, self._worker)
 
-    def _fail(self, error: Exception) -> None:
-        raise error
+    def _fail(self, error: BaseException) -> None:
+        self._worker.error = error
+        super()._fail(error)
+
+    def _forget(self, error: BaseException) -> None:
+        pass  # `pdb.pm()` needs its frames
 
     def _settle_heap(self) -> None:
         pass
@@ -191,12 +201,17 @@ class LocalTrainLoop(TrainLoop):
             raise _RunEnded
 
 
+def _give_up() -> None:
+    """The sample that has ended a child could end the caller's process too."""
+    raise ClusterError("One of the run's loader processes died. Run again to resume.")
+
+
 class LocalLoader(Loader):
     """Its children end with the run, and not with the process."""
 
     def __init__(self, source: IndexedSource, processes: int) -> None:
         others = set(multiprocessing.active_children())
-        super().__init__(source, processes)
+        super().__init__(source, processes, on_loss=_give_up)
         self._children = set(multiprocessing.active_children()) - others
         for child in self._children:
             # Else a signal to the caller's process group would end them before the run saves.

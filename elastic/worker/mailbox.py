@@ -1,4 +1,4 @@
-"""Where a worker's training thread meets the threads that serve the driver's calls."""
+"""Where a worker's training thread meets the threads that serve the coordinator's calls."""
 
 import contextlib
 import threading
@@ -24,7 +24,7 @@ class _Abort:
 
 
 class Mailbox:
-    """The newest messages from the driver, and what the next heartbeat will say.
+    """The newest messages from the coordinator, and what the next heartbeat will say.
 
     Any thread may read the public fields. The messages and the status are immutable, and are
     replaced whole. `diagnostics` gives further fields of the status, at each heartbeat.
@@ -52,7 +52,7 @@ class Mailbox:
         self._notes_confirmed = 0
         self._aborts: list[_Abort] = []
 
-    # The driver's calls, each on a thread of its own
+    # The coordinator's calls, each on a thread of its own
 
     def tell(self, message: Assignment | Requests) -> None:
         """Keep the message, unless a newer one has overtaken it."""
@@ -68,12 +68,13 @@ class Mailbox:
         """A long poll: it returns at once with news, soon with records, else after one beat."""
         deadline = time.monotonic() + self._beat_s
         with self._changed:
-            self.outbox.confirm(receipt.published)
-            del self._notes[: receipt.notes - self._notes_confirmed]
-            self._notes_confirmed = receipt.notes
+            self.outbox.confirm(receipt.stored)
+            if receipt.notes > self._notes_confirmed:  # else it may be a dead coordinator's poll
+                del self._notes[: receipt.notes - self._notes_confirmed]
+                self._notes_confirmed = receipt.notes
             while not (self._urgent or self._notes) and (left := deadline - time.monotonic()) > 0:
                 self._changed.wait(min(left, BATCH_S) if self.sends_records else left)
-                if self.sends_records and self.outbox.due():
+                if self.sends_records and self.outbox.due(receipt.published):
                     break
             urgent = self._urgent
             self._urgent = False
@@ -86,13 +87,14 @@ class Mailbox:
                 phase_s=phase_s,
                 **self._diagnostics(),
             )
+            # A note may report a checkpoint, which must not reach the history before its steps.
+            sends_records = self.sends_records or self._notes
             return Heartbeat(
                 status=status,
                 urgent=urgent,
                 requests=self.requests.number,
                 lineage=self.outbox.lineage,
-                # A note may report a checkpoint, which must not reach the driver before its steps.
-                records=self.outbox.due() if self.sends_records or self._notes else [],
+                records=self.outbox.due(receipt.published) if sends_records else [],
                 notes=list(self._notes),
             )
 
@@ -106,7 +108,7 @@ class Mailbox:
             self._changed.notify_all()
 
     def note(self, note: Note) -> None:
-        """Send a note to the driver, which gets each exactly once and in order."""
+        """Send a note to the coordinator, which gets each exactly once and in order."""
         with self._changed:
             self._notes.append(note)
             self._changed.notify_all()
@@ -121,7 +123,7 @@ class Mailbox:
         with self._changed:
             self.outbox = outbox
             self.step = step
-            self.update(holds=generation)
+            self.update(holds=generation, proven=False)
 
     def record(self, record: StepRecord) -> None:
         """Add a finished step. Its vote has made the step before it final."""
@@ -130,6 +132,8 @@ class Mailbox:
             self.outbox.records.append(record)
             self.step = record.step
             self.pause_s = 0.0
+            if not self.status.proven:
+                self.update(proven=True)
 
     def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:
         with self._changed:

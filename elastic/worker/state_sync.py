@@ -15,6 +15,11 @@ from elastic.step.vote import Verdict
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.process import hardware
 
+_NOT_RESTORED = (
+    "A worker's state differs from the one that it was just given. Some state_dict() of the "
+    "Task's model, optimizer or scheduler holds what its load_state_dict() does not restore."
+)
+
 
 def missed_verdict(
     mailbox: Mailbox, context: StepContext, groups: GenerationGroups
@@ -50,22 +55,26 @@ def audit(
     All members call it together. A second round of digests checks what was handed over. With a
     `lone_holder` the first round needs none, since there is nothing to compare.
     """
-    for digests in (groups.size > 1 and not lone_holder, True):
-        audits = _compare(mailbox, context, groups, digests)
-        try:
-            donors = trusted(audits)
-        except NoMajority:
-            raise _drifted(context, groups, plan, audits) from None
-        takers = [rank for rank in range(groups.size) if rank not in donors]
-        if not takers:
-            return
-        if groups.rank == donors[0] and context.mesh.position == 0:
-            _report_drift(mailbox, plan, audits, donors[0], takers)
-        _hand_over(mailbox, context, groups, donors, takers)
-    raise ClusterError(
-        "A worker's state differs from the one that it was just given. Some state_dict() of the "
-        "Task's model, optimizer or scheduler holds what its load_state_dict() does not restore."
-    )
+    audits = _compare(mailbox, context, groups, digests=groups.size > 1 and not lone_holder)
+    try:
+        donors = trusted(audits)
+    except NoMajority:
+        context.is_sound = False
+        raise _drifted(context, groups, plan, audits) from None
+    context.is_sound = True
+    takers = [rank for rank in range(groups.size) if rank not in donors]
+    if not takers:
+        return
+    if groups.rank == donors[0] and context.mesh.position == 0:
+        _report_drift(mailbox, plan, audits, donors[0], takers)
+    _hand_over(mailbox, context, groups, donors, takers)
+    audits = _compare(mailbox, context, groups, digests=True)
+    digests = [each and each.digest for each in audits]
+    if unlike := [rank for rank in takers if digests[rank] != digests[donors[0]]]:
+        findings = _findings(context, groups)
+        if groups.rank in unlike:  # the donors go on, once the coordinator has refused this one
+            context.is_sound = False
+            raise (TaskError if findings else ClusterError)("\n".join([_NOT_RESTORED, *findings]))
 
 
 def _compare(
@@ -148,10 +157,16 @@ def _drifted(
         f"The replicas' states have drifted apart by step {held[0][1].step}, with no majority to "
         f"heal them from ({digests})."
     )
-    ballots = groups.vote(context.search.findings.all if context.search else [])
-    if found := dict.fromkeys(each for replica in ballots for part in replica for each in part):
-        return TaskError("\n".join([drift, *(f"{finding}." for finding in found)]))
+    if findings := _findings(context, groups):
+        return TaskError("\n".join([drift, *findings]))
     return ClusterError(
         f"{drift} Either a machine is faulty, or the Task changes its model or optimizer in a way "
         "that differs by worker. Run again to resume from a checkpoint."
     )
+
+
+def _findings(context: StepContext, groups: GenerationGroups) -> list[str]:
+    """The hidden state that any member has found. All members call it together."""
+    ballots = groups.vote(context.search.findings.all if context.search else [])
+    found = dict.fromkeys(each for replica in ballots for part in replica for each in part)
+    return [f"{finding}." for finding in found]

@@ -1,4 +1,4 @@
-"""Describing what a worker has built, for the driver to compare."""
+"""Describing what a worker has built, for the coordinator to compare."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -23,7 +23,7 @@ class TrainLoop:
     """Runs on the training thread of every member.
 
     All members take the same branches here, since each follows from the step or from a vote.
-    `new_warnings` is asked at each step boundary for warnings to pass on to the driver.
+    `new_warnings` is asked at each step boundary for warnings to pass on to the coordinator.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class TrainLoop:
         self._new_warnings = new_warnings
         self._balancer = LoadBalancer(groups.size)
         self._is_first = groups.rank == 0 and context.mesh.position == 0
-        """The first worker speaks for all, where one message to the driver is enough."""
+        """The first worker speaks for all, where one message is enough."""
         self._linked_for: list[bool] | None = None
         """The trainable parameters for whose buckets the peers are connected."""
         self._copy_wait_s = 0.0
@@ -84,12 +84,12 @@ class TrainLoop:
         plan = self._plan
         if not plan.holders and self._groups.rank == 0:
             self._mailbox.phases.enter("restore")
-            if plan.checkpoint:
-                self._checkpointer.restore(plan.checkpoint)
+            is_owed = bool(plan.checkpoint and self._checkpointer.restore(plan.checkpoint))
             step = self._state.step
             outbox = Outbox(plan.lineage, step)
-            if step == self._context.source.total_steps and self._evaluates(step):
-                outbox.evaluate_again(step, plan.generation)  # the evaluation set may be another
+            # At the last step, the evaluation set may be another by now.
+            if (is_owed or step == self._context.source.total_steps) and self._evaluates(step):
+                outbox.evaluate_again(step, plan.generation)
             self._mailbox.adopt(outbox, step, plan.generation)
         if verdict := missed_verdict(self._mailbox, self._context, self._groups):
             self._step(verdict)
@@ -165,7 +165,7 @@ class TrainLoop:
     # Step boundaries
 
     def _boundary_request(self) -> BoundaryRequest:
-        """What the coordinator and the driver want of this worker at the next boundary."""
+        """What the coordinator wants of this worker at the next boundary."""
         requests = self._mailbox.requests
         unseen = requests.released < StepMark(self._plan.lineage, self._state.step)
         return BoundaryRequest(

@@ -1,11 +1,14 @@
 """A worker, whatever hosts it."""
 
 import os
+import signal
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from elastic.protocol.membership import Assignment, WorkerStatus
-from elastic.protocol.worker import Heartbeat, Receipt, Requests, WorkerSpec
+from elastic.protocol.worker import Heartbeat, MustLeave, Receipt, Requests, WorkerEvent, WorkerSpec
+from elastic.util.preemption import watch_for_notice
 from elastic.worker import hooks
 from elastic.worker.error_classification import report_failure
 from elastic.worker.logs import log_phases
@@ -15,7 +18,7 @@ from elastic.worker.watchdog import Watchdog
 
 
 class Worker:
-    """Answers the driver from the start. torch and the Task load on the training thread."""
+    """Answers the coordinator from the start. torch and the Task load on the training thread."""
 
     def __init__(
         self, number: int, spec: WorkerSpec, node: str, address: str, gpu: int | None
@@ -31,6 +34,7 @@ class Worker:
             target=self._train, args=(gpu,), name="elastic-train", daemon=True
         )
         self._watchdog = Watchdog(self._mailbox, spec.rules, training)
+        self._leave_when_told()
         training.start()
 
     def tell(self, message: Assignment | Requests) -> None:
@@ -39,6 +43,29 @@ class Worker:
 
     def poll(self, receipt: Receipt) -> Heartbeat:
         return self._mailbox.poll(receipt)
+
+    def _leave_when_told(self) -> None:
+        """SIGTERM drains this worker, and its cloud's notice its node."""
+        note = self._mailbox.note
+        faults = self._spec.config.faults
+        if threading.current_thread() is threading.main_thread():
+            leave = partial(note, MustLeave("it got SIGTERM"))
+            # On a thread, since the signal may have interrupted a holder of the mailbox's lock.
+            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=leave).start())
+            os.register_at_fork(
+                after_in_child=partial(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+            )
+            signal.pthread_sigmask(
+                signal.SIG_UNBLOCK, [signal.SIGTERM]
+            )  # an embedded Ray blocks it
+        if faults.preemption_notices:
+            watch_for_notice(
+                faults.preemption_notices,
+                faults.preemption_endpoint,
+                on_notice=lambda notice: note(MustLeave(notice, with_node=True)),
+                on_trouble=lambda message: note(WorkerEvent("warning", message)),
+                stop=threading.Event(),
+            )
 
     def _diagnostics(self) -> dict[str, object]:
         """The evidence by which the coordinator finds, and explains, a hang."""
@@ -61,4 +88,5 @@ class Worker:
             self._collectives = lifecycle.collectives
             lifecycle.run()
         except BaseException as error:
+            self._mailbox.update(intact=False)
             report_failure(self._mailbox, self._spec, error)

@@ -31,7 +31,7 @@ from elastic import (
     load_weights,
 )
 from elastic.callbacks import KeepBest
-from elastic.driver.local_backend import LocalBackend
+from elastic.membership.coordinator import Coordinator
 from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder
 from elastic.worker import hooks
@@ -101,8 +101,7 @@ def test_the_task_and_callbacks_run_on_this_thread_where_profilers_see_them(fit_
 
 
 def process_state():
-    for library in ("torch._dynamo", "tensorboardX"):  # their first import sets variables
-        importlib.import_module(library)
+    importlib.import_module("torch._dynamo")  # its first import sets variables
     return {
         **read_settings(),
         "threads": torch.get_num_threads(),
@@ -145,11 +144,11 @@ def test_an_error_has_the_users_frames_and_leaves_nothing_behind(fit_here, tmp_p
 
 def test_nobody_is_evicted_at_a_breakpoint(fit_here, monkeypatch):
     decisions = []
-    decide = LocalBackend.decide
+    decide = Coordinator.decide
 
     def counted(backend, now, inputs):
         decisions.append(now)
-        decide(backend, now, inputs)
+        return decide(backend, now, inputs)
 
     class Paused(Regression):
         def after_update(self, model):
@@ -158,7 +157,7 @@ def test_nobody_is_evicted_at_a_breakpoint(fit_here, monkeypatch):
             hooks.current().mailbox.wait_until(lambda: True)  # raises in an evicted worker
             raise ValueError("sat it out")
 
-    monkeypatch.setattr(LocalBackend, "decide", counted)
+    monkeypatch.setattr(Coordinator, "decide", counted)
     faults = {"silence_timeout_s": 0.05, "hang_timeout_s": 0.1}
     with pytest.raises(TaskError, match="sat it out"):  # before a save, which has the same limit
         fit_here(Paused(), faults=faults)

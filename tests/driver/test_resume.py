@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from elastic import ConfigError, ElasticTrainer
 from elastic.commands.target import build_task
 from elastic.config import dump_config, load_config
-from elastic.driver.compatibility import Compatibility
+from elastic.coordinator.compatibility import Compatibility
 from elastic.driver.task_section import with_task_section
 from elastic.protocol.worker import BuildSummary
 from elastic.recipes import CausalLM, Tabular, TextGPT

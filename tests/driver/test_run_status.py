@@ -1,6 +1,6 @@
 import pytest
 
-from elastic.driver.run_status import worker_infos
+from elastic.coordinator.run_status import worker_infos
 from elastic.protocol.membership import (
     Assignment,
     CoordinatorSnapshot,

@@ -1,4 +1,4 @@
-"""The driver's answers to storage that hangs, fails for a while, or is not shared."""
+"""A run's answers to storage that hangs, fails for a while, or is not shared."""
 
 import contextlib
 import errno
@@ -14,10 +14,11 @@ from elastic import CheckpointError, ClusterError
 from elastic.config import load_config
 from elastic.control import endpoint
 from elastic.report.html import write_report
-from elastic.rundir import checkpoints, lease, writer
+from elastic.rundir import checkpoints, lease, preparation, writer
+from elastic.rundir.keeper import CheckpointKeeper
 from elastic.rundir.storage import Folder
 from elastic.util import serial
-from tests.support.faults import Script, events, kill, me, resize, settled, until
+from tests.support.faults import events, kill, until
 from tests.support.tasks import GATED, Noisy
 
 NAME = {"name": "run"}
@@ -27,7 +28,7 @@ SPEED = 2000
 
 @pytest.fixture
 def hang(monkeypatch):
-    """`hang(owner, name)`: from now on, that call does not return in the driver, and the time
+    """`hang(owner, name)`: from now on, that call does not return in this process, and the time
     limits on storage pass `SPEED` times as fast. Returns an Event that a stuck call sets."""
     entered, over = threading.Event(), threading.Event()
 
@@ -61,26 +62,39 @@ def test_storage_that_hangs_fails_a_request_and_then_the_run(fit, hang):
         fit(Noisy(), 1, {4: ask}, train=GATED)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda opened: opened.open(),
-        lambda opened: opened.newest(),
-        lambda opened: opened.rewind(0),
-        lambda opened: opened.close("finished"),
-    ],
-    ids=["open", "newest", "rewind", "close"],
-)
-def test_no_call_waits_for_storage_for_ever(configure, tmp_path, hang, call):
-    opened = writer.RunWriter(
-        Folder.at(tmp_path / "run"), load_config(configure()), lambda _: None, write_report
-    )
-    hang(Folder, "write")
-    opened.accept_config()
-    with pytest.raises(CheckpointError, match="hang_timeout_s"):
-        call(opened)
-    with contextlib.suppress(CheckpointError):
-        opened.close("failed")  # ends the lease's thread
+@pytest.mark.parametrize("call", ["open", "resume_point"])
+def test_no_start_waits_for_storage_for_ever(configure, tmp_path, hang, call):
+    opened = preparation.Preparation(Folder.at(tmp_path / "run"), load_config(configure()))
+    hang(Folder, "names")
+    with pytest.raises(CheckpointError, match=r"did not answer.*_timeout_s"):
+        getattr(opened, call)()
+    with contextlib.suppress(TimeoutError):
+        opened.give_up("failed", [], 1, write_report)  # ends the lease's thread
+
+
+def test_a_rollback_waits_for_storage_off_the_event_loop_and_not_for_ever(fit, hang, monkeypatch):
+    verified = threading.Event()
+    find = CheckpointKeeper.find
+
+    def slow(keeper):
+        assert verified.wait(60)
+        return find(keeper)
+
+    def lose_all(trainer):
+        trainer.checkpoint()
+        monkeypatch.setattr(CheckpointKeeper, "find", slow)
+        kill(0)(trainer)
+        until(lambda: "verified" in trainer.status().waiting_for)
+        trainer.scale(1)
+        until(lambda: trainer.status().target_workers == 1, "a request to be served meanwhile")
+        verified.set()
+
+    def lose_all_for_good(trainer):
+        hang(CheckpointKeeper, "find")
+        kill(0)(trainer)
+
+    with pytest.raises(CheckpointError, match=r"did not answer.*startup_timeout_s"):
+        fit(Noisy(), (1, 2), {4: lose_all, 6: lose_all_for_good}, {"capacity": 1}, train=GATED)
 
 
 def test_a_start_that_is_interrupted_lets_go_of_the_folder(configure, tmp_path, monkeypatch):
@@ -88,9 +102,9 @@ def test_a_start_that_is_interrupted_lets_go_of_the_folder(configure, tmp_path, 
         raise KeyboardInterrupt
 
     folder = Folder.at(tmp_path / "run")
-    monkeypatch.setattr(writer, "result_within", interrupted)
+    monkeypatch.setattr(preparation, "result_within", interrupted)
     with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps its traceback
-        writer.RunWriter(folder, load_config(configure()), lambda _: None, write_report)
+        preparation.Preparation(folder, load_config(configure()))
     until(lambda: (lease.read_run(folder) or {}).get("state") == "stopped", timeout_s=30)
     assert kept.value
 
@@ -157,40 +171,3 @@ def test_a_failed_final_save_is_tried_again_before_giving_up(fit, starve, tmp_pa
         fit(Noisy(), 2, script, train=GATED, run=NAME, faults=faults)
     manifests = Path(tmp_path).glob("run/checkpoints/step-00000004-*/manifest.json")
     assert len(list(manifests)) == (failures == 1)
-
-
-class Unshared(Noisy):
-    """Only the workers in `insiders` see the run's folder."""
-
-    def setup(self, device):
-        if me() not in self.insiders:
-            at = Folder.at
-            Folder.at = staticmethod(lambda location: at(f"{location}-elsewhere"))
-
-
-def grow(trainer):
-    trainer.cluster.resize(64)
-
-
-def test_new_nodes_that_are_all_refused_end_the_run_after_a_save(fit, tmp_path):
-    def await_the_end(trainer):
-        until(lambda: trainer.status().state == "stopping")
-
-    script, cluster = Script({4: [grow, await_the_end]}), {"node_of": str, "capacity": 1}
-    sections = {"train": GATED, "run": NAME, "faults": {"max_failures": 1}}
-    with pytest.raises(CheckpointError, match="Worker 2 was refused"):
-        fit(Unshared(insiders=[0]), (1, 2), script, cluster, **sections)
-    assert list(tmp_path.glob("run/checkpoints/step-00000004-*/manifest.json"))
-
-
-def test_a_refused_node_counts_once_and_only_until_a_worker_joins(fit):
-    def shrink(trainer):
-        resize(2)(trainer)
-        until(lambda: len(trainer.status().workers) == 2)
-
-    script = {2: [grow, settled(3)], 4: shrink, 6: resize(3)}
-    cluster = {"node_of": "abbaaca".__getitem__, "capacity": 1}
-    task = Unshared(insiders=[0, 3, 4, 6])
-    result = fit(task, (1, 3), script, cluster, train=GATED, faults={"max_failures": 1})
-    assert len(result.history) == 12
-    assert events(result, "eviction")[-1].worker == 5

@@ -87,7 +87,7 @@ def test_a_breach_is_named_with_its_remedy(fit, message):
 
 
 def test_what_can_be_refused_before_a_cluster_starts_is(configure, monkeypatch):
-    monkeypatch.setattr(ElasticTrainer, "_open_backend", lambda self: pytest.fail("it started"))
+    monkeypatch.setattr(ElasticTrainer, "_open_host", lambda *_: pytest.fail("it started"))
     monkeypatch.setattr(preflight, "MAX_TASK_BYTES", 1 << 20)
     for task, message in [
         (Regression, r"pass Regression\(\)"),

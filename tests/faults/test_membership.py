@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -251,9 +252,10 @@ def test_a_worker_that_has_trained_builds_anew_to_start_from_the_seed(fit, basel
 def test_a_lost_coordinator_loses_no_step(survives):
     def with_the_coordinator(action):
         def both(trainer):
-            trainer.cluster.coordinator_dies = True
-            action(trainer)
-            until(lambda: not trainer.cluster.coordinator_dies)
+            with ThreadPoolExecutor(1) as thread:
+                death = thread.submit(trainer.cluster.kill_coordinator)
+                action(trainer)
+            death.result()
 
         return both
 

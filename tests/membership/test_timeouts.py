@@ -55,7 +55,9 @@ class Run:
     def obey(self, worker, assignment):
         replica, plan = assignment.replica, assignment.plan
         self.set(worker, assignment=assignment.number, built=replica and replica.id)
-        if plan and assignment.directive == m.Directive.RUN:
+        if assignment.ending:
+            self.set(worker, intact=True)
+        elif plan and assignment.directive == m.Directive.RUN:
             self.set(worker, holds=plan.generation)
         elif plan:
             self.enter("idle", worker, left=plan.generation, unreachable=())
@@ -215,7 +217,7 @@ def test_the_wait_for_min_workers_ends_after_the_startup_timeout():
     run.decide()
     run.wait(STARTUP_S)
     assert (run.members, run.plan.train, ends()) == ([1], False, [])
-    run.wait(1)
+    run.wait(2)
     (end,) = ends()
     assert end.starved
     assert "(faults.startup_timeout_s), 1 of the 2 workers" in end.message

@@ -82,8 +82,9 @@ class Interrupt(Callback):
                 own={name: os.environ[name] for name in WATCHED},
             )
             os.kill(os.getpid(), number)
-            if number == signal.SIGTERM:  # as `timeout` does
-                os.killpg(os.getpid(), number)
+            if number == signal.SIGTERM:
+                os.killpg(os.getpid(), number)  # as `timeout` does
+                of_each(everyone, lambda process: [process.terminate()])  # as Slurm and systemd do
 
 
 def fit(number):

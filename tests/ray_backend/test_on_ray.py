@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import ray
 import torch
@@ -18,9 +17,12 @@ from actors.worker import gpu_index
 from elastic import ClusterError, ConfigError, ElasticTrainer, Loss
 from elastic.cli import main
 from elastic.ray_backend import internals
+from elastic.ray_backend.metrics import RunMetrics
 from elastic.rundir.history import read_history
 from elastic.rundir.storage import Folder
+from elastic.status import RunStatus
 from elastic.util import private_names
+from tests.support.drivers import actors, leftovers
 from tests.support.faults import Script, events, kill, members, resize, settled, until
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy, Regression, Tokens, table
@@ -28,20 +30,10 @@ from tests.support.tasks import GATED, Noisy, Regression, Tokens, table
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
-def actors(kind="Elastic"):
-    def title(process):
-        try:
-            return " ".join(process.cmdline())
-        except psutil.Error:
-            return ""
-
-    return [p for p in psutil.Process().children(True) if title(p).startswith(f"ray::{kind}")]
-
-
 @pytest.fixture(autouse=True)
 def nothing_is_left():
     yield
-    until(lambda: not actors(), "the actors to end")
+    until(lambda: not leftovers(), "the actors to end")
     until(lambda: ray.available_resources().get("CPU") == 6, "the resources to be free")
 
 
@@ -152,22 +144,28 @@ class Words(Regression):
         return Loss(super().loss(model, batch), metrics={"hash": hash("word") % 2**20})
 
 
-def test_workers_and_resumes_share_one_hash_seed_under_any_name(configure, monkeypatch, caplog):
-    def break_metrics(trainer):
-        assert "metrics" not in caplog.text
-        monkeypatch.setattr("ray.util.metrics.Gauge.set", None)
-
+def test_workers_and_resumes_share_one_hash_seed_under_any_name(configure, monkeypatch):
     ask = [sys.executable, "-c", "print(hash('word') % 2**20)"]
     expected = int(subprocess.check_output(ask, env={"PYTHONHASHSEED": "7"}))
     # The first step's checkpoint claims a seed that this process does not have.
-    monkeypatch.setattr("elastic.driver.local_backend.own_hash_seed", lambda: 7)
+    monkeypatch.setattr("elastic.driver.local_host.own_hash_seed", lambda: 7)
     first = configure(run={"name": "modèle", "local": True}, train={"steps": 1})
     ElasticTrainer(Words(), first).fit()
     config = configure(2, run={"name": "modèle"}, train={"steps": 4, "eval_every_steps": 2})
-    result = ElasticTrainer(Words(), config, [Script({2: break_metrics})]).fit()
+    result = ElasticTrainer(Words(), config).fit()
     assert result.history["workers"].to_pylist() == [1, 2, 2, 2]
     assert result.history["hash"].to_pylist()[1:] == pytest.approx([expected] * 3, abs=0.01)
     assert any("samples of dataset() differ" in e.message for e in events(result, "warning"))
+
+
+def test_metrics_take_any_name_and_their_failure_is_logged_once(monkeypatch, caplog):
+    status = RunStatus("training", "", 1, 2, 0.5, 1.0, 1, 1, 0.0, 1.0, ())
+    metrics = RunMetrics("modèle")
+    metrics.update(status)
+    assert "metrics" not in caplog.text
+    monkeypatch.setattr("ray.util.metrics.Gauge.set", None)
+    for _ in range(2):
+        metrics.update(status)
     assert caplog.text.count("metrics of this run") == 1
 
 

@@ -4,13 +4,14 @@ import multiprocessing
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from elastic.control.lookup import state_of
 from elastic.errors import ConfigError
-from elastic.rundir.lease import Lease
+from elastic.rundir.lease import Claim, Lease
 from elastic.rundir.storage import Folder
 
 FORK = multiprocessing.get_context("fork")
@@ -103,3 +104,33 @@ def test_a_look_at_the_state_changes_nothing(run, tmp_path, monkeypatch, writabl
     (tmp_path / ".lock").unlink()
     assert state_of(run) == "running"  # until the heartbeat lapses
     assert not (tmp_path / ".lock").exists()
+
+
+def test_a_resume_waits_for_a_glance_at_the_lock(run, tmp_path):
+    Lease(run).release("stopped")
+    with open(tmp_path / ".lock") as glance:  # as `elastic status` holds it
+        fcntl.flock(glance, fcntl.LOCK_EX)
+        ends = SimpleNamespace(wait=lambda _: fcntl.flock(glance, fcntl.LOCK_UN))
+        Lease(run, abandoned=ends).release("finished")
+    assert state_of(run) == "finished"
+
+
+def test_a_folder_is_kept_for_a_coordinator_that_is_being_replaced(run):
+    claim = Claim(epoch=1, lasting=True)
+    Lease(run, claim=claim).let_go()
+    assert state_of(run) == "running"
+    successors = []
+
+    def succeed(_):
+        successors.append(successors or Lease(run, claim=replace(claim, epoch=2)))
+
+    with pytest.raises(ConfigError, match="Another live run"):
+        Lease(run, abandoned=SimpleNamespace(wait=succeed))
+    successors[0].release("finished")
+
+
+def test_a_coordinator_never_takes_a_folder_back_from_a_later_launch(run):
+    Lease(run).release("finished")
+    with pytest.raises(ConfigError, match="Another live run"):
+        Lease(run, claim=Claim(epoch=2, lasting=True))
+    assert state_of(run) == "finished"

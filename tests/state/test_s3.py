@@ -2,34 +2,25 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from moto.server import ThreadedMotoServer
-from pyarrow.fs import S3FileSystem
 
 from elastic import ConfigError
 from elastic.rundir import lease
 from elastic.rundir.storage import Folder
-from tests.support.faults import events, kill
+from tests.support.faults import events, kill, settled
 from tests.support.reference import assert_same_bits
+from tests.support.s3 import Trouble, s3_bucket
 from tests.support.tasks import GATED, Noisy
 
 
 @pytest.fixture
-def bucket(monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {"endpoint_override": endpoint, "scheme": "http", "region": "us-east-1"}
-    s3 = S3FileSystem(access_key="id", secret_key="hunter2", allow_bucket_creation=True, **options)
-    s3.create_dir("bucket")
-    yield "s3://id:hunter2@bucket/runs?" + "&".join(
-        f"{key}={value}" for key, value in options.items()
-    )
-    s3.delete_dir_contents("bucket")  # moto keeps its buckets from server to server
-    server.stop()
+def bucket():
+    with s3_bucket() as uri:
+        yield uri
 
 
 def test_save_roll_back_prune_and_resume(fit, undisturbed, bucket):
@@ -63,6 +54,52 @@ def test_a_lease_without_locks_refuses_a_live_run_and_outlasts_a_dead_one(bucket
     lease.Lease(run)
     with pytest.raises(ConfigError, match="Another live run"):
         first.renew()
+
+
+def test_renewals_from_several_threads_never_overlap():
+    """pyarrow reads by HEAD and then GET, and a write in between would tear the read."""
+    trouble, methods = Trouble(), []
+    with s3_bucket(trouble) as uri, ThreadPoolExecutor(4) as threads:
+        held = lease.Lease(Folder.at(uri) / "run")
+        trouble.rule = lambda request: methods.append(request.method)
+        held.renew()
+        one = list(methods)
+        methods.clear()
+        list(threads.map(lambda _: held.renew(), range(12)))
+    assert methods == 12 * one
+    assert not held.warnings
+
+
+def test_a_coordinator_that_lives_on_stops_before_its_successor_writes(bucket, monkeypatch):
+    run = Folder.at(bucket) / "leased"
+    claim = lease.Claim(epoch=1, lasting=True)
+    old, waits, written = lease.Lease(run, claim=claim), [], []
+    new = lease.Lease(run, SimpleNamespace(wait=waits.append), replace(claim, epoch=2))
+    assert sum(waits) > lease.LAPSE_S / 2
+    monkeypatch.setattr(lease, "LAPSE_S", 0)  # as after that wait
+    with pytest.raises(ConfigError, match="Another live run"):
+        old.guarded(lambda: written.append("old"))
+    late = json.loads(run.read("run.json")) | {"owner": "the old one", "epoch": 1}
+    run.write("run.json", json.dumps(late).encode())
+    new.guarded(lambda: written.append("new"))
+    assert written == ["new"]
+
+
+def test_a_run_and_its_joiner_sit_out_a_store_that_throttles(fit, undisturbed):
+    trouble = Trouble(seed=1)
+
+    def throttle(trainer):
+        trouble.burst(7)  # longer than pyarrow's own retries
+        trainer.cluster.resize(2)
+        trainer.checkpoint()
+
+    with s3_bucket(trouble) as uri:
+        script = {4: [throttle, settled(2)]}
+        result = fit(
+            Noisy(), (1, 2), script, {"capacity": 1}, run={"storage_path": uri}, train=GATED
+        )
+        assert_same_bits(result, undisturbed(Noisy(), train=GATED))
+    assert not events(result, "warning")
 
 
 def test_a_fork_from_a_bucket_keeps_its_credentials_out(fit, bucket):

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing.forkserver
 import os
-import pickle
 import random
 import signal
 import tempfile
@@ -11,12 +10,13 @@ import threading
 import time
 from queue import SimpleQueue
 
-from actors.coordinator import ElasticCoordinator
 from elastic import ElasticTrainer
-from elastic.protocol.membership import CoordinatorLost, Died, Drain, Unanswered
+from elastic.driver.host import ThreadLink
+from elastic.membership.journal import MemoryStore
+from elastic.protocol.membership import Died, Drain, Unanswered
 from elastic.util.environment import environment
 from elastic.worker.worker import Worker
-from tests.support.faults import STRIKES
+from tests.support.faults import STRIKES, until
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # else a fork could not use CUDA
@@ -59,7 +59,8 @@ class _Process:
         self.process.start()
         polls.close()
         messages.close()
-        self.outgoing = SimpleQueue()
+        self.outgoing, self.has_died = SimpleQueue(), False
+        self.posts = SimpleQueue()
         threading.Thread(target=self._read, args=(number, cluster), daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
 
@@ -68,7 +69,8 @@ class _Process:
             while True:
                 heartbeat = self.polls.recv()
                 _dawdle(0.1)
-                cluster.post(heartbeat)
+                self.posts.get()(heartbeat)  # to the coordinator that asked
+        self.has_died = True
         died = Died(number, "its process was killed, or crashed")
         cluster.post(Unanswered(number) if number in cluster.unnoticed else died)
         self.outgoing.put(None)
@@ -84,10 +86,13 @@ class _Process:
 
 
 class LocalCluster:
-    """`capacity` is how many workers it runs at once; the rest are pending. `gpus` is how many
+    """The driver's host and the coordinator's backend. The coordinator runs on a thread.
+
+    `capacity` is how many workers it runs at once; the rest are pending. `gpus` is how many
     CUDA devices it hands out."""
 
     embedded = False
+    node = "head"
     hash_seed = 0
     """That of the server from which workers fork, whatever a run asks for."""
 
@@ -96,19 +101,42 @@ class LocalCluster:
         self.use_gpu, self.gpus = bool(gpus), gpus
         self.processes, self.pending, self.spared, self.unnoticed = {}, {}, set(), set()
         self.environment = {}
-        self.coordinator_dies = False
+        self.avoided = []
+        """The nodes that each request for workers has ruled out."""
+        self.store = MemoryStore()
+        self.coordinators = 0
         self.decisions = 0
         self.skipped_s = 0.0
-        """How far the coordinator's clock is ahead of the driver's."""
+        """How far the coordinator's clock is ahead of the supervisor's."""
         self._all, self._lock = [], threading.RLock()
 
-    def start(self, spec, post):
-        self.spec, self.post = spec, post
+    def launch(self, launch):
+        self.spec = launch.spec
         with environment({"PYTHONHASHSEED": str(self.hash_seed)}):
             multiprocessing.forkserver.ensure_running()
-        self.free_gpus = list(range(self.gpus)) * int(1 / spec.config.scaling.gpus_per_worker)
+        self.free_gpus = list(range(self.gpus)) * int(1 / self.spec.config.scaling.gpus_per_worker)
+        self.link = _Link(launch, self)
+        return self.link
+
+    def start(self, spec, post, workers):
+        with self._lock:
+            self.post = post
+            self.coordinators += 1
+            for stray in {*self.pending, *self.processes} - set(workers):
+                self.kill(stray)
+            for number, host in list(self.processes.items()):
+                if host.has_died and number not in self.unnoticed:
+                    self.kill(number)
+            return {*self.pending, *self.processes}
+
+    def kill_coordinator(self):
+        """Returns once its successor has started."""
+        count = self.coordinators
+        self.link.owner.halt()
+        until(lambda: self.coordinators > count, "a new coordinator")
 
     def spawn(self, workers, avoid_nodes):
+        self.avoided.append(avoid_nodes)
         self.pending.update(dict.fromkeys(workers))
         self.resize(self.capacity)
 
@@ -128,10 +156,12 @@ class LocalCluster:
             if worker in self.pending:
                 self.pending[worker] = receipt
             else:
+                self.processes[worker].posts.put(self.post)
                 self.processes[worker].outgoing.put((self.processes[worker].polls, receipt))
 
     def tell(self, worker, message):
-        self.processes[worker].outgoing.put((self.processes[worker].messages, message))
+        if host := self.processes.get(worker):
+            host.outgoing.put((host.messages, message))
 
     def kill(self, worker):
         """A worker in `spared` lives on, as one beyond a partition would."""
@@ -149,16 +179,8 @@ class LocalCluster:
     def drain_node(self, node):
         self.post(Drain(nodes=frozenset([node])))
 
-    def new_coordinator(self, incarnation, snapshot, now):
-        self._incarnation = incarnation
-        now += self.skipped_s
-        self._coordinator = ElasticCoordinator(incarnation, self.spec.rules, _copied(snapshot), now)
-
-    def decide(self, now, inputs):
-        decision = _copied(self._coordinator.decide(now + self.skipped_s, inputs))
-        dies, self.coordinator_dies = self.coordinator_dies, False
-        self.post(CoordinatorLost(self._incarnation, "killed") if dies else decision)
-        self.decisions += 1
+    def locate(self, status):
+        pass
 
     def shortage(self):
         return f"The cluster has room for {self.capacity}."
@@ -176,8 +198,21 @@ class LocalCluster:
             host.process.join()
 
 
-def _copied(value):
-    return pickle.loads(pickle.dumps(value))
+class _Link(ThreadLink):
+    def _watch(self, owner):
+        cluster, coordinator = self._backend, owner.supervisor.decisions.coordinator
+        decide = coordinator.decide
+
+        def shifted(now, inputs):
+            commands = decide(now + cluster.skipped_s, inputs)
+            cluster.decisions += 1
+            return commands
+
+        coordinator.decide = shifted
+
+    def _start(self):
+        super()._start()
+        self._watch(self.owner)
 
 
 class LocalTrainer(ElasticTrainer):
@@ -195,7 +230,7 @@ class LocalTrainer(ElasticTrainer):
         assert not left, f"these faults never struck: {left}"
         return result
 
-    def _open_backend(self):
+    def _open_host(self, hash_seed):
         self.cluster = LocalCluster(**self._options)
         self.cluster.environment[STRIKES] = self._strikes
         return self.cluster

@@ -1,6 +1,7 @@
 """Small Tasks that many tests share."""
 
 import random
+import time
 
 import numpy as np
 import torch
@@ -82,6 +83,16 @@ class Noisy(Regression):
         error = model(batch[0]).float() - batch[1]
         weight = 1 + 2 * (batch[1] > 0).sum()
         return Loss(error.square().mean(), weight, {"mae": error.abs().mean()})
+
+
+class Slow(Noisy):
+    """Leaves the cores to the processes that a test starts beside it."""
+
+    pace_s = 0.02
+
+    def loss(self, model, batch):
+        time.sleep(self.pace_s)
+        return super().loss(model, batch)
 
 
 class Block(nn.Module):

@@ -1,4 +1,4 @@
-"""What a worker has built, in digests that the driver compares with other workers'."""
+"""What a worker has built, in digests that the coordinator compares with others'."""
 
 import contextlib
 from typing import Any

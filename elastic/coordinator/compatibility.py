@@ -162,6 +162,11 @@ class Compatibility:
             )
         return warning
 
+    def other_arguments(self, other: "Compatibility") -> tuple[str, Any, Any] | None:
+        """An attribute in which the two Tasks differ, with its value here and there."""
+        mine, theirs = ({k: repr(v) for k, v in c._arguments.items()} for c in (self, other))
+        return _difference(mine, theirs)
+
     def differs(self, summary: BuildSummary) -> str:
         """How a worker's model or data differs from the first one's, if it does."""
         assert self.summary is not None

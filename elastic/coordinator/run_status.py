@@ -1,10 +1,11 @@
-"""The `RunStatus` that users see, from what the driver knows."""
+"""The `RunStatus` that users see, from what the supervisor knows."""
 
 from dataclasses import replace
 from typing import Any
 
-from elastic.driver.compatibility import Compatibility
-from elastic.driver.publisher import Publisher
+from elastic.coordinator.compatibility import Compatibility
+from elastic.coordinator.launch import RunRecord
+from elastic.coordinator.publisher import Publisher
 from elastic.protocol.membership import CoordinatorSnapshot, WorkerStatus, lifecycle_state
 from elastic.protocol.states import LifecycleState
 from elastic.status import RunState, RunStatus, WorkerInfo, WorkerState
@@ -18,55 +19,76 @@ _SHOWN_AS: dict[LifecycleState, WorkerState] = {
     LifecycleState.SYNCING: "starting",
     LifecycleState.TRAINING: "training",
 }
+_FIGURES = ("step", "loss", "samples_per_s", "stall_s", "goodput")
 
 
 class StatusBoard:
     """The supervisor replaces `status` whole, so that other threads can read it without a lock."""
 
     def __init__(
-        self, snapshot: CoordinatorSnapshot, publisher: Publisher, compatibility: Compatibility
+        self, record: RunRecord, publisher: Publisher, compatibility: Compatibility
     ) -> None:
-        self._snapshot = snapshot
+        self._record = record
+        self._snapshot = record.snapshot
         self._publisher = publisher
         self._compatibility = compatibility
         self._waiting_for = ""
-        self.status = self._current(stopping=False)
+        self.status = self._current()
+        self.version = 1
+        """Rises when anything but the figures changes."""
 
     @property
     def is_at_rest(self) -> bool:
         """Whether the run lacks the workers to train."""
-        return self.status.state in ("starting", "waiting")
+        return self._run_state() in ("starting", "waiting")
 
-    def update(self, stopping: bool, waiting_for: str = "") -> None:
-        """Follow a decision of the coordinator. `waiting_for` stays until training goes on."""
+    def update(self, waiting_for: str = "") -> None:
+        """Follow a decision. `waiting_for` stays until training goes on."""
         self._waiting_for = waiting_for or self._waiting_for
-        if self._run_state(stopping) == "training":
+        if self._run_state() == "training":
             self._waiting_for = ""
-        self.status = self._current(stopping)
+        before = self.status
+        self.status = self._current()
+        figures = {name: getattr(self.status, name) for name in _FIGURES}
+        self.version += replace(before, **figures) != self.status
 
     def update_figures(self) -> None:
         """Follow published steps. Unlike `update`, it does no work for each worker."""
         self.status = replace(self.status, **self._figures())
 
-    def _current(self, stopping: bool) -> RunStatus:
-        run_state = self._run_state(stopping)
-        at_rest = run_state in ("starting", "waiting")
+    def _current(self) -> RunStatus:
+        run_state = self._run_state()
+        waiting_for = self._waiting_for or ("workers to start" if self.is_at_rest else "")
+        if run_state == "waiting" and self._snapshot.state.finding:
+            waiting_for = "the newest checkpoint to be verified"
+        if run_state == "training" and (waiting_for := self._awaited_callbacks()):
+            run_state = "waiting"
         return RunStatus(
             state=run_state,
-            waiting_for=self._waiting_for or ("workers to start" if at_rest else ""),
+            waiting_for=waiting_for,
             generation=self._snapshot.state.generation,
             target_workers=self._snapshot.state.target,
             workers=worker_infos(self._snapshot),
             **self._figures(),
         )
 
-    def _run_state(self, stopping: bool) -> RunState:
+    def _run_state(self) -> RunState:
         state = self._snapshot.state
-        if stopping:
+        if state.stopping or state.failure or self._record.end:
             return "stopping"
-        if state.plan and state.plan.train:
+        if state.plan and state.plan.train and not state.finding:
             return "training"
         return "waiting" if state.began or self._waiting_for else "starting"
+
+    def _awaited_callbacks(self) -> str:
+        record = self._record
+        if record.has_driver or not record.driver.gates or record.released >= record.evaluated:
+            return ""
+        return (
+            f"Waiting: the run has no driver, and its callbacks ({', '.join(record.driver.gates)}) "
+            f"must see the evaluation of step {record.evaluated.step}. Call fit() again, or go on "
+            "without them with `elastic attach`."
+        )
 
     def _figures(self) -> dict[str, Any]:
         meter = self._publisher.meter

@@ -10,15 +10,25 @@ _WINDOW_S = 5.0
 
 
 class ThroughputMeter:
-    def __init__(self) -> None:
-        self.stall_s = 0.0
+    def __init__(self, elapsed_s: float = 0.0, useful_s: float = 0.0, stall_s: float = 0.0) -> None:
+        """The arguments are the totals of earlier coordinators."""
+        self.stall_s = stall_s
         self.loss: float | None = None
-        self._began = time.monotonic()
+        self._began = time.monotonic() - elapsed_s
         self._last: StepRecord | None = None
         self._recent: deque[tuple[float, int]] = deque()
         self._samples = 0
-        self._useful_s = array("d", [0.0])
-        """Running totals, one for each step of this fit()."""
+        self._useful_s = array("d", [useful_s])
+        """Running totals, one for each step."""
+
+    @property
+    def useful_s(self) -> float:
+        return self._useful_s[-1]
+
+    def recall(self, record: StepRecord) -> None:
+        """For a step that an earlier coordinator has counted."""
+        self._last = record
+        self.loss = record.row["loss"]
 
     def add(self, record: StepRecord) -> float | None:
         """Count a step. If it is the first of a later generation, return the stall before it."""
@@ -50,4 +60,4 @@ class ThroughputMeter:
 
     @property
     def goodput(self) -> float:
-        return min(1.0, self._useful_s[-1] / (time.monotonic() - self._began))
+        return min(1.0, self._useful_s[-1] / max(1e-9, time.monotonic() - self._began))

@@ -1,76 +1,52 @@
-"""Whether a new worker may join, and what follows when it may not."""
+"""Whether a new worker has built what the run needs."""
 
+import pickle
 from collections.abc import Mapping
 
-from elastic.driver.compatibility import Compatibility
-from elastic.driver.publisher import Publisher
-from elastic.errors import CheckpointError, ElasticError, TaskError
-from elastic.protocol.driver import Message, SaveAndFail
-from elastic.protocol.membership import CoordinatorState, Drain, Refuse, WorkerStatus
+from elastic.coordinator.compatibility import Compatibility
+from elastic.coordinator.publisher import Publisher
+from elastic.membership.journal import Store
+from elastic.protocol.membership import Refuse
 from elastic.protocol.worker import BuildSummary, StorageUnusable
 from elastic.rundir.writer import RunWriter
+
+_SUMMARY = "summary"
+"""The store's key for the first build, which is too large to rewrite with the journal."""
 
 
 class Admission:
     def __init__(
-        self,
-        compatibility: Compatibility,
-        writer: RunWriter,
-        publisher: Publisher,
-        max_refusals: int,
+        self, compatibility: Compatibility, store: Store, writer: RunWriter, publisher: Publisher
     ) -> None:
         self._compatibility = compatibility
+        self._store = store
         self._writer = writer
         self._publisher = publisher
-        self._max_refusals = max_refusals
-        self._refusals = 0
-        """How many there were since a worker last joined."""
-        self._refused_nodes: set[str] = set()
         self._first: dict[str, dict[str, str]] = {}
         """The first `BuildSummary.digests` from each kind of hardware."""
+        if accepted := store.get(_SUMMARY):
+            self.review(-1, pickle.loads(accepted))
 
-    def review(
-        self, sender: WorkerStatus, note: BuildSummary | StorageUnusable, state: CoordinatorState
-    ) -> list[Message]:
-        """What the supervisor must do about this worker: nothing, if it may join."""
+    def review(self, worker: int, note: BuildSummary | StorageUnusable) -> Refuse | None:
+        """Raises ConfigError if the first build does not fit the checkpoint."""
         if isinstance(note, StorageUnusable):
-            return self._refuse(sender, note.reason, CheckpointError, state)
+            return Refuse(worker, "CheckpointError", note.reason)
         compatibility = self._compatibility
         if compatibility.summary is None:
             for warning in compatibility.accept_first(note):
                 self._publisher.warn_once(warning)
+            self._store.put(_SUMMARY, pickle.dumps(note), overwrite=False)
             self._writer.accept_config()
         if difference := compatibility.differs(note):
             reason = f"{difference}. A Task must build the same model and data on every worker."
-            return self._refuse(sender, reason, TaskError, state)
+            return Refuse(worker, "TaskError", reason)
         if warning := compatibility.brings_second_hardware(note):
             self._publisher.warn_once(warning)
         first = self._first.setdefault(note.hardware, {})
         if warning := content_differs(note.digests, first):
             self._publisher.warn_once(warning)
         first |= note.digests | first
-        return []
-
-    def note_join(self) -> None:
-        self._refusals = 0
-
-    def _refuse(
-        self, sender: WorkerStatus, reason: str, kind: type[ElasticError], state: CoordinatorState
-    ) -> list[Message]:
-        """Before the first plan the set-up is to blame. Later it may be just the sender's node."""
-        error = kind(f"Worker {sender.worker} was refused: {reason}")
-        if not state.began:
-            raise error
-        messages: list[Message] = [Refuse(sender.worker, reason)]
-        if sender.node in self._refused_nodes:
-            return messages  # a node counts once, however many workers it has
-        if state.plan and all(member.node != sender.node for member in state.plan.members):
-            self._refused_nodes.add(sender.node)
-            messages.append(Drain(nodes=frozenset([sender.node])))
-        self._refusals += 1
-        if self._refusals > self._max_refusals:
-            messages.append(SaveAndFail(error))
-        return messages
+        return None
 
 
 def content_differs(own: Mapping[str, str], first: Mapping[str, str]) -> str:

@@ -1,0 +1,1 @@
+"""What the coordinator's actor holds: the supervisor and its jobs. None of it imports torch."""
