@@ -197,7 +197,7 @@ def soak(seed: int, faults: int, folder: str) -> bool:
             },
             "train": train,
             "scaling": {"max_workers": MOST, "spares": 1, "shared_memory": is_even},
-            "checkpoint": {"every_steps": 100},
+            "checkpoint": {"every_steps": 10},
             "faults": {"silence_timeout_s": SILENCE_S, "hang_timeout_s": 90, "max_failures": 10},
         }
         chaos = Chaos(config, trouble, Log(f"{folder}/log-{seed}"), faults)

@@ -277,9 +277,13 @@ class Session:
         return closed
 
     def _close_after(self, error: BaseException) -> None:
-        failed = isinstance(error, Exception)
+        text = str(error) if isinstance(error, Exception) and str(error) else repr(error)
+        end = self._runner.end
+        if end and end.error and end.message not in text:  # a callback's error came first
+            text = f"{text}. {end.message}"
+        text = without_credentials(text)
+        failed = isinstance(error, Exception) or bool(end and end.error)
         state: d.EndState = "failed" if failed else "stopped"
-        text = without_credentials(str(error) or type(error).__name__)
         event = Event("failure" if failed else "stop", self._status().step, time.time(), text)
         limit_s = _HURRY_S if is_forced(error) else 2 * storage_limit_s(self._config)
         # Neither trouble with storage nor a callback may hide the first error.

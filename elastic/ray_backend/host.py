@@ -15,7 +15,7 @@ from elastic.protocol.driver import CoordinatorAway, Request, RunGone, Update
 from elastic.ray_backend import connect
 from elastic.ray_backend.internals import death_notices
 from elastic.ray_backend.launches import RayLaunch, RaySettings
-from elastic.ray_backend.placement import capacity, describe, needs
+from elastic.ray_backend.placement import capacity, describe, inherited_group, needs
 from elastic.ray_backend.pool import cause_of_death
 from elastic.util.environment import state_home
 from elastic.util.hash_seed import VARIABLE, hash_seed_in
@@ -80,13 +80,12 @@ class RayHost:
                 f"This machine cannot hold {config.min_workers} workers (scaling.min_workers). "
                 + describe(wanted)
             )
-        captures = context.should_capture_child_tasks_in_placement_group
         self._coordinator = coordinator
         self._settings = RaySettings(
             node=context.get_node_id(),
             embedded=self.embedded,
             variables=variables,
-            placement_group=ray.util.get_current_placement_group() if captures else None,
+            placement_group=inherited_group(wanted),
             state_home=(os.getuid(), str(state_home())),
         )
 

@@ -1,7 +1,7 @@
 """Choosing nodes for workers, so that a replica stays on one node where it can.
 
-Workers are plain actors, and the pending ones are the demand that Ray's autoscaler sees. There are
-no placement groups: a group keeps all its resources while any of its workers lives, and workers
+Workers are plain actors, and the pending ones are the demand that Ray's autoscaler sees. A run makes
+no placement group: a group keeps all its resources while any of its workers lives, and workers
 outlive their replica.
 """
 
@@ -57,6 +57,18 @@ def describe(wanted: dict[str, float]) -> str:
         f"free of that: {listed(ray.available_resources())}."
         + (f" No node has {' or '.join(absent)}." if absent else "")
     )
+
+
+def inherited_group(wanted: dict[str, float]) -> Any:
+    """The placement group that this process's actors belong in, if it has room for a worker."""
+    context = ray.get_runtime_context()
+    group = ray.util.get_current_placement_group()
+    if not (group and context.should_capture_child_tasks_in_placement_group):
+        return None
+    room: dict[str, float] = {name: -own for name, own in context.get_assigned_resources().items()}
+    for name, amount in (item for bundle in group.bundle_specs for item in bundle.items()):
+        room[name] = room.get(name, 0) + amount
+    return group if capacity(room, wanted) >= 1 else None
 
 
 def choose_nodes(count: int, size: int, present: Counter[str], room: dict[str, int]) -> list[str]:

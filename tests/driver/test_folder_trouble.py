@@ -163,7 +163,7 @@ class OnASmallDisk(Noisy):
 def test_a_killed_savers_leftover_does_not_fill_the_disk(fit, baseline, tmp_path):
     size = sum(f.stat().st_size for f in Path(fit(Noisy()).path).glob("checkpoints/*/*"))
     task = OnASmallDisk(run=str(tmp_path / "run"), size=size)
-    gone = lambda _: until(lambda: not list(tmp_path.glob("run/checkpoints/step-00000006*")))  # noqa: E731
+    gone = lambda _: until(lambda: not list(tmp_path.glob("run/checkpoints/step-00000006-gen-1-*")))  # noqa: E731
     script = {2: settled(2), 4: saved(3), 8: gone, 10: saved(9)}
     result = fit(task, (1, 2), script, checkpoint={"every_steps": 3, "keep": 1}, **RUN)
     assert_same_bits(result, baseline)

@@ -137,7 +137,10 @@ def test_before_the_run_has_begun_an_error_is_raised_at_once(fit):
     assert not events(script, "eviction")
 
 
-def test_a_node_without_the_storage_is_avoided_for_a_while(survives):
+def test_a_node_without_the_storage_is_avoided_for_a_while(survives, monkeypatch):
+    monkeypatch.setattr(newcomers, "FIRST_PAUSE_S", 0.3)
+    monkeypatch.setattr(newcomers, "_BAN_PAUSES", 50)
+
     class Unshared(Noisy):
         def setup(self, device):
             if me() in (1, 2):
@@ -147,7 +150,7 @@ def test_a_node_without_the_storage_is_avoided_for_a_while(survives):
     avoided = []
 
     def replace_one(trainer):
-        trainer.cluster.skipped_s += 1
+        trainer.cluster.skipped_s += 30
         trainer.drain(members(trainer)[1].id)
         until(lambda: len(trainer.cluster.avoided) > 3)
         avoided.extend(trainer.cluster.avoided)
