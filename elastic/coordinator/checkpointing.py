@@ -94,6 +94,9 @@ class Checkpointing:
         end = self._decisions.state.failure or End()
         if outcome.failure:
             failure = f"The checkpoint of step {step} could not be written: {outcome.failure}"
+            if ends_run and not part.salvaged:
+                ends_run = False  # the fault may be that worker's node's, or may pass
+                self._decisions.add(end)
             if ends_run:
                 end = self._unsaved(end, failure)
             else:

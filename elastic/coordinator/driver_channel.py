@@ -60,9 +60,8 @@ class DriverChannel:
             silence_s = record.now - self._heard
             is_there = record.has_driver and silence_s <= self._rules.silence_timeout_s
             if is_there or record.end or not self._detached:
-                is_vague = silence_s > 2 * self._rules.beat_s or not last.process.is_running()
-                may_pass = is_vague and (self._detached or last.process.is_running() is not True)
-                return d.Occupied(last, may_pass or not record.has_driver or bool(record.end))
+                is_ending = bool(record.end or not record.has_driver)
+                return d.Occupied(last, bool(last.process.is_running()), is_ending)
             record.driver = driver
             record.has_driver = True
             record.steered = 0

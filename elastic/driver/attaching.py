@@ -70,6 +70,8 @@ def attach(
     limit_s = storage_limit_s(launch.spec.config, "faults.startup_timeout_s")
     began = time.monotonic()
     checked = began
+    refused = 0.0
+    rules = launch.spec.rules
     has_told = False
 
     def meanwhile() -> None:
@@ -89,19 +91,26 @@ def attach(
             answer = ask(link, Attach(driver), limit_s, meanwhile)
             if isinstance(answer, Welcome):
                 return answer
-            if not (isinstance(answer, Occupied) and answer.may_pass):
+            if answer is None:
                 break
+            refused = refused or time.monotonic()
+            # A driver that has died unseen is given up after `silence_timeout_s`.
+            is_heard = time.monotonic() - refused > rules.silence_timeout_s + 3 * rules.beat_s
+            if not answer.is_ending and (answer.is_running or is_heard):
+                raise _occupied(folder, answer)
             time.sleep(_RETRY_S)
             meanwhile()
         except RunGone:
             return None
-    if not isinstance(answer, Occupied) or answer.may_pass:
-        raise ClusterError(
-            f"The last launch of {folder} has neither ended nor let this one attach within "
-            f"{limit_s:.0f} s (faults.startup_timeout_s). See `elastic status`."
-        )
+    raise ClusterError(
+        f"The last launch of {folder} has neither ended nor let this one attach within "
+        f"{limit_s:.0f} s (faults.startup_timeout_s). See `elastic status`."
+    )
+
+
+def _occupied(folder: Folder, answer: Occupied) -> ConfigError:
     process = answer.driver.process
-    raise ConfigError(
+    return ConfigError(
         f"Another live run (process {process.pid} on {process.host}) drives {folder}. Watch it "
         "with `elastic status --watch`, stop it, or choose another run.name."
     )

@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import Empty, SimpleQueue
 
 from elastic import errors
@@ -96,7 +96,8 @@ class CallbackRunner:
     def serve_to_the_end(self) -> None:
         """Raises the first error: a callback's, or else the run's."""
         while not self._ended:
-            self._serve(self._queue.get())
+            with self._saving_first():  # a handler of the user's may raise, as for an alarm
+                self._serve(self._queue.get())
         if self._passed_over:
             self._print(f"the callbacks lagged, and did not see {self._passed_over} of the steps")
         if self._error:
@@ -128,7 +129,7 @@ class CallbackRunner:
 
     def _call_back(self, item: Item) -> None:
         content = item.content
-        try:
+        with self._saving_first():
             if isinstance(content, Event):
                 self._warn(content)
                 for callback in () if self._error else self._callbacks:
@@ -140,16 +141,22 @@ class CallbackRunner:
                 for callback in self._callbacks:
                     callback.on_step(dict(content))
                 self._backlog_s -= time.monotonic() - began
-        except BaseException as error:
-            if is_forced(error):
-                raise
-            self._error = error  # the steps so far are sound, so they are saved first
-            self._send(Stop())
         is_evaluation = not isinstance(content, Event) and "eval_loss" in content
         # Quick callbacks would else wake the client's thread at every step.
         if is_evaluation or self._queue.empty() or time.monotonic() - self._told_at > _TELL_S:
             self._told_at = time.monotonic()
             self._send(Served(item.cursor, urgent=is_evaluation))
+
+    @contextlib.contextmanager
+    def _saving_first(self) -> Iterator[None]:
+        """Keep an error for the end: the steps so far are sound."""
+        try:
+            yield
+        except BaseException as error:
+            if is_forced(error) or isinstance(error, Left) or self._error:
+                raise
+            self._error = error
+            self._send(Stop())
 
     def _warn(self, event: Event) -> None:
         if self._prints_warnings and event.kind == "warning":

@@ -27,9 +27,13 @@ class Salvage:
         holders = roster.holders(state.plan)
         if any(w.assignment.save_as for replica in holders for w in roster.workers_of(replica)):
             return
+        is_retry = not state.failure.error  # only the first replica's last save has failed
+        if is_retry:
+            holders.reverse()
         best = max(filter(self._is_intact, holders), key=self._step, default=None)
         step = self._step(best) if best else -1
-        if any(self._may_be_intact(each) and self._step(each) > step for each in holders):
+        awaited = [each for each in holders if is_retry or self._step(each) > step]
+        if any(map(self._may_be_intact, awaited)):
             return
         if best is None or step <= state.saved_step:
             self._context.commands.append(state.failure)

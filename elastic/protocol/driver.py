@@ -124,8 +124,10 @@ class Welcome:
 @dataclass(frozen=True)
 class Occupied:
     driver: Driver
-    may_pass: bool
-    """That driver has not been heard just now, or the run is ending."""
+    is_running: bool
+    """That driver's process is seen to live. Else only time will tell."""
+    is_ending: bool
+    """The run is, so that a resume can soon follow."""
 
 
 @dataclass(frozen=True)

@@ -205,7 +205,7 @@ class Restore:
 
 @dataclass(frozen=True)
 class End:
-    """End the run. Without an error, a stop has found no state to save.
+    """End the run. Without an error, it has stopped or finished.
 
     As an input, it asks the coordinator to have the last finished step saved first.
     """

@@ -1,8 +1,8 @@
 """Choosing nodes for workers, so that a replica stays on one node where it can.
 
-Workers are plain actors, and the pending ones are the demand that Ray's autoscaler sees. A run makes
-no placement group: a group keeps all its resources while any of its workers lives, and workers
-outlive their replica.
+Workers are plain actors, and the pending ones are the demand that Ray's autoscaler sees. A run
+makes no placement group: a group keeps all its resources while any of its workers lives, and
+workers outlive their replica.
 """
 
 import contextlib

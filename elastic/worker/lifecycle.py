@@ -184,7 +184,7 @@ class Lifecycle:
                     mailbox.sends_records = True
                     mailbox.phases.enter("idle")
                     mailbox.update(left=plan.generation, broken=broken, share=0.0)
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
                 if is_forced(error):
                     raise
                 self._is_spoilt |= mailbox.phases.read()[0] == "check"  # a rehearsal was cut off

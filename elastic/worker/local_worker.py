@@ -77,7 +77,7 @@ class LocalWorker:
     @property
     def wants_to_quit(self) -> bool:
         """Whether the Task has called `sys.exit()`, or its debugger was quit."""
-        return isinstance(self.error, bdb.BdbQuit | SystemExit)
+        return isinstance(self.error, bdb.BdbQuit | SystemExit | KeyboardInterrupt)
 
     def run(self) -> None:
         """Return once the mailbox is closed or holds a failure, with the process as it was."""

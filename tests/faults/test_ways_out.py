@@ -1,8 +1,10 @@
 """Every way out of a run saves its last finished step, if a whole and consistent replica has it."""
 
+import errno
 import json
 import signal
 import sys
+import threading
 import time
 
 import psutil
@@ -13,10 +15,10 @@ from elastic import Callback, ClusterError, ElasticError, ElasticTrainer, TaskEr
 from elastic.coordinator.scaling import Scaling
 from elastic.rundir.history import read_history
 from elastic.rundir.storage import Folder
-from tests.support.faults import Fault, Script, events, me, members, until
+from tests.support.faults import Fault, Script, around_checkpoint_files, events, me, members, until
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
-from tests.support.tasks import GATED, Noisy, Regression, Tokens
+from tests.support.tasks import GATED, Noisy, Regression, Slow, Tokens
 
 NAME = {"name": "run"}
 
@@ -209,3 +211,39 @@ def test_a_signal_does_not_wait_for_a_callback_that_lags(configure, saved, capfd
     assert slow.seen <= 21
     assert saved()[0] > 700
     assert f"did not see {saved()[0] - slow.seen} of the steps" in capfd.readouterr().err
+
+
+def test_another_replica_makes_the_last_save_if_the_first_cannot(fit, baseline):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    class Cramped(Noisy):
+        def setup(self, device):
+            if me() == 0:
+                around_checkpoint_files(before=full)
+
+    result = fit(Cramped(), 2, train=GATED)
+    assert "No space left" in events(result, "warning")[0].message
+    assert result.events[-1].kind == "finish"
+    assert_same_bits(result, baseline)
+
+
+def test_a_signal_handler_of_the_users_raises(configure, saved):
+    def ring(*_):
+        raise TimeoutError("time is up")
+
+    def alarm():
+        main = threading.main_thread().ident
+        until(lambda: trainer._session and trainer.status().step)
+        until(lambda: sys._current_frames()[main].f_code.co_name == "serve_to_the_end")
+        signal.pthread_kill(main, signal.SIGUSR1)
+
+    trainer = LocalTrainer(Slow(), configure(run=NAME, train={"steps": 10**6}))
+    before = signal.signal(signal.SIGUSR1, ring)
+    try:
+        threading.Thread(target=alarm).start()
+        with pytest.raises(TimeoutError, match="time is up"):
+            trainer.fit()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert saved()

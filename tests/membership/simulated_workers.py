@@ -206,6 +206,7 @@ class Workers:
             request=process.requests.save,
             ends_generation=ends_generation,
             ends_run=ends_run,
+            salvaged=process.salvaged,
         )
         chain = self.files.setdefault(part.name, process.chain)
         require(chain == process.chain, "one checkpoint got two states")
