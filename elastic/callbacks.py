@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from elastic.errors import CheckpointError, ConfigError
@@ -11,7 +13,6 @@ from elastic.events import Event
 from elastic.rundir import checkpoints
 from elastic.rundir.history import read_history
 from elastic.rundir.storage import Folder, is_uri
-from elastic.util.credentials import without_credentials
 
 if TYPE_CHECKING:
     from elastic.trainer import ElasticTrainer
@@ -142,42 +143,65 @@ class KeepBest(_MetricCallback):
         super().__init__(metric, mode)
         self.step: int | None = None
         self.value: float | None = None
+        self._unscored: set[str] = set()
 
     def on_event(self, event: Event) -> None:
         # A rollback changes nothing: the kept weights did reach their score.
         if event.kind in ("start", "resume"):
             self.step = self.value = None
         if event.kind == "resume":
-            self._recall()
+            self._recall(event.step)
             # The last fit() may have ended between saving this step and copying it.
             value = self._stored(event.step).get(event.step)
             if value is not None and self._is_better(value):
-                saved = checkpoints.newest_whole(self._run() / "checkpoints", lambda *_: None)
-                if saved and saved[0].step == event.step:
-                    self._keep(str(saved[0]), event.step, value)
+                with self._going_on(event.step):
+                    saved = checkpoints.newest_whole(self._run() / "checkpoints", lambda *_: None)
+                    if saved and saved[0].step == event.step:
+                        self._keep(str(saved[0]), event.step, value)
 
     def on_step(self, record: dict[str, Any]) -> None:
         value = self._value(record)
         if value is not None and self._is_better(value):
-            path = self.trainer.checkpoint()
-            name = path.rpartition("/checkpoints/")[2].partition("?")[0]
-            # After a rollback during the save, this step will come again.
-            if name.startswith(f"step-{record['step']:08d}-"):
-                self._keep(name, record["step"], value)
+            with self._going_on(record["step"]):
+                path = self.trainer.checkpoint()
+                name = path.rpartition("/checkpoints/")[2].partition("?")[0]
+                # After a rollback during the save, this step will come again.
+                if name.startswith(f"step-{record['step']:08d}-"):
+                    self._keep(name, record["step"], value)
+
+    @contextlib.contextmanager
+    def _going_on(self, step: int) -> Iterator[None]:
+        """A best step that cannot be kept is not worth the run."""
+        try:
+            yield
+        except (OSError, CheckpointError) as error:
+            stays = "" if self.step is None else f". It still has step {self.step}"
+            self.trainer._warn(f"KeepBest cannot keep step {step}: {error}{stays}")
 
     def _is_better(self, value: float) -> bool:
         return self._cost(value) < (math.inf if self.value is None else self._cost(self.value))
 
-    def _recall(self) -> None:
+    def _recall(self, resumed: int) -> None:
         """Take `step` and `value` from the checkpoint that an earlier `fit()` kept."""
         kept = self._run() / "best" / "checkpoints"
         for name in reversed(checkpoints.names(kept)):
-            if (kept / str(name)).exists(checkpoints.MANIFEST):
-                score = json.loads((kept / str(name)).read("score.json"))
-                if (score["metric"], score["mode"]) == (self.metric, self.mode):
-                    self.step = score["step"]
-                    self.value = score["value"]
-                return
+            folder = kept / str(name)
+            if not folder.exists(checkpoints.MANIFEST):
+                self.trainer._warn(f"{folder} has no manifest.json. KeepBest leaves it alone")
+                continue
+            try:
+                score = json.loads(folder.read("score.json"))
+                is_ours = (score["metric"], score["mode"]) == (self.metric, self.mode)
+                value = float(score["value"]) if is_ours else None
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                self.trainer._warn(f"{folder / 'score.json'} is damaged. KeepBest uses the history")
+                value = self._stored(max(resumed, name.step)).get(name.step)
+                if value is None:
+                    self._unscored.add(str(name))
+            if value is not None:
+                self.step = name.step
+                self.value = value
+            return
 
     def _keep(self, name: str, step: int, value: float) -> None:
         run = self._run()
@@ -191,13 +215,14 @@ class KeepBest(_MetricCallback):
                 checkpoints.MANIFEST,
             ]:
                 (kept / name).copy(file, source)
-            for old in kept.names():
-                if old != name:
-                    (kept / old).delete(checkpoints.MANIFEST)
-                    kept.delete(old)
-        except OSError as error:
-            raise CheckpointError(
-                without_credentials(f"KeepBest cannot copy step {step} to {kept}: {error}")
-            ) from None
+        except OSError:
+            with contextlib.suppress(OSError):
+                kept.delete(name)
+            raise
         self.step = step
         self.value = value
+        # Only one that is known to be worse goes.
+        for old in set(kept.names()) - self._unscored - {name}:
+            if (kept / old).exists(checkpoints.MANIFEST):
+                (kept / old).delete(checkpoints.MANIFEST)
+                kept.delete(old)

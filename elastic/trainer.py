@@ -13,6 +13,7 @@ from elastic.driver.host import Host, Link
 from elastic.driver.preflight import checked_task, run_location
 from elastic.driver.session import Session
 from elastic.errors import ConfigError, ElasticError
+from elastic.protocol.membership import Notice
 from elastic.result import Result
 from elastic.status import RunStatus
 from elastic.task import Task
@@ -94,6 +95,10 @@ class ElasticTrainer:
     def stop(self) -> None:
         """Save at the next step boundary, and let `fit()` return."""
         self._live().controls.stop()
+
+    def _warn(self, message: str) -> None:
+        """For our own callbacks: add a `warning` event."""
+        self._live().controls.steer(Notice("warning", message))
 
     def _live(self) -> Session:
         if (session := self._session) is None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic import CheckpointError, ConfigError, EarlyStopping, KeepBest, load_weights
+from elastic import ConfigError, EarlyStopping, KeepBest, load_weights
 from elastic.rundir.storage import Folder
 from tests.state.test_s3 import bucket  # noqa: F401
 from tests.support.faults import Fault, Script, events
@@ -85,12 +85,23 @@ def test_a_failed_copy_leaves_the_old_best_and_a_resume_makes_it_good(run, tmp_p
             raise OSError("No space left on device")
         copy(target, name, source)
 
-    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="copy step 2"):
+    with monkeypatch.context() as patch:
         patch.setattr(Folder, "copy", filling_up)
-        run(scores, KeepBest("eval_score"))
+        (warning,) = events(run(scores, KeepBest("eval_score"), stop_at(2)), "warning")
+    assert "cannot keep step 2: No space left on device. It still has step 1" in warning.message
     one_step = run(scores[:1], name="one").state_dict()
     torch.testing.assert_close(load_weights(tmp_path / "run/best"), one_step, rtol=0, atol=0)
     assert kept_steps(run(scores, KeepBest("eval_score"))) == [2]
+
+
+@pytest.mark.parametrize(("name", "kept"), [("score.json", [1]), ("manifest.json", [1, 3])])
+def test_damage_in_the_best_folder_costs_no_weights(run, name, kept):
+    scores = [1, 3, 2]
+    (best,) = Path(run(scores, KeepBest("eval_score"), stop_at(2)).path).glob("best/*/*")
+    (best / name).unlink()
+    result = run(scores, KeepBest("eval_score"))
+    assert name in events(result, "warning")[0].message
+    assert [int(each.name.split("-")[1]) for each in sorted(best.parent.iterdir())] == kept
 
 
 def test_the_last_step_can_be_the_best(run):

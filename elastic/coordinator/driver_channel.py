@@ -45,7 +45,7 @@ class DriverChannel:
         served = record.served
         if served.events >= record.last_rewind and served.step >= record.evaluated.step:
             record.released = max(record.released, record.evaluated)
-        waits = record.driver.has_callbacks if record.has_driver else record.driver.gates
+        waits = record.driver.gates if self._detached else record.has_driver
         return record.released if waits else _EVERYTHING
 
     def answer(self, answer: Future[Any], value: object) -> None:

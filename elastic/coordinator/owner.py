@@ -6,6 +6,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any
 
+from elastic.config import ControlConfig
 from elastic.control.server import serve
 from elastic.coordinator.backend import Backend
 from elastic.coordinator.controls import RunControls
@@ -100,12 +101,23 @@ class RunOwner:
                 save=lambda timeout_s: self._ask(Save(), timeout_s),
                 is_embedded=lambda: self._backend.embedded,
             )
-            try:
-                self._services.enter_context(serve(controls, self._folder, config.control))
-            except Exception as error:
-                is_setup = self._journal.is_new and isinstance(error, ConfigError)
-                post(Fail(error) if is_setup else Trouble(f"No control service: {error}"))
+            self._serve(controls, config.control)
         post(Opened())
+
+    def _serve(self, controls: RunControls, control: ControlConfig) -> None:
+        post = self._inbox.put
+        try:
+            self._services.enter_context(serve(controls, self._folder, control))
+        except ConfigError as error:
+            if self._journal.is_new:
+                post(Fail(error))
+            elif control == ControlConfig():
+                post(Trouble(f"No control service: {error}"))
+            else:  # the address or the certificate may be those of the first coordinator's node
+                post(Trouble(f"{error} It serves on this machine's loopback address instead"))
+                self._serve(controls, ControlConfig())
+        except Exception as error:
+            post(Trouble(f"No control service: {error}"))
 
     def _end_services(self) -> None:
         if self._writer.is_open:

@@ -255,6 +255,8 @@ class Supervisor:
                 self._drain(request)
             case m.Stop():
                 self.decisions.add(request)
+            case m.Notice():
+                self._carry_out(request)
 
     def _drain(self, drain: m.Drain, reason: str = "") -> None:
         if self._backend.node in drain.nodes - self.decisions.state.drained_nodes:
@@ -312,6 +314,8 @@ class Supervisor:
                 self._publisher.emit(**vars(command))
             case m.FindCheckpoint():
                 self._journal.then(self._writer.find_newest)
+            case m.SaveNow():
+                self._checkpointing.ask(at_rest=False)
             case m.End():
                 self._journal.then(partial(self._writer.finish_after_commits, command))
 

@@ -53,8 +53,7 @@ class CallbackRunner:
     def __init__(self, callbacks: Sequence[Callback], send: Callable[[Outgoing], None]) -> None:
         self.end: End | None = None
         """How the run has ended, once every item before that has been served."""
-        self.is_cut_off = False
-        """The coordinator cannot be reached any more, or serves another driver."""
+        self.is_detached = False
         self._queue: SimpleQueue[Delivery | Left] = SimpleQueue()
         self._callbacks = callbacks
         self._send = send
@@ -96,7 +95,8 @@ class CallbackRunner:
     def serve_to_the_end(self) -> None:
         """Raises the first error: a callback's, or else the run's."""
         while not self._ended:
-            with self._saving_first():  # a handler of the user's may raise, as for an alarm
+            # A signal handler of the user's may raise here. That ends only a detached run's driver.
+            with contextlib.nullcontext() if self.is_detached else self._saving_first():
                 self._serve(self._queue.get())
         if self._passed_over:
             self._print(f"the callbacks lagged, and did not see {self._passed_over} of the steps")
@@ -124,7 +124,6 @@ class CallbackRunner:
             )
         elif not isinstance(item, Left):
             self._ended = True
-            self.is_cut_off = True
             self._error = self._error or item
 
     def _call_back(self, item: Item) -> None:

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
@@ -68,7 +69,6 @@ class Session:
         self._client: Client | None = None
         self._local: LocalHost | None = None
         self._is_embedded = False
-        self._is_detached = False
         self._is_signalled = False
         self._is_over = False
         self._services = ExitStack()
@@ -129,7 +129,7 @@ class Session:
 
     def _on_signal(self) -> str | None:
         self._is_signalled = True
-        if self._is_detached:
+        if self._runner.is_detached:
             self._runner.leave()
             run = shlex.quote(str(self.folder))
             return (
@@ -153,7 +153,7 @@ class Session:
             host = stack.enter_context(open_host(launching.hash_seed))
         self._is_embedded = host.embedded
         launch, self._link = launching.launch(host, pickled, self._driver)
-        self._is_detached = self._config.run.detached and not self._is_signalled
+        self._runner.is_detached = self._config.run.detached and not self._is_signalled
         step = launch.resumed.step if launch.resumed else 0
         self._connect(launch, d.Cursor(0, step), self._status())
 
@@ -164,7 +164,7 @@ class Session:
         if welcome is None:
             return False
         self._link = link
-        self._is_detached = True
+        self._runner.is_detached = True
         self.controls = replace(self.controls, config=launch.spec.config)
         if lacking := [name for name in welcome.gates if name not in self._driver.gates]:
             warnings.append(f"The last driver's callbacks do not run here: {', '.join(lacking)}")
@@ -288,18 +288,18 @@ class Session:
         limit_s = _HURRY_S if is_forced(error) else 2 * storage_limit_s(self._config)
         # Neither trouble with storage nor a callback may hide the first error.
         with contextlib.suppress(Exception):
-            if self._is_detached and (self._runner.is_cut_off or is_forced(error)):
+            if self._runner.is_detached and (end is None or is_forced(error)):
                 self._leave()
             else:
-                self._record(state, event, limit_s)
+                self._record(state, None if end and not failed else event, limit_s)
         if failed and self._client:
             self._runner.announce(event)
         else:
             log_event(event)
 
-    def _record(self, state: d.EndState, event: Event, limit_s: float) -> None:
+    def _record(self, state: d.EndState, event: Event | None, limit_s: float) -> None:
         launching = self._launching
-        if launching and not launching.is_handed_over:
+        if launching and event and not launching.is_handed_over:
             launching.give_up(state, event, limit_s)
             return
         try:
@@ -309,5 +309,5 @@ class Session:
         except Exception:
             pass  # the coordinator could not record the end, so the driver does
         if launching:
-            fit_id = launching.fit_id
-            within(_HURRY_S, lambda: record_end(self.folder, fit_id, state, event.message))
+            text = event.message if event else ""
+            within(_HURRY_S, partial(record_end, self.folder, launching.fit_id, state, text))

@@ -175,6 +175,8 @@ class Coordinator:
                     w.heard <= after for w in self.roster.workers_of(replica) if w is not worker
                 ):
                     continue
+            if not self._newcomers.includes(worker) and self._newcomers.awaits_save(worker):
+                continue
             # An error under a replica that has since ended is void, and will be withdrawn.
             if (
                 self.rules.replica_size == 1

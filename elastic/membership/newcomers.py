@@ -3,6 +3,7 @@
 The worker is refused, and another is asked for after a pause that doubles with each wave of them.
 """
 
+import math
 import re
 
 from elastic.membership.context import DecisionContext
@@ -22,10 +23,14 @@ class Newcomers:
         self._context = context
         self._state = context.state
         self._roster = context.roster
+        self._saving_at = -math.inf
+        """When a worker was last seen to save. Its manifest follows a little later."""
 
     def note_veterans(self) -> None:
         """Call it after each batch of statuses."""
         state = self._state
+        if any(each.status and each.status.saving for each in self._roster.values()):
+            self._saving_at = self._context.now
         proven = {
             replica.id
             for replica in self._roster.holders(state.plan)
@@ -36,6 +41,8 @@ class Newcomers:
             state.trained = True
             state.strikes = 0
             state.warned = frozenset()
+            if state.plan and state.plan.train:
+                state.waiting_since = None
 
     def includes(self, worker: RosterEntry) -> bool:
         """Whether the run can do without this worker, whatever is wrong with it."""
@@ -45,7 +52,25 @@ class Newcomers:
             return state.began
         if replica not in self._roster.holders(state.plan):
             return state.trained
-        return replica.id not in state.veterans and bool(self._context.surviving_veterans())
+        if replica.id in state.veterans:
+            return False
+        if self._context.surviving_veterans():
+            return True
+        # With no veteran to show that the Task is sound, each such refusal counts as a failure.
+        has_tries = state.trained and state.failures < self._context.rules.max_failures
+        return has_tries and worker.status is not None and worker.status.step <= state.saved_step
+
+    def awaits_save(self, worker: RosterEntry) -> bool:
+        """Whether a save under way may yet let the run do without this worker."""
+        state = self._state
+        rules = self._context.rules
+        now = self._context.now
+        assert worker.status and worker.error_since is not None
+        is_new = (
+            state.trained and not worker.status.proven and worker.status.step > state.saved_step
+        )
+        is_due = now - self._saving_at < rules.silence_timeout_s
+        return is_new and is_due and now - worker.error_since < rules.hang_timeout_s
 
     def refuse(self, worker: RosterEntry, reason: str) -> None:
         """`reason` may hold a traceback, whose last line names the error."""

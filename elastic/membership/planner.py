@@ -10,7 +10,7 @@ from elastic.membership.context import DecisionContext
 from elastic.membership.failure_detector import is_deadlocked
 from elastic.membership.newcomers import Newcomers
 from elastic.membership.roster import RosterEntry, choose, in_rank_order
-from elastic.protocol.membership import End, FindCheckpoint, Notice, Plan, Replica
+from elastic.protocol.membership import End, FindCheckpoint, Notice, Plan, Replica, SaveNow
 from elastic.protocol.states import Directive
 
 GATHER_S = 2.0
@@ -67,8 +67,7 @@ class Planner:
         state = self.state
         state.judged = plan.generation
         veterans = self._context.surviving_veterans()
-        can_train = len(veterans) * self.rules.replica_size >= self.rules.min_workers
-        joiners = [r for r in plan.replicas if can_train and r.id not in state.veterans]
+        joiners = [r for r in plan.replicas if veterans and r.id not in state.veterans]
         if lost := [replica for replica in plan.replicas if replica not in survivors]:
             if any(r.id not in state.excused and r not in joiners for r in lost):
                 self._context.count_failure()
@@ -144,8 +143,12 @@ class Planner:
                     self._context.assign(worker, replica, state.plan)
         self._announce(before)
         if state.plan and train:
-            self.state.waiting_since = None
             self._explained = False
+            if not (state.strikes and state.veterans):  # else the wait ends with a joiner's step
+                state.waiting_since = None
+            veterans = [replica for replica in wanted if replica.id in state.veterans]
+            if veterans and all(state.leaving & {m.id for m in r.members} for r in veterans):
+                self._context.commands.append(SaveNow())  # their successors may yet fail
         elif state.stopping:
             self._context.commands.append(End())
         elif not state.plan:

@@ -20,7 +20,8 @@ class Salvage:
         state = self._state
         roster = self._roster
         assert state.failure
-        for replica in roster.survivors(state.plan):
+        survivors = roster.survivors(state.plan)
+        for replica in survivors:
             for worker in roster.workers_of(replica):
                 if not worker.assignment.ending:
                     self._context.amend(worker, directive=Directive.ABORT, ending=True)
@@ -32,7 +33,8 @@ class Salvage:
             holders.reverse()
         best = max(filter(self._is_intact, holders), key=self._step, default=None)
         step = self._step(best) if best else -1
-        awaited = [each for each in holders if is_retry or self._step(each) > step]
+        # Until a replica has answered, its status may be too old to show that it has the state.
+        awaited = [each for each in survivors if is_retry or self._step(each) > step]
         if any(map(self._may_be_intact, awaited)):
             return
         if best is None or step <= state.saved_step:

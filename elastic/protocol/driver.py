@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from elastic.errors import ClusterError
 from elastic.events import Event
-from elastic.protocol.membership import Drain, End, Scale, Stop
+from elastic.protocol.membership import Drain, End, Notice, Scale, Stop
 from elastic.status import RunStatus
 
 if TYPE_CHECKING:
     from elastic.util.processes import ProcessId
 
-Steering = Scale | Drain | Stop
+Steering = Scale | Drain | Stop | Notice
 EndState = Literal["finished", "stopped", "failed"]
 
 

@@ -388,7 +388,12 @@ class FindCheckpoint:
     """No worker has the state. The answer is a `Restore`."""
 
 
-Command = Spawn | Kill | Tell | Notice | FindCheckpoint | End
+@dataclass(frozen=True)
+class SaveNow:
+    """Ask for a checkpoint at the next step boundary."""
+
+
+Command = Spawn | Kill | Tell | Notice | FindCheckpoint | SaveNow | End
 
 
 @dataclass

@@ -118,12 +118,12 @@ class RayBackend:
                 self._unplaced[worker] = receipt
             else:
                 self._polls.setdefault(worker, (receipt, claim := threading.Lock()))
-                self._await(self._workers[worker].poll.remote(receipt), failed, claim)
+                self._await(worker, self._workers[worker].poll.remote(receipt), failed, claim)
 
     def tell(self, worker: int, message: Assignment | Requests) -> None:
         # A message that is lost is sent again, when the worker's heartbeats show that.
         if actor := self._workers.get(worker):
-            self._await(actor.tell.remote(message), lambda _: None)
+            self._await(worker, actor.tell.remote(message), lambda _: None)
 
     def kill(self, worker: int) -> None:
         with self._lock:
@@ -149,6 +149,7 @@ class RayBackend:
 
     def _await(
         self,
+        worker: int,
         answer: ray.ObjectRef,
         failed: Callable[[RayError], Message | None],
         claim: "threading.Lock | None" = None,
@@ -159,7 +160,9 @@ class RayBackend:
             if claim and not claim.acquire(blocking=False):
                 return
             error = future.exception()
-            if isinstance(error, RayError) and not isinstance(error, RayTaskError):
+            if isinstance(error, RayTaskError):  # such as a node that can start no more threads
+                message: Message | None = Died(worker, f"a call to it failed: {error.cause!r}")
+            elif isinstance(error, RayError):
                 message = failed(error)
             else:
                 message = Fail(error) if error else future.result()

@@ -29,6 +29,7 @@ class CheckpointKeeper:
         self._keep = keep
         self._warn = warn
         self.damaged: set[CheckpointId] = set()
+        """These are of no use to the run, and stay until a newer one is whole."""
 
     def find(self) -> Found | None:
         """Verify the newest whole checkpoint. Raises if there was one, and none is left."""
@@ -47,21 +48,40 @@ class CheckpointKeeper:
         self.newest = found[0] if found else None
         return found
 
-    def require_nothing_lost(self, saved_history: int) -> None:
-        """Before a start from step 0. `saved_history` is the last step of a run that has saved."""
-        homes = (self._folder, self._run / "best" / "checkpoints")
-        folders = [home / str(name) for home in homes for name in checkpoints.names(home)]
-        weights = [str(f) for f in folders if any(n.startswith("model") for n in f.names())]
-        if not (weights or saved_history):
+    def require_nothing_lost(self, saved_steps: set[int] | None, history_step: int) -> None:
+        """Before a launch, after `find`. `saved_steps` is None if the run has kept no record."""
+        names = checkpoints.names(self._folder)
+        unfinished = [name for name in names if not self._is_finished(name)]
+        if newest := self.newest:
+            later = [name for name in unfinished if name > newest and name.step > newest.step]
+            if lost := [name for name in later if name.step in (saved_steps or ())]:
+                raise CheckpointError(
+                    f"{self._folder / str(lost[-1])} was whole once, and has lost its "
+                    "manifest.json. Nothing was changed. Put that back, or move the checkpoint "
+                    f"away to go on from step {newest.step}."
+                )
             return
-        found = [f"a history up to step {saved_history}"] if saved_history else []
+        best = self._run / "best" / "checkpoints"
+        folders = [best / str(name) for name in checkpoints.names(best)]
+        if saved_steps == set() and not folders:
+            self.damaged.update(unfinished)
+            for name in unfinished:
+                self._warn(
+                    f"The run's first save, of step {name.step}, was cut off, so it starts again. "
+                    f"{self._folder / str(name)} stays until a checkpoint is whole"
+                )
+            return
+        folders += [self._folder / str(name) for name in unfinished]
+        weights = [str(f) for f in folders if any(n.startswith("model") for n in f.names())]
+        found = [f"a history up to step {history_step}"] if saved_steps and history_step else []
         found += [f"weights in {', '.join(weights[-3:])}"] if weights else []
-        raise CheckpointError(
-            f"{self._run} has {' and '.join(found)}, but no checkpoint with a manifest.json in "
-            "checkpoints/, so it cannot resume. Nothing was changed. Put the checkpoints back; or "
-            "choose another run.name, with run.init_from to start from a model.safetensors; or "
-            "delete the run's folder to start again from step 0."
-        )
+        if found:
+            raise CheckpointError(
+                f"{self._run} has {' and '.join(found)}, but no checkpoint with a manifest.json in "
+                "checkpoints/, so it cannot resume. Nothing was changed. Put the checkpoints back; "
+                "or choose another run.name, with run.init_from to start from a model.safetensors; "
+                "or delete the run's folder to start again from step 0."
+            )
 
     def commit(
         self, lease: Lease, parts: list[CheckpointPart], content: dict[str, Any]
@@ -78,7 +98,7 @@ class CheckpointKeeper:
             if not failure:
                 lease.renew()
                 lease.guarded(partial(self._write_manifest, parts, content))
-                lease.note_saved()
+                lease.note_saved(name.step)
                 self.newest = name
         except STORAGE_ERRORS as error:
             failure = str(error)
@@ -112,7 +132,7 @@ class CheckpointKeeper:
         try:
             for name in checkpoints.names(self._folder):
                 is_over = name.generation < before_generation and name not in under_way
-                if is_over and not self._is_finished(name):
+                if is_over and name not in self.damaged and not self._is_finished(name):
                     lease.guarded(partial(self._delete, name))
                     if self.newest is None or name > self.newest:  # else its pruning was cut off
                         self._warn(

@@ -86,10 +86,15 @@ def awaits_successor(info: Info) -> bool:
     return is_fresh and bool(info.get("lasting") or is_running(info, "driver"))
 
 
-def require_launch(run: Folder, fit: str) -> None:
+def _is_put_back(info: Info, since: float) -> bool:
+    """Whether this is an old copy, as a sync may restore. Whoever takes a folder beats later."""
+    return bool(info["heartbeat"] < since - (BEAT_S if info["state"] == "running" else 0))
+
+
+def require_launch(run: Folder, fit: str, since: float) -> None:
     """For a worker, which holds no lease: raises if a later launch has taken the folder."""
     with contextlib.suppress(DamagedRun, OSError):
-        if (info := read_run(run)) and info.get("fit") != fit:
+        if (info := read_run(run)) and info.get("fit") != fit and not _is_put_back(info, since):
             raise CheckpointError(f"another run has taken {run} over")
 
 
@@ -138,12 +143,13 @@ class Lease:
             raise
 
     @property
-    def has_saved(self) -> bool:
-        """Whether the run has ever had a whole checkpoint."""
-        return bool(self._info.get("has_saved"))
+    def saved_step(self) -> int | None:
+        """That of the last checkpoint that was made whole: -1 for none, and None if not known."""
+        step = self._info.get("saved_step")
+        return step if isinstance(step, int) else None
 
-    def note_saved(self, has_saved: bool = True) -> None:
-        self._info["has_saved"] = has_saved
+    def note_saved(self, step: int) -> None:
+        self._info["saved_step"] = step
 
     def keep(self, on_beat: Callable[[], object], on_loss: Callable[[Exception], object]) -> None:
         """Renew on a thread until the lease is given up."""
@@ -223,7 +229,7 @@ class Lease:
             self._outlast(earlier)
             self._take_lock(earlier, is_ours)
         if earlier:
-            self.note_saved(bool(earlier.get("has_saved")) or earlier["state"] == "finished")
+            self._info["saved_step"] = earlier.get("saved_step")
         _patiently(partial(self._confirm, "running"))
         if earlier and is_ours and may_write and earlier.get("epoch", 1):
             # It may live on beyond a partition. By then it has seen this claim, or stands still.
@@ -305,6 +311,8 @@ class Lease:
         try:
             now = read_run(self._run)
         except DamagedRun:
+            now = None
+        if now and self._checked_at and _is_put_back(now, self._info["started"]):
             now = None
         if now is None and self._checked_at:
             self.warnings.append(f"{self._run}/run.json was lost or damaged, and is written again")

@@ -22,7 +22,11 @@ from elastic.util.serial import Serial, result_within
 T = TypeVar("T")
 _HANG = "faults.hang_timeout_s"
 _STARTUP = "faults.startup_timeout_s"
-_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}")
+_OURS = (
+    r"(run|fork|control)\.json|events\.jsonl|(config|settings)\.yaml|report\.html"
+    r"|(part|from-step)-\d+\.parquet|events\.out\.tfevents\.\d+\.from-step-\d+"
+)
+_DRAFT = re.compile(rf"\.({_OURS})\.[0-9a-f]{{8}}")
 
 
 class Preparation:
@@ -69,15 +73,24 @@ class Preparation:
 
         def find() -> Found | None:
             self.files.fork.prepare(self._config.run.fork_from, self._warnings.append)
-            if (found := self.keeper.find()) is None:
-                history = self.files.history
-                saves = any(event.kind in ("checkpoint", "finish") for event in history.events)
-                has_saved = saves or self._lease.has_saved or self.files.fork.origin
-                self.keeper.require_nothing_lost(last_step(history.table()) if has_saved else 0)
-            self._lease.note_saved(found is not None)
+            found = self.keeper.find()
+            self.keeper.require_nothing_lost(
+                self._saved_steps(), last_step(self.files.history.table())
+            )
+            self._lease.note_saved(found[0].step if found else -1)
             return found
 
         return self.read(find)
+
+    def _saved_steps(self) -> set[int] | None:
+        """The steps of which the run is known to have had a whole checkpoint."""
+        events = self.files.history.events
+        steps = {event.step for event in events if event.kind in ("checkpoint", "finish")}
+        if origin := self.files.fork.origin:
+            steps.add(origin.step)
+        if (last := self._lease.saved_step) is None:
+            return steps or None
+        return (steps | {last}) - {-1}
 
     def read(self, work: Callable[[], T], folder: Folder | None = None) -> T:
         """For work that reads whole checkpoints, for which a worker has this long too."""

@@ -56,6 +56,7 @@ class Lifecycle:
 
     def __init__(self, spec: WorkerSpec, mailbox: Mailbox, device: torch.device) -> None:
         config = spec.config
+        began = time.time()
         self._spec = spec
         self._mailbox = mailbox
         self._device = device
@@ -63,7 +64,7 @@ class Lifecycle:
         self._saver = Saver(
             self._device,
             before_copy=lambda: hooks.current().before_checkpoint_copy(),
-            before_write=lambda: require_launch(Folder.at(spec.folder), spec.fit_id),
+            before_write=lambda: require_launch(Folder.at(spec.folder), spec.fit_id, began),
         )
         self._mesh: Mesh | None = None
         self._groups: GenerationGroups | None = None

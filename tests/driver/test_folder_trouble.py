@@ -176,7 +176,7 @@ def test_a_resume_first_removes_leftovers_and_drafts(fit):
     (whole,) = run.glob("checkpoints/*")
     leftover = shutil.copytree(whole, whole.with_name("step-00000008-gen-1-2"))
     (leftover / "manifest.json").unlink()
-    draft = run / "history/.part.parquet.0123abcd"
+    draft = run / "history/.from-step-0000000001.parquet.0123abcd"
     draft.touch()
 
     def check(_):
@@ -195,3 +195,40 @@ def test_a_run_whose_folder_is_taken_ends_and_writes_no_more(fit, tmp_path):
         fit(Noisy(), 1, {4: take}, **RUN)
     assert not list(tmp_path.glob("run/checkpoints/*/*.*"))
     assert json.loads((tmp_path / "run/run.json").read_text())["owner"] == "another"
+
+
+def test_a_checkpoint_that_has_lost_its_manifest_is_no_leftover(fit):
+    run = Path(fit(Noisy(), 1, {4: save, 6: stop}, **RUN).path)
+    next(run.glob("checkpoints/step-00000006-*/manifest.json")).unlink()
+    before = contents(run)
+    with pytest.raises(CheckpointError, match=r"step-00000006.*was whole once.*from step 4"):
+        fit(Noisy(), **RUN)
+    assert contents(run) == before
+
+
+def test_a_first_save_that_was_cut_off_stays_and_blocks_nothing(fit, baseline, tmp_path):
+    class Dying(Noisy):
+        def setup(self, device):
+            files = itertools.count(1)
+            around_checkpoint_files(after=lambda: next(files) == 2 and die())
+
+    with pytest.raises(CheckpointError, match="go on from step 0"):
+        fit(Dying(), 1, {4: stop}, **RUN)
+
+    def check(_):
+        assert list(tmp_path.glob("run/checkpoints/step-00000004-*/model.safetensors"))
+
+    result = fit(Noisy(), 1, {6: check}, **RUN)
+    assert "first save, of step 4, was cut off" in warnings(result)
+    assert_same_bits(result, baseline)
+
+
+def test_an_old_run_json_that_is_put_back_ends_nothing(fit, baseline):
+    run = Path(fit(Noisy(), 1, {4: stop}, **RUN).path)
+    old = (run / "run.json").read_text()
+    backup = run / ".model.safetensors.20261229"
+    backup.touch()
+    result = fit(Noisy(), 1, {6: [lambda _: (run / "run.json").write_text(old), save]}, **RUN)
+    assert_same_bits(result, baseline)
+    assert "run.json" in warnings(result)
+    assert backup.exists()

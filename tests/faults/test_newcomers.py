@@ -9,7 +9,7 @@ import torch
 from elastic import ClusterError, TaskError
 from elastic.membership import newcomers
 from elastic.rundir.storage import Folder
-from tests.support.faults import Fault, Script, events, kill, me, members, settled, until
+from tests.support.faults import Fault, Script, events, kill, mailbox, me, members, settled, until
 from tests.support.tasks import GATED, Noisy
 
 STRICT = {"max_failures": 0}
@@ -160,3 +160,34 @@ def test_a_node_without_the_storage_is_avoided_for_a_while(survives, monkeypatch
     result = survives(Unshared(), (1, 2), script, cluster=cluster, faults=STRICT)
     assert [avoided[1], avoided[2], avoided[-1]] == [set(), {"b"}, set()]
     assert "cannot use" in events(result, "warning")[0].message
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_the_successor_of_the_last_veteran_fails_in_its_first_update(survives, spares):
+    def drain(trainer):
+        until(lambda: not spares or "spare" in [w.state for w in trainer.status().workers])
+        trainer.drain(0)
+        until(lambda: 0 not in [w.id for w in trainer.status().workers])
+
+    def in_step_5():
+        if mailbox().status.holds is not None:
+            occupied()
+
+    task = Noisy(faults=[Fault(1, 4, "update", in_step_5)])
+    sections = {"cluster": {"capacity": 1}, "scaling": {"spares": spares}}
+    result = survives(task, 1, {2: [grow] * spares, 4: drain}, **sections)
+    assert [event.worker for event in events(result, "eviction")] == [1]
+    assert events(result, "checkpoint")[0].step == 4
+
+
+def test_a_task_that_fails_on_every_successor_is_raised_in_the_end(fit):
+    task = Throttled(where="loss", unlucky=range(1, 99))
+    script = {4: [lambda trainer: trainer.checkpoint(), kill(0)]}
+    with pytest.raises(TaskError, match=r"(?s)worker 2.*429"):
+        fit(task, 1, script, train=GATED, faults={"max_failures": 2})
+
+
+def test_at_a_fixed_size_joiners_do_not_count_as_failures(survives):
+    task = Throttled(where="loss", unlucky=(2, 3, 4))
+    result = survives(task, 2, {4: kill(1)}, faults={"max_failures": 1})
+    assert [event.worker for event in events(result, "eviction")] == [2, 3, 4]

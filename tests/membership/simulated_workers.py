@@ -41,6 +41,7 @@ class Process:
     held: tuple | None = None
     sound: bool = True
     salvaged: bool = False
+    served: int = 0
     outbox: Outbox = field(default_factory=Outbox)
     notes: list = field(default_factory=list)
     notes_confirmed: int = 0
@@ -203,7 +204,7 @@ class Workers:
             name=CheckpointId(generation, number, len(process.chain)),
             lineage=process.outbox.lineage,
             position=process.assignment.replica.position(process.status.worker),
-            request=process.requests.save,
+            request=process.served,
             ends_generation=ends_generation,
             ends_run=ends_run,
             salvaged=process.salvaged,
@@ -243,7 +244,7 @@ class Workers:
         state = self.world.record.snapshot.state
         veterans = [p for p in everyone if p.assignment.replica.id in state.veterans]
         flawed = [p for p in everyone if p.flaw in flaws and not p.status.proven]
-        if not flawed or len(veterans) < self.world.rules.min_workers:
+        if not flawed or len(veterans) < self.world.size:
             return False
         self.world.seen["joiner failed"] += 1
         (self.die if flawed[0].flaw.endswith("death") else self.fail)(flawed[0])
@@ -295,7 +296,9 @@ class Workers:
         ends_run = step == STEPS or any(process.requests.stop for process in everyone)
         parks = ends_run or not plan.train
         ends = parks or any(process.assignment.directive > m.Directive.RUN for process in everyone)
-        saves = parks or (step and step % SAVE_EVERY == 0)
+        asked = max(process.requests.save for process in everyone)
+        saves = parks or (step and step % SAVE_EVERY == 0) or asked > everyone[0].served
+        everyone[0].served = max(asked, everyone[0].served)
         if ends or saves:
             present = list(itertools.chain(*self.reached(plan)))
             for process in present:
