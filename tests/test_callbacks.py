@@ -8,7 +8,7 @@ import torch
 from elastic import ConfigError, EarlyStopping, KeepBest, load_weights
 from elastic.rundir.storage import Folder
 from tests.state.test_s3 import bucket  # noqa: F401
-from tests.support.faults import Fault, Script, events
+from tests.support.faults import Fault, Script, die, events, until
 from tests.support.local import LocalTrainer
 from tests.support.tasks import Regression
 
@@ -55,8 +55,13 @@ def test_early_stopping_ends_at_the_step_where_patience_runs_out(run):
     assert run(SCORES, rising, name="max").metrics["step"] == 5
 
 
-def test_early_stopping_counts_repeated_steps_once(run):
-    result = run(SCORES, stopping(), faults=[Fault(0, 6, "compute")], every_steps=4)
+def test_early_stopping_counts_repeated_steps_once(run, tmp_path):
+    def die_once_saved():
+        until(lambda: list(tmp_path.glob("run/checkpoints/*/manifest.json")))
+        die()
+
+    faults = [Fault(0, 6, "compute", die_once_saved)]
+    result = run(SCORES, stopping(), faults=faults, every_steps=4)
     assert [event.step for event in events(result, "rollback")] == [4]
     assert result.metrics["step"] == 7
 
