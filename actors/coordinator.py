@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -14,6 +15,9 @@ from elastic.ray_backend.launches import RayLaunch
 from elastic.ray_backend.pool import RayBackend
 from elastic.rundir.storage import Folder
 from elastic.worker.process import enter_users_world
+
+_WATCH_S = 0.5
+_LEAST_STUCK_S = 60.0
 
 
 class ElasticCoordinator:
@@ -34,6 +38,8 @@ class ElasticCoordinator:
         self._backend = RayBackend(held, launch.spec, name, ElasticWorker)
         self._owner = RunOwner(launch, self._backend)
         threading.Thread(target=self._run, name="elastic-supervisor", daemon=True).start()
+        limit_s = max(_LEAST_STUCK_S, 4 * launch.spec.rules.silence_timeout_s)
+        threading.Thread(target=self._watch, args=(limit_s,), daemon=True).start()
 
     async def call(self, request: Request) -> tuple[int, Any]:
         """The answer comes with the process's id, so that the driver knows whose death it is."""
@@ -41,6 +47,16 @@ class ElasticCoordinator:
 
     async def ping(self) -> None:
         pass
+
+    def _watch(self, limit_s: float) -> None:
+        """Exit if this process is orphaned or stuck: it would keep the lease from a successor."""
+        raylet = os.getppid()
+        stuck_s = 0.0
+        while os.getppid() == raylet and stuck_s < limit_s:
+            rounds = self._owner.supervisor.rounds
+            time.sleep(_WATCH_S)
+            stuck_s = stuck_s + _WATCH_S if self._owner.supervisor.rounds == rounds else 0.0
+        os._exit(1)
 
     def _run(self) -> None:
         try:

@@ -40,7 +40,7 @@ _YOUNG_S = 10.0
 
 
 class Supervisor:
-    """Other threads put messages into `inbox`, and read `board.status`."""
+    """Other threads put messages into `inbox`, and read `board.status` and `rounds`."""
 
     def __init__(
         self,
@@ -74,6 +74,7 @@ class Supervisor:
         self._born = (record.now, record.published)
         self._last_beat = record.now
         self._last_write = record.now
+        self.rounds = 0
         self._has_failed = False
         self._is_halted = False
 
@@ -97,6 +98,7 @@ class Supervisor:
         self.round([], 0.0)
 
     def round(self, messages: list[i.Message], elapsed_s: float) -> None:
+        self.rounds += 1
         # While the coordinator itself stood still, nobody was silent.
         self._record.now += min(elapsed_s, self._spec.rules.beat_s)
         for message in messages:

@@ -58,6 +58,15 @@ def preferring(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=True)
 
 
+def token_resource() -> dict[str, float]:
+    """A resource that every node has. Ray places an actor that needs nothing at random."""
+    with if_still_there("ray", "The coordinator may start on any node, and not the driver's."):
+        from ray._raylet import IMPLICIT_RESOURCE_PREFIX  # type: ignore[attr-defined]
+
+        return {f"{IMPLICIT_RESOURCE_PREFIX}elastic_coordinator": 0.001}
+    return {}
+
+
 @contextlib.contextmanager
 def loopback_only() -> Iterator[None]:
     """Make a Ray that starts in this block listen on loopback, or warn that it will not.

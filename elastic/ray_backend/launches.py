@@ -14,6 +14,7 @@ from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from elastic.protocol.driver import RunGone
+from elastic.ray_backend.internals import token_resource
 from elastic.ray_backend.pickling import dumps_by_value
 
 NAMESPACE = "elastic"
@@ -102,6 +103,7 @@ class RayLaunch:
             remote(kind)
             .options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(settings.node, soft=True),
+                resources=token_resource(),
                 get_if_exists=True,
                 **self.named("coordinator"),
             )

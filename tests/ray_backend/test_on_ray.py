@@ -182,6 +182,7 @@ def test_an_embedded_ray_refuses_a_client_with_another_token():
 
 def test_rays_private_parts_are_where_we_expect_them():
     assert internals.draining_nodes() == set()
+    assert internals.token_resource()
     assert internals.free_resources().keys() == {ray.get_runtime_context().get_node_id()}
     assert not private_names._warned
 
