@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
         again += [option, value] if value else []
     resume = f"  resume: {shlex.join(again)}"
     stop = f"  stop:   {shlex.join(['ray', 'job', 'stop', '--address', address, job_id])}"
+    if job.is_detached:  # stopping the job would end just the driver
+        stop = f"  stop:   {shlex.join(['elastic', 'stop', job.folder])}  # on the driver's node"
     follow = f"  follow: {shlex.join(['ray', 'job', 'logs', '-f', '--address', address, job_id])}"
     print(f"Submitted job {job_id}", f"  run:    {job.folder}", follow, stop, resume, sep="\n")
     sys.stdout.flush()

@@ -76,6 +76,7 @@ def plan_job(
         entrypoint=shlex.join(command),
         runtime_env=runtime_env,
         packages=packages,
+        is_detached=config.run.detached,
     )
 
 

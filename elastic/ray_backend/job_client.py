@@ -48,6 +48,8 @@ class Submission:
     runtime_env: dict[str, Any]
     packages: tuple[str, ...]
     """This package's folders. In `py_modules`, Ray would apply the user's `excludes` to them."""
+    is_detached: bool
+    """Whether the run trains on after its job has been stopped."""
 
 
 def jobs_address(given: str | None) -> str:

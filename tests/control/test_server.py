@@ -1,5 +1,3 @@
-import datetime
-import ipaddress
 import json
 import os
 import shutil
@@ -13,9 +11,6 @@ from pathlib import Path
 import grpc
 import psutil
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from pyarrow import fs
 
@@ -28,6 +23,7 @@ from elastic.control.server import SERVICE, serve
 from elastic.control.service import WAITING_SAVES
 from elastic.errors import CheckpointError, ClusterError, ConfigError
 from elastic.rundir.storage import Folder
+from tests.support.tls import certificate
 
 ROOT = Path(__file__).parents[2]
 PROTO = "elastic/control/control.proto"
@@ -173,25 +169,6 @@ def test_a_loopback_address_of_another_machine_is_not_called(live, monkeypatch):
     with pytest.raises(Unreachable, match="Run this command there"):
         Client(live).status()
     assert Client(live, address=read_endpoint(live).address).status().step == 120
-
-
-def certificate(path, issued):
-    """A certificate for 127.0.0.1 and its key, in one file."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    name, issuer = (x509.Name.from_rfc4514_string(f"CN={n}") for n in ("run", "authority"))
-    today, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    cert = (
-        x509.CertificateBuilder(issuer if issued else name, name, key.public_key(), 1)
-        .not_valid_before(today - day)
-        .not_valid_after(today + day)
-        .add_extension(names, critical=False)
-        .sign(ec.generate_private_key(ec.SECP256R1()) if issued else key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(cert.public_bytes(pem) + secret)
-    return str(path)
 
 
 @pytest.mark.parametrize("issued", [False, True], ids=["self-signed", "issued"])

@@ -16,6 +16,7 @@ from tests.support.faults import Script, events, kill, resize, settled, until
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Noisy
+from tests.support.tls import certificate
 
 
 @pytest.fixture
@@ -37,6 +38,24 @@ def test_rows_and_events_that_were_not_yet_stored_are_stored_once(survives):
     assert pq.read_table(f"{result.path}/history") == result.history
     assert read_events(Folder.at(result.path)) == result.events
     assert not events(result, "warning")
+
+
+def test_a_successor_that_cannot_use_the_services_settings_serves_on_loopback(
+    fit, baseline, tmp_path
+):
+    pem = tmp_path / "both.pem"
+    tls = dict.fromkeys(["tls_cert", "tls_key"], certificate(pem, issued=False))
+
+    def lose_key(_):
+        pem.unlink()
+
+    def check_service(trainer):
+        assert main(["checkpoint", trainer.path]) == 0
+
+    result = fit(Noisy(), 1, {4: [lose_key, replace], 6: check_service}, train=GATED, control=tls)
+    assert_same_bits(result, baseline)
+    (warning,) = events(result, "warning")
+    assert "loopback address instead" in warning.message
 
 
 @pytest.mark.parametrize("step", [4, 12])

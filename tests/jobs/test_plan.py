@@ -1,10 +1,13 @@
 import shlex
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from elastic.cli import main
 from elastic.errors import ConfigError
 from elastic.jobs.plan import plan_job
+from elastic.ray_backend import job_client
 
 CONFIG = """
 task: {_target_: tasks.Line}
@@ -29,6 +32,16 @@ def test_a_run_without_a_name_gets_one_that_resumes():
     assert job.name != plan().name
     assert job.folder == f"/shared/runs/{job.name}"
     assert plan(*job.overrides) == job
+
+
+@pytest.mark.parametrize(
+    ("detached", "command"), [(False, "ray job stop"), (True, "elastic stop /shared/runs/a ")]
+)
+def test_the_hint_on_how_to_stop_ends_the_run_itself(monkeypatch, capsys, detached, command):
+    monkeypatch.setattr(job_client, "Jobs", lambda _: Mock(submit=lambda _: "a-job"))
+    settings = ["run.name=a", f"run.detached={detached}"]
+    assert main(["submit", "conf/a b.yaml", *settings, "--no-wait"]) == 0
+    assert f"  stop:   {command}" in capsys.readouterr().out
 
 
 def test_the_command_keeps_text_as_text(tmp_path):
