@@ -16,6 +16,9 @@ from elastic.protocol.records import CheckpointId
 from elastic.protocol.worker import CheckpointPart
 from elastic.rundir.writer import RunWriter
 
+_RESAVE_S = 20.0
+"""How soon waiting workers try a failed save again. A drained one cannot make way before."""
+
 
 class Checkpointing:
     """Each worker of one replica writes a part. With all parts in, the writer adds the manifest.
@@ -58,6 +61,8 @@ class Checkpointing:
         self._writer.fail_overdue()
         if self.has_unsaved_steps and self.requests.timer_is_due():
             self.ask(at_rest)
+        elif at_rest and self._record.now - self._record.last_save >= _RESAVE_S:
+            self._save_again()
 
     def ask(self, at_rest: bool, answer: Future[Any] | None = None) -> None:
         self.requests.ask(answer)
@@ -65,7 +70,11 @@ class Checkpointing:
             return
         state_is_held = self._decisions.state.plan is not None
         self.requests.answer_at_rest(self._publisher.step, state_is_held)
-        if (final := self._record.final) and final.failure:
+        self._save_again()
+
+    def _save_again(self) -> None:
+        final = self._record.final
+        if final and final.failure and self._decisions.state.resave < final.part.name.generation:
             self._decisions.add(Resave(final.part.name.generation))
 
     def add_part(self, part: CheckpointPart) -> None:

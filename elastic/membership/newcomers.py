@@ -58,7 +58,12 @@ class Newcomers:
             return True
         # With no veteran to show that the Task is sound, each such refusal counts as a failure.
         has_tries = state.trained and state.failures < self._context.rules.max_failures
-        return has_tries and worker.status is not None and worker.status.step <= state.saved_step
+        is_saved = worker.status is not None and worker.status.step <= state.saved_step
+        has_copy = any(
+            other != replica and not any(status.error for status in self._roster.statuses(other))
+            for other in self._roster.holders(state.plan)
+        )
+        return has_tries and (is_saved or has_copy)
 
     def awaits_save(self, worker: RosterEntry) -> bool:
         """Whether a save under way may yet let the run do without this worker."""

@@ -180,6 +180,14 @@ def test_the_successor_of_the_last_veteran_fails_in_its_first_update(survives, s
     assert events(result, "checkpoint")[0].step == 4
 
 
+def test_a_joiner_fails_after_the_last_veteran_while_another_has_the_state(survives):
+    task = Throttled(where="loss", unlucky=(1,))
+    script = {4: [grow, settled(3), kill(0)]}
+    result = survives(task, (1, 3), script, cluster={"capacity": 1})
+    assert [event.worker for event in events(result, "eviction")] == [1]
+    assert not events(result, "rollback")
+
+
 def test_a_task_that_fails_on_every_successor_is_raised_in_the_end(fit):
     task = Throttled(where="loss", unlucky=range(1, 99))
     script = {4: [lambda trainer: trainer.checkpoint(), kill(0)]}

@@ -41,7 +41,7 @@ class World:
         self.seen, self.plans, self.shown = Counter(), {}, 0
         self.store, self.folder, self.workers = MemoryStore(), Folder(), Workers(self)
         self.flaws, self.excuses, self.lost_coordinators = [], set(), 0
-        self.end, self.could_save = None, 0
+        self.end, self.could_save, self.has_failed = None, 0, False
         DEAD.clear()
         self.driver = Driver(self, 0)
         self.launch = self.prepare(least, detached=self.is_harmless or rng.random() < 0.5)
@@ -201,8 +201,27 @@ class World:
         return max(steps)
 
     def check(self, host):
+        if host is self.host and self.record.snapshot.state.failure and not self.has_failed:
+            self.note_failure(self.record.snapshot.state)
         if host is self.host and host.journal.record.end and not self.end:
             self.note_end(host)
+
+    def note_failure(self, state):
+        """A joiner's error may end the run if no veteran is left, and no other copy or try."""
+        self.has_failed = True
+        if self.is_harmless or not state.plan:
+            return
+        replicas = zip(state.plan.replicas, self.workers.by_replica(state.plan), strict=True)
+        held = [
+            (replica.id, any(p.status.error for p in workers))
+            for replica, workers in replicas
+            if all(p.alive and not p.killed and p.status.holds is not None for p in workers)
+        ]
+        has_veteran = any(number in state.veterans for number, _ in held)
+        has_try = state.failures < self.rules.max_failures
+        has_copy = not all(raised for _, raised in held)
+        if held and not has_veteran and not (has_try and has_copy):
+            self.excuses.add("TaskError")
 
     def note_end(self, host):
         self.end = host.journal.record.end
