@@ -1,10 +1,16 @@
 import gc
 import itertools
 import json
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and the tests' child processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -94,6 +94,7 @@ def test_a_resume_on_changed_rows_is_refused(fit, folder):
 
 @pytest.mark.usefixtures("ray_cluster")
 class TestRayData:
+    @pytest.mark.slow
     def test_while_the_workers_hold_every_cpu(self, configure, folder):
         import ray
 

@@ -158,16 +158,17 @@ def test_a_failed_final_save_is_tried_again_on_request(fit, starve):
     assert result.history["workers"].to_pylist() == [2] * 12
 
 
-def test_a_failed_final_save_is_tried_again_unasked(fit, starve):
-    def let_time_pass(trainer):
-        trainer.cluster.skipped_s += 30
+def test_a_failed_final_save_is_tried_again_unasked(fit, starve, monkeypatch):
+    monkeypatch.setattr("elastic.coordinator.checkpointing._RESAVE_S", 0.5)
+
+    def await_save(trainer):
         until(
             lambda: list(Path(trainer.path).glob("checkpoints/*/manifest.json")), "another try", 30
         )
         trainer.cluster.resize(2)
 
-    script = {4: starve(1), "warning": let_time_pass}
-    result = fit(Noisy(), 2, script, train=GATED, faults={"silence_timeout_s": 900})
+    script = {4: starve(1), "warning": await_save}
+    result = fit(Noisy(), 2, script, train=GATED)
     assert [event.step for event in events(result, "checkpoint")] == [4, 12]
 
 

@@ -240,6 +240,7 @@ def test_a_callback_that_raises_ends_the_run_after_a_save(configure):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_compiled_model_keeps_its_key_names_and_its_bits_across_a_join(fit):
     train = {"compile": True, "drop_last": True, "micro_batch_size": 5, "eval_every_steps": 4}
 

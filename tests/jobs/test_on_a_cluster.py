@@ -177,6 +177,7 @@ def test_two_runs_keep_their_own_demand_and_a_stopped_one_resumes(autoscaler, pr
     assert read_history(first.run)["step"].to_pylist() == list(range(1, STEPS + 1))
 
 
+@pytest.mark.slow
 def test_rays_own_command_runs_elastic_train(autoscaler, project):
     run = ray_job(autoscaler, project, "plain", "elastic", "train", "line.yaml", "train.steps=3")
     assert read_history(run)["step"].to_pylist() == [1, 2, 3]

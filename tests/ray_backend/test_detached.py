@@ -178,7 +178,8 @@ def test_an_embedded_ray_cannot_detach(configure):
     assert not Path(config["run"]["storage_path"], config["run"]["name"]).exists()
 
 
-@pytest.mark.parametrize("reserves", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reserves", [False, True])
+@pytest.mark.slow
 def test_a_trial_that_tune_stops_is_saved_if_there_is_time(start, tmp_path, reserves):
     """Tune ends the workers at once if they are in the trial's placement group."""
     run = start(train=ENDLESS | {"eval_every_steps": 5})

@@ -73,6 +73,7 @@ def test_kills_a_freeze_and_a_dead_coordinator_leave_the_bits_and_the_survivor(
     assert "A worker died" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 def test_on_a_full_cluster_a_drained_shard_makes_room_for_its_replacement(
     configure, fit, monkeypatch
 ):

@@ -25,6 +25,7 @@ def test_a_worker_takes_at_most_one_gpu(configure, amount):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")
+@pytest.mark.slow
 def test_ray_starts_workers_on_parts_of_a_gpu(configure):
     @ray.remote(num_cpus=0, num_gpus=0.5)
     class Neighbour:
