@@ -1,5 +1,7 @@
 """Which samples a step sees: one global order, whoever the workers are."""
 
+from typing import Protocol
+
 import numpy as np
 
 from elastic.util.seeds import derive
@@ -33,6 +35,19 @@ def _feistel(values: np.ndarray, half: int, key: int) -> np.ndarray:
         mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
         left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
     return (left << bits) | right
+
+
+class Permutation(Protocol):
+    """The order of a dataset's samples in each epoch. It has no state to save."""
+
+    description: str
+    """What decides the order beside the seed and the size, or "". A resume compares it."""
+
+    def indices(self, epoch: int, positions: range) -> list[int]:
+        """The dataset's indices at these adjacent positions of the epoch."""
+
+    def prefetch(self, epoch: int, positions: range) -> None:
+        """This process is about to fetch those samples, and later the ones that follow them."""
 
 
 class Sampler:
