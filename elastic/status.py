@@ -34,7 +34,7 @@ class RunStatus:
     waiting_for: str
     step: int
     total_steps: int
-    """0 until a worker has opened the dataset."""
+    """0 until a worker has opened the dataset, and for as long as its length is not known."""
     loss: float | None
     samples_per_s: float
     """The throughput over the last few seconds."""

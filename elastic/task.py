@@ -38,11 +38,14 @@ class Progress:
     """The step under way or under evaluation, from 1, as in the history. 0 before the first."""
     epoch: int
     """The epoch of `step`, from 0."""
-    total_steps: int
+    total_steps: int | None
+    """None if `train.epochs` is given for data of unknown length."""
     training: bool
     """False during evaluation."""
     rehearsal: bool = False
     """True in a throw-away pass. Keep such passes out of your logs, but compute the same."""
+    steps_per_epoch: int | None = None
+    """None where it cannot be known, or the data has no epochs."""
 
 
 class Task:
@@ -61,7 +64,7 @@ class Task:
         raise NotImplementedError
 
     def dataset(self) -> Any:
-        """The training samples: anything with `__len__` and `__getitem__`."""
+        """The samples: with `__len__` and `__getitem__`, an iterable, or one of `elastic.data`."""
         raise NotImplementedError
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -29,6 +30,18 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 def host_bytes(tensor: torch.Tensor) -> memoryview:
     """`as_bytes` on the CPU. `Tensor.numpy` would forbid, for good, to resize the tensor."""
     return np.from_dlpack(as_bytes(tensor).cpu()).data
+
+
+def digest_of(tensor: torch.Tensor) -> bytes:
+    data = as_bytes(tensor)
+    return xxhash.xxh3_128_digest(host_bytes(data if data.is_cpu else fold(data)))
+
+
+def fold(data: torch.Tensor) -> torch.Tensor:
+    """Shrink bytes 4096-fold, so that little leaves the device. Any single change still shows."""
+    body = len(data) // 32768 * 32768
+    rows = data[:body] if data.storage_offset() % 8 == 0 else data[:body].clone()
+    return torch.cat([as_bytes(rows.view(torch.int64).view(-1, 4096).sum(dim=1)), data[body:]])
 
 
 def splits(placement: Any) -> bool:

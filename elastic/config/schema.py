@@ -75,6 +75,8 @@ class TrainConfig:
     """These steps are `skipped`: the data moves on unloaded, and schedulers do not step."""
     lr_scale: Amount = 1.0
     """Multiplies the rates that optimizers and schedulers give. It may change on a resume."""
+    shuffle_window: Count = 10_000
+    """With `shuffle`, how many of an iterable's records are shuffled together, in memory."""
 
 
 @dataclass

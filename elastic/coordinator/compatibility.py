@@ -69,7 +69,7 @@ class Compatibility:
         shapes = _lasting(summary.shape), _lasting(saved["shape"])
         if difference := _difference(*data) or _difference(*shapes):
             raise self._cannot_resume(difference)
-        if saved["step"] > summary.total_steps:
+        if saved["step"] > summary.total_steps > 0:
             raise ConfigError(
                 f"{self._where} is at step {saved['step']}, past the {summary.total_steps} steps "
                 "asked for. Ask for more, or choose another run.name."
@@ -104,7 +104,7 @@ class Compatibility:
                 f"train.skip_steps has {trained}, which the run has already trained on. To leave "
                 "that out, set run.fork_from to an earlier checkpoint"
             )
-        if late := [step for step in wanted if step > summary.total_steps]:
+        if late := [step for step in wanted if step > summary.total_steps > 0]:
             warnings.append(
                 f"train.skip_steps has {late}, past the last step, {summary.total_steps}"
             )

@@ -46,6 +46,8 @@ class RunRecord:
     span_step: int = 0
     """The step at which the lineage began."""
     warned: set[str] = field(default_factory=set)
+    last_step: int = 0
+    """The run's full length, once the workers have reached it."""
     stall_s: float = 0.0
     useful_s: float = 0.0
 

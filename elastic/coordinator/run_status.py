@@ -95,7 +95,7 @@ class StatusBoard:
         summary = self._compatibility.summary
         return {
             "step": self._publisher.step,
-            "total_steps": summary.total_steps if summary else 0,
+            "total_steps": self._record.last_step or (summary.total_steps if summary else 0),
             "loss": meter.loss,
             "samples_per_s": meter.samples_per_s,
             "stall_s": meter.stall_s,

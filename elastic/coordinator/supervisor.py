@@ -287,6 +287,9 @@ class Supervisor:
             case w.WorkerEvent():
                 self._publisher.emit(note.kind, note.message, worker=note.worker)
             case w.CheckpointPart():
+                if note.is_last_step:
+                    self._record.last_step = note.name.step
+                    self.board.update_figures()
                 self._checkpointing.add_part(note)
             case w.MustLeave(with_node=True):
                 self._drain(m.Drain(nodes=frozenset([sender.node])), note.reason)

@@ -23,6 +23,7 @@ class _Channel:
     heard: bool = False
     unanswered: bool = False
     """The last poll failed, so none is open."""
+    trains: bool = False
 
 
 class WorkerChannels:
@@ -42,6 +43,7 @@ class WorkerChannels:
         self._published = published
         self._beat_s = beat_s
         self._channels: dict[int, _Channel] = {}
+        self._cursor = b""
 
     def __contains__(self, worker: int) -> bool:
         return worker in self._channels
@@ -93,6 +95,8 @@ class WorkerChannels:
         if not channel.heard:
             self._backend.locate(heartbeat.status)
         channel.heard = True
+        channel.trains = heartbeat.status.holds is not None
+        self._cursor = heartbeat.cursor or self._cursor
         is_behind = heartbeat.requests < self.requests.number
         if is_behind and self._record.now - channel.told_at > self._beat_s:
             self._send_requests(worker)
@@ -123,7 +127,9 @@ class WorkerChannels:
         def poll() -> None:
             if worker in self._channels:
                 notes = self._record.notes.get(worker, 0)
-                self._backend.poll(worker, Receipt(self._published(), self._record.stored, notes))
+                cursor = b"" if self._channels[worker].trains else self._cursor
+                receipt = Receipt(self._published(), self._record.stored, notes, cursor)
+                self._backend.poll(worker, receipt)
 
         self._channels[worker].unanswered = False
         self._journal.then(poll)

@@ -1,9 +1,9 @@
-"""Checking what `Task.dataset()` returns, and turning it into a map-style dataset."""
+"""Telling iterables from datasets with indices, and checking those."""
 
 import copy
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,14 +11,9 @@ from elastic.errors import TaskError
 
 _SAMPLED_ROWS = 256
 
-_STREAM = (
-    "which can only be read from start to end. Workers come and go, so each must be able to fetch "
-    "any sample by its index. "
-)
 _REFUSED = [
     ("datasets", "DatasetDict", 'Return one split of it, such as dataset["train"].'),
-    ("datasets", "IterableDatasetDict", "Load one split, without streaming=True."),
-    ("datasets", "IterableDataset", "Load it without streaming=True, so that it has indices."),
+    ("datasets", "IterableDatasetDict", 'Return one split of it, such as dataset["train"].'),
     ("torch.utils.data", "DataLoader", "Return its .dataset: the trainer makes the batches."),
     ("pandas", "DataFrame", 'Its indices are columns: return frame.to_dict("records").'),
     ("polars", "DataFrame", "Return frame.to_dicts(), or save it for elastic.data.read_table."),
@@ -27,13 +22,31 @@ _REFUSED = [
 ]
 
 
-def as_indexable(dataset: Any, method: str, run_id: str | None = None) -> Any:
+def is_iterable(data: Any) -> bool:
+    """Whether `data` can only be read from start to end, as a function's iterator can."""
+    if _is_a(data, "ray.data", "Dataset") or isinstance(data, Set | type):
+        return False
+    if any(_is_a(data, module, name) for module, name, _ in _REFUSED):
+        return False
+    if _is_a(data, "torch.utils.data", "IterableDataset"):
+        return True
+    if _is_a(data, "datasets", "IterableDataset"):
+        return True
+    has = {name for name in ("__len__", "__getitem__") if hasattr(type(data), name)}
+    return len(has) < 2 if isinstance(data, Iterable) else callable(data) and not has
+
+
+def is_shards(data: Any) -> bool:
+    return _is_a(data, "elastic.data.shards", "Shards")
+
+
+def as_indexable(dataset: Any, method: str, run_id: str | None = None, part: str = "") -> Any:
     """`dataset`, as something with `__len__` and `__getitem__`.
 
-    `method` is the Task method that returned it. Workers that give the same `run_id` share one
-    conversion of a Ray Data Dataset on each node.
+    `method` is the Task method that returned it, and `part` where in a Mixture. Workers that give
+    the same `run_id` share one conversion of a Ray Data Dataset on each node.
     """
-    source = f"Task.{method.removeprefix('Task.').removesuffix('()')}()"
+    source = f"Task.{method.removeprefix('Task.').removesuffix('()')}(){part}"
     if _is_a(dataset, "ray.data", "Dataset"):
         from elastic.ray_backend.ray_data import convert
 
@@ -72,15 +85,13 @@ def _problem(dataset: Any) -> str | None:
             f"{kind} whose keys are not sample indices. Return one split, a list of samples, or "
             "torch.utils.data.StackDataset(**columns)."
         )
-    streams = _is_a(dataset, "torch.utils.data", "IterableDataset")
+    if isinstance(dataset, Set):
+        return f"{kind}, which has no fixed order. Return sorted(...) of it."
+    if isinstance(dataset, type):
+        return f"the class {dataset.__name__}. Return an instance of it."
     missing = [name for name in ("__len__", "__getitem__") if not hasattr(type(dataset), name)]
-    if streams or (missing and isinstance(dataset, Iterable)):
-        return (
-            f"{kind}, an iterable dataset, {_STREAM}Return something with __len__ and __getitem__, "
-            "or write the samples to a file for elastic.data.read_table."
-        )
     if missing:
-        return f"{kind}, which has no {' and no '.join(missing)}. A dataset needs both."
+        return f"{kind}, which has no {' and no '.join(missing)}. It needs both, or __iter__."
     return None
 
 

@@ -1,10 +1,19 @@
-"""A Task's data as micro-batches, each a function of its step and index alone."""
+"""A Task's data as micro-batches. The step knows no more of the data than this."""
 
+from collections.abc import Sized
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from elastic.config import Config
-from elastic.data.datasets import as_indexable, opening_data
-from elastic.data.sampler import Sampler
+from elastic.data.host import Host
+from elastic.data.opener import Opener, described, is_streamed, source_names
+from elastic.data.planned import Plan, Planned, PlannedSampler
+from elastic.data.reader import StepReader
+from elastic.data.records import fetch, resolve
+from elastic.data.sampler import Picks, Sampler, StepSampler, steps_per_epoch
+from elastic.data.spooled import Spooled
+from elastic.data.stream_sampler import StreamSampler
 from elastic.errors import ConfigError, TaskError
 from elastic.task import Progress, Task, set_progress
 from elastic.util.seeds import seed_all
@@ -23,72 +32,147 @@ class MicroBatchId(NamedTuple):
         seed_all(run_seed, purpose, self.step if self.training else 0, self.micro_batch)
 
 
-class IndexedSource:
-    """Opens a Task's datasets on a worker, and loads any micro-batch of any step."""
+class Source:
+    """Opens a Task's data on a worker, and loads the micro-batches that `sampler` picks."""
 
-    def __init__(self, task: Task, config: Config, fit_id: str) -> None:
-        self._fit_id = fit_id
+    def __init__(self, task: Task, config: Config, fit_id: str, host: Host) -> None:
+        self.host = host
         self._task = task
         self._seed = config.run.seed
-        train = config.train
-        self.dataset = self._open("dataset")
-        self.eval_dataset = self._open("eval_dataset")
-        size = len(self.dataset)
-        self.sampler = Sampler(
-            size,
-            train.global_batch_size,
-            train.micro_batch_size,
-            shuffle_seed=self._seed if train.shuffle else None,
-            drop_last=train.drop_last,
+        train = self._train = config.train
+        opener = Opener(task, "dataset", config, fit_id, host)
+        self.sampler = self._sampler(opener)
+        self.indexed = opener.indexed
+        """The datasets whose samples are fetched by index. A Mixture may have several."""
+        datasets = [each.dataset for each in self.indexed]
+        self.dataset: Any = datasets[0] if len(datasets) == 1 else datasets
+        """Those as one object, for the search for hidden state. An iterable's state is no fault."""
+        self.total_steps = train.steps
+        """None where it cannot be known. `ends_after` has the last word."""
+        if train.epochs and self.sampler.steps_per_epoch:
+            self.total_steps = train.epochs * self.sampler.steps_per_epoch
+        self.descriptions = {"dataset()": opener.describe(opener.data), "eval_dataset()": "none"}
+        """What a joiner and a resume must have too."""
+        opener.progress = Progress(
+            0, 0, self.total_steps, True, False, self.sampler.steps_per_epoch
         )
-        if self.sampler.steps_per_epoch == 0:
-            raise ConfigError(
-                f"train.drop_last leaves nothing: the dataset has {size} samples, fewer than "
-                f"train.global_batch_size ({train.global_batch_size})."
-            )
-        self.total_steps = (
-            (train.epochs or 0) * self.sampler.steps_per_epoch
-            if train.steps is None
-            else train.steps
-        )
+
+        evaluation = Opener(task, "eval_dataset", config, fit_id, host)
+        evaluation.progress = replace(opener.progress, training=False)
+        self.eval_dataset: Any = None
         self.eval_sampler: Sampler | None = None
-        if self.eval_dataset is not None:
-            size = len(self.eval_dataset)
-            self.eval_sampler = Sampler(size, size, train.micro_batch_size, shuffle_seed=None)
+        if evaluation.data is not None:
+            self._open_evaluation(evaluation, fit_id)
         elif train.eval_every_steps:
             raise ConfigError(
                 "train.eval_every_steps is set, but the Task has no eval_dataset(). "
                 "Add that method, or remove the setting."
             )
 
-    def _open(self, method: str) -> Any:
-        seed_all(self._seed, method)
-        with opening_data():
-            dataset = getattr(self._task, method)()
-        if dataset is None and method == "eval_dataset":
-            return None
-        dataset = as_indexable(dataset, method, self._fit_id)
-        if len(dataset) == 0:
-            raise TaskError(f"{method}() returned no samples: its length is 0.")
-        return dataset
+    def _sampler(self, opener: Opener) -> StepSampler:
+        train = self._train
+        data = opener.data
+        sources = source_names(data)
+        if train.steps is None and (sources or isinstance(data, Planned)):
+            raise ConfigError(
+                f"dataset() has a {'Mixture' if sources else 'Planned'}, which has no epochs. Give "
+                "train.steps in place of train.epochs."
+            )
+        plan = None
+        if isinstance(data, Planned):
+            plan = Plan(data, self._seed)
+            data = data.data
+        if is_streamed(data) or isinstance(data, Planned):
+            reader = StepReader(partial(opener.stream, data), train, plan, sources)
+            size = 0 if plan else _stated_length(data)
+            steps = steps_per_epoch(size, train.global_batch_size, train.drop_last) or None
+            return StreamSampler(reader, train.epochs, steps, self.host)
+        if plan:
+            return PlannedSampler(plan, len(opener.open_indexed(data).dataset))
+        dataset, permutation = opener.open_indexed(data, batch=train.global_batch_size)
+        sampler = Sampler(
+            len(dataset),
+            train.global_batch_size,
+            train.micro_batch_size,
+            permutation=permutation,
+            drop_last=train.drop_last,
+        )
+        if sampler.steps_per_epoch == 0:
+            raise ConfigError(
+                f"train.drop_last leaves nothing: the dataset has {len(dataset)} samples, fewer "
+                f"than train.global_batch_size ({train.global_batch_size})."
+            )
+        return sampler
 
-    def announce(self, step: int, training: bool = True, rehearsal: bool = False) -> None:
-        """Set `Task.progress` to this step."""
-        epoch = self.sampler.epoch(step)
-        set_progress(self._task, Progress(step, epoch, self.total_steps, training, rehearsal))
-
-    def load(self, batch_id: MicroBatchId, purpose: str = "load") -> tuple[Any, int]:
-        """The collated micro-batch, and its number of samples. `purpose` labels the seed."""
-        if batch_id.training or self.eval_sampler is None:
-            dataset = self.dataset
-            indices = self.sampler.samples(batch_id.step, batch_id.micro_batch)
+    def _open_evaluation(self, opener: Opener, fit_id: str) -> None:
+        data = opener.data
+        if isinstance(data, Planned) or source_names(data):
+            raise TaskError(
+                "eval_dataset() has a Mixture or a Planned, and those never end. An evaluation "
+                "scores each sample once: return the data itself, or chain its sources."
+            )
+        permutation = None
+        if is_streamed(data):
+            self.eval_dataset = Spooled(opener, fit_id)
         else:
-            dataset = self.eval_dataset
-            indices = self.eval_sampler.samples(1, batch_id.micro_batch)
+            self.eval_dataset, permutation = opener.open_indexed(data)
+        size = len(self.eval_dataset)
+        self.eval_sampler = Sampler(
+            size, size, self._train.micro_batch_size, permutation=permutation
+        )
+        self.descriptions["eval_dataset()"] = described(self.eval_dataset)
+
+    def ends_after(self, step: int) -> bool:
+        """Whether the run is over once `step` is. Of a stream, ask only about steps it has read."""
+        if self._train.steps is not None:
+            return step >= self._train.steps
+        return self.sampler.ends_after(step, self._train.epochs or 0)
+
+    def announce(
+        self, step: int, training: bool = True, rehearsal: bool = False, epoch: int | None = None
+    ) -> None:
+        """Set `Task.progress` to this step."""
+        progress = Progress(
+            step=step,
+            epoch=self.sampler.epoch(step) if epoch is None else epoch,
+            total_steps=self.total_steps,
+            training=training,
+            rehearsal=rehearsal,
+            steps_per_epoch=self.sampler.steps_per_epoch,
+        )
+        set_progress(self._task, progress)
+
+    def picks(self, batch_id: MicroBatchId) -> Picks:
+        if batch_id.training or self.eval_sampler is None:
+            return self.sampler.picks(batch_id.step, batch_id.micro_batch)
+        return self.eval_sampler.picks(1, batch_id.micro_batch)
+
+    def samples(self, picks: Picks, training: bool = True) -> list[Any]:
+        if picks.draws is not None:
+            return resolve(picks.draws, self.indexed)
+        if training or self.eval_sampler is None:
+            dataset, permutation = self.indexed[0]
+        else:
+            dataset, permutation = self.eval_dataset, self.eval_sampler.permutation
+        if picks.positions is not None:
+            permutation.prefetch(picks.epoch, picks.positions)
+        return fetch(dataset, picks.indices)
+
+    def load(
+        self, batch_id: MicroBatchId, purpose: str = "load", picks: Picks | None = None
+    ) -> tuple[Any, int]:
+        """The collated micro-batch, and its number of samples. `purpose` labels the seed.
+
+        A loader's child is given the `picks`, since its own sampler stands still.
+        """
+        picks = picks or self.picks(batch_id)
         batch_id.seed(self._seed, purpose)
-        return self._task.collate(fetch(dataset, indices)), len(indices)
+        return self._task.collate(self.samples(picks, batch_id.training)), len(picks.indices)
 
 
-def fetch(dataset: Any, indices: list[int]) -> list[Any]:
-    at_once = getattr(dataset, "__getitems__", None)
-    return at_once(indices) if at_once else [dataset[index] for index in indices]
+def _stated_length(data: Any) -> int:
+    """An iterable's `__len__`, or 0. Some have one that raises where they do not know."""
+    try:
+        return len(data) if isinstance(data, Sized) else 0
+    except (TypeError, NotImplementedError):
+        return 0

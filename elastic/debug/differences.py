@@ -66,7 +66,7 @@ def of_task(record: RunRecord, span: Span, task: Task, context: StepContext) -> 
         now = os.fspath(now) if isinstance(now, os.PathLike) else now
         if str(now) != str(old):
             yield f"The Task's {name} was {old!r}, and is now {now!r}."
-    size = f"{len(context.source.dataset)} samples"
+    size = context.source.descriptions["dataset()"].partition(",")[0]
     before = span.dataset or record.manifest.get("shape", {}).get("dataset()", size)
     if not before.startswith(size):
         yield f"dataset() had {before.partition(',')[0]}, and now has {size}."

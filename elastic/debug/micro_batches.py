@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from elastic.data.source import MicroBatchId, fetch
+from elastic.data.source import MicroBatchId
 from elastic.step.clip import chunk_norm, read_norm, total_norm
 from elastic.step.compute import forward, run_backward
 from elastic.step.context import StepContext
@@ -24,7 +24,7 @@ class MicroBatch:
     """One micro-batch of a replayed step."""
 
     indices: list[int]
-    """Its samples' places in `Task.dataset()`."""
+    """Its samples' places in `Task.dataset()`. Data without an index numbers them as they come."""
     loss: float
     grad_norm: float
     """The norm of the gradient of its own `loss`: unscaled, unweighted and before clipping."""
@@ -41,7 +41,7 @@ def examine(context: StepContext) -> tuple[list[MicroBatch], MicroBatch]:
     An exception of the Task's comes through, with a note that names the samples.
     """
     step = context.state.step + 1
-    context.source.announce(step)
+    context.prepare_next_step()
     batch_ids = [MicroBatchId(step, i) for i in range(context.source.sampler.micro_batches(step))]
     found = []
     for batch_id in batch_ids:
@@ -65,16 +65,12 @@ def _measure(context: StepContext, batch_id: MicroBatchId) -> MicroBatch:
         run_backward(context, loss, factor)
         norm = _gradient_norm(context) / context.state.loss_scale.scale / (factor or 1)
     return MicroBatch(
-        indices=_indices(context, batch_id),
+        indices=source.picks(batch_id).indices,
         loss=stats.loss,
         grad_norm=norm,
         weight=stats.weight,
         batch=source.load(batch_id)[0],  # anew, since loss() may change its batch
     )
-
-
-def _indices(context: StepContext, batch_id: MicroBatchId) -> list[int]:
-    return context.source.sampler.samples(batch_id.step, batch_id.micro_batch)
 
 
 def _gradient_norm(context: StepContext) -> float:
@@ -98,10 +94,10 @@ def _worst(found: list[MicroBatch]) -> int:
 
 def _alone(context: StepContext, batch_id: MicroBatchId) -> dict[int, float]:
     """The loss of each sample that has a weight."""
-    indices = _indices(context, batch_id)
+    picks = context.source.picks(batch_id)
     batch_id.seed(context.config.run.seed, "load")
     losses = {}
-    for index, sample in zip(indices, fetch(context.source.dataset, indices), strict=True):
+    for index, sample in zip(picks.indices, context.source.samples(picks), strict=True):
         with _without_trace(context), _running_statistics(context.state.model):
             stats = forward(context, batch_id, context.task.collate([sample]), 1).read()
         if stats.weight:
@@ -110,13 +106,14 @@ def _alone(context: StepContext, batch_id: MicroBatchId) -> dict[int, float]:
 
 
 def _culprits(context: StepContext, batch_id: MicroBatchId, error: Exception) -> str:
-    indices = _indices(context, batch_id)
+    picks = context.source.picks(batch_id)
+    indices = picks.indices
     culprits = []
-    for index in indices:
+    for slot, index in enumerate(indices):
         batch_id.seed(context.config.run.seed, "load")
         try:
             with _without_trace(context), _running_statistics(context.state.model):
-                batch = context.task.collate(fetch(context.source.dataset, [index]))
+                batch = context.task.collate(context.source.samples(picks.only(slot)))
                 forward(context, batch_id, batch, 1)
         except Exception as again:
             culprits += [index] if type(again) is type(error) else []

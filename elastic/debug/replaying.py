@@ -149,12 +149,14 @@ class Replayer:
     def _finish(self, solo: Solo, span: Span, task: Task) -> Replay:
         record = self._record
         context = solo.context
-        if record.step > context.source.total_steps:
+        length = context.config.train.steps
+        if length is None and context.source.sampler.end(1).cursor is None:
+            length = context.source.total_steps
+        if length is not None and record.step > length:
             raise ConfigError(
-                f"{record.folder} is {context.source.total_steps} steps long: it has no step "
-                f"{record.step}."
+                f"{record.folder} is {length} steps long: it has no step {record.step}."
             )
-        self._advance(solo, record.step - 1)
+        self._advance(solo, record.step - 1)  # a stream raises where it ends
         left_out = record.step in context.config.train.skip_steps
         micro_batches, worst = ([], None) if left_out else examine(context)
         row = self._step(solo)

@@ -22,6 +22,10 @@ class PhaseTracker:
         for listener in self._listeners:
             listener(phase)
 
+    def restart_clock(self) -> None:
+        """Long work calls it as it gets on. Listeners do not hear of it."""
+        self._current = (self._current[0], time.monotonic())
+
     def read(self) -> tuple[Phase, float]:
         """The phase, and the seconds spent in it."""
         phase, since = self._current

@@ -68,6 +68,8 @@ class Receipt:
     """These are in the run's folder, so the worker may forget them."""
     notes: int = 0
     """How many of this worker's notes are in the journal."""
+    cursor: bytes = b""
+    """For a worker that does not train: the newest `Heartbeat.cursor` of any other."""
 
 
 # From a worker
@@ -81,6 +83,7 @@ class BuildSummary:
     """A description of each parameter, buffer, optimizer and dataset."""
     hyperparameters: dict[str, float]
     total_steps: int
+    """0 if it is not known."""
     hardware: str
     digests: dict[str, str] = field(default_factory=dict)
     """Of a sample of each dataset, of the initial weights, and of one loss and gradient."""
@@ -99,6 +102,8 @@ class CheckpointPart:
     ends_generation: bool
     """No step follows in this generation: the run ends, or has too few workers."""
     ends_run: bool
+    is_last_step: bool = False
+    """The run has reached its full length, which for a stream nobody knew beforehand."""
     salvaged: bool = False
     """The run has failed, so this checkpoint replaces no older one."""
     owes_evaluation: bool = False
@@ -153,3 +158,5 @@ class Heartbeat:
     """The lineage of `records`."""
     records: list[StepRecord]
     notes: list[Note]
+    cursor: bytes = b""
+    """A recent step and the data's cursor after it, pickled, if the sender has a new one."""

@@ -117,6 +117,7 @@ class Tabular(Task):
 
     def scheduler(self, optimizer: Optimizer) -> LRScheduler:
         steps = self.progress.total_steps
+        assert steps is not None  # a table has a length
         return LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
 
     def loss(self, model: TabularModel, batch: tuple[torch.Tensor, ...]) -> Loss:

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 import torch
 
 from elastic.comm.generation import GenerationGroups, meet
-from elastic.comm.shards import local, split_dims
+from elastic.comm.shards import digest_of, local, split_dims
 from elastic.errors import ConfigError
 from elastic.protocol.phases import PhaseTracker
-from elastic.state.snapshot import digest_of, model_tensors
+from elastic.state.snapshot import model_tensors
 from elastic.state.train_state import TrainState
 
 _CHUNK = 1 << 22

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import xxhash
 
-from elastic.comm.shards import as_bytes, host_bytes
+from elastic.comm.shards import digest_of
 from elastic.state.part import MODEL as MODEL
 from elastic.state.part import Piece as Piece
 from elastic.state.part import Reader, Recorder
@@ -71,15 +71,3 @@ def digest(snapshot: Snapshot) -> str:
         if key.partition("/")[0] not in snapshot.unaudited:
             hashed.update(digest_of(snapshot.pieces[key].tensor))
     return hashed.hexdigest()
-
-
-def digest_of(tensor: torch.Tensor) -> bytes:
-    data = as_bytes(tensor)
-    return xxhash.xxh3_128_digest(host_bytes(data if data.is_cpu else fold(data)))
-
-
-def fold(data: torch.Tensor) -> torch.Tensor:
-    """Shrink bytes 4096-fold, so that little leaves the device. Any single change still shows."""
-    body = len(data) // 32768 * 32768
-    rows = data[:body] if data.storage_offset() % 8 == 0 else data[:body].clone()
-    return torch.cat([as_bytes(rows.view(torch.int64).view(-1, 4096).sum(dim=1)), data[body:]])

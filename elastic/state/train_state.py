@@ -40,6 +40,8 @@ class TrainState:
         """The last finished step."""
         self.skips = 0
         """How many steps in a row were skipped."""
+        self.cursor: dict[str, Any] | None = None
+        """Where the last step has left the data, if that has no index."""
         self.parts: dict[str, Part] = {
             "kinds": _Kinds([*optimizers.family, *optimizers.task_schedulers]),
             "model": Weights(model),
@@ -52,6 +54,7 @@ class TrainState:
             "loss_scale": _LossScale(loss_scale),
             "step": _Counter(self, "step"),
             "skips": _Counter(self, "skips"),
+            "cursor": _Cursor(self),
         }
         """Joins, checkpoints and audits walk these in order. The names are keys of `state.json`,
         and a part that an older checkpoint lacks stays as it was built."""
@@ -142,3 +145,16 @@ class _Counter:
 
     def restore(self, saved: Any, reader: Reader) -> None:
         setattr(self._state, self._key, saved)
+
+
+class _Cursor:
+    audited = False  # a source's `state_dict()` may name a node's paths; each vote compares records
+
+    def __init__(self, state: TrainState) -> None:
+        self._state = weakref.proxy(state)
+
+    def describe(self, name: str, recorder: Recorder) -> Any:
+        return encode(self._state.cursor, name, recorder.keep)
+
+    def restore(self, saved: Any, reader: Reader) -> None:
+        self._state.cursor = decode(saved, reader.fetch)

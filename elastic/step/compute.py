@@ -133,7 +133,9 @@ def run_backward(context: StepContext, loss: PendingLoss, factor: Number) -> Non
 def _guess_next(context: StepContext, wanted: list[MicroBatchId]) -> Iterator[MicroBatchId]:
     """What to prefetch: the next steps most likely give this worker the same micro-batches."""
     finished = context.state.step
-    for step in range(finished + 2, min(finished + _GUESSED_STEPS, context.source.total_steps) + 1):
+    for step in range(finished + 2, finished + _GUESSED_STEPS + 1):
+        if context.source.ends_after(step - 1) or not context.source.sampler.is_ready(step):
+            return
         if step in context.config.train.skip_steps:
             continue
         count = context.source.sampler.micro_batches(step)

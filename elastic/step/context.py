@@ -114,6 +114,15 @@ class StepContext:
         self.attempt = None
         self.drop_held()
         self.refresh()
+        self.source.sampler.follow(self.state.step, self.state.cursor)
+
+    def prepare_next_step(self) -> None:
+        """Read the next step's samples, if they come from a stream, and announce that step."""
+        step = self.state.step + 1
+        if not self.source.sampler.is_ready(step):
+            self.phases.enter("load")
+            self.source.sampler.prepare(step)
+        self.source.announce(step)
 
     def drop_held(self) -> None:
         """Give up on a verdict for the held gradient, which a peer's abort may have garbled."""

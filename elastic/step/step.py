@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from elastic.comm.generation import GenerationGroups
+from elastic.data.iterables import REPEATABLE
 from elastic.errors import TaskError
 from elastic.step.clip import chunk_norm, clip_factor, read_norm
 from elastic.step.compute import compute
@@ -50,7 +51,8 @@ def train_step(
     state = context.state
     train = context.config.train
     step = state.step + 1
-    context.source.announce(step)
+    context.prepare_next_step()
+    data = context.source.sampler.end(step)
 
     while verdict is None or verdict.redo:
         began = time.perf_counter()
@@ -79,9 +81,13 @@ def train_step(
         if verdict.redo:
             context.gradients.stop_streaming()
 
+    if verdict.disputed:
+        raise TaskError(
+            f"{verdict.disputed} differs between workers, by step {step}. {REPEATABLE}."
+        )
     before_commit()
     context.phases.enter("update")
-    row = _history_row(context, verdict)  # before the schedulers change the learning rate
+    row = _history_row(context, verdict, data.columns)  # before the schedulers change the rate
     if verdict.skipped:
         _require_progress(context, verdict)
     context.is_sound = False
@@ -108,6 +114,8 @@ def train_step(
         _after_update(context, step)
 
     state.step = step
+    state.cursor = data.cursor
+    context.source.sampler.follow(step, data.cursor)
     context.last_verdict = verdict
     context.held = None
     context.is_sound = True
@@ -149,6 +157,7 @@ def _ballot(
         used=used,
         norms=norms,
         buffers=buffers,
+        data=context.source.sampler.end(context.state.step + 1).digests,
         redo=context.gradients.arrived_twice,
         compute_s=stopwatch.seconds(),
         step_s=time.perf_counter() - began,
@@ -171,7 +180,9 @@ def _vote(context: StepContext, groups: GenerationGroups, ballot: Ballot) -> Ver
     )
 
 
-def _history_row(context: StepContext, verdict: Verdict) -> dict[str, Any]:
+def _history_row(context: StepContext, verdict: Verdict, data: dict[str, float]) -> dict[str, Any]:
+    if taken := data.keys() & verdict.stats.metrics.keys():
+        raise TaskError(f"Loss.metrics has the key {min(taken)!r}, a Mixture's column. Rename it.")
     return {
         "step": verdict.step,
         "epoch": context.source.sampler.epoch(verdict.step),
@@ -182,6 +193,7 @@ def _history_row(context: StepContext, verdict: Verdict) -> dict[str, Any]:
         "workers": verdict.workers,
         "time": verdict.time,
         **verdict.stats.metrics,
+        **data,
     }
 
 

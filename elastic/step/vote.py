@@ -39,6 +39,8 @@ class Ballot(NamedTuple):
     """The norms of its chunks of the reduced gradient, still scaled and weighted."""
     buffers: Changes | None
     """The buffers that micro-batch 0 changed, if this worker ran it."""
+    data: dict[str, str]
+    """Digests of what it has read, by source. Data with an index has none."""
     redo: bool
     """Its sums are void: see `GradientAccumulator.arrived_twice`."""
     compute_s: float
@@ -54,6 +56,7 @@ class Ballot(NamedTuple):
             used=0,
             norms=[],
             buffers=None,
+            data={},
             redo=False,
             compute_s=0.0,
             step_s=0.0,
@@ -75,6 +78,8 @@ class Verdict:
     used: int
     buffers: list[Changes]
     """The changed buffers, by tensor rank."""
+    disputed: str
+    """A source from which the workers have read different records, or ""."""
     redo: bool
     compute_s: list[float]
     """Each replica's time for its micro-batches."""
@@ -111,9 +116,15 @@ def count_ballots(
         norm=norm / loss_scale / stats.weight if stats.weight else 0.0,
         used=used,
         buffers=[ballot.buffers for ballot in ballots if ballot.buffers is not None],
+        disputed=_disputed([ballot.data for ballot in ballots]),
         redo=any(ballot.redo for ballot in ballots),
         compute_s=[max(ballot.compute_s for ballot in replica) for replica in replicas],
         step_s=min(ballot.step_s for ballot in ballots),
         time=ballots[0].time,
         request=BoundaryRequest.of_all(ballot.request for ballot in ballots),
     )
+
+
+def _disputed(digests: list[dict[str, str]]) -> str:
+    first = digests[0]
+    return next((name for name in first for each in digests if each.get(name) != first[name]), "")

@@ -52,7 +52,10 @@ def _try(task: Task, config: Config, checkpoint: Folder) -> None:
     with open_solo(task, config) as solo:
         search = start_search(solo.context)
         built = summarize(solo.context, hardware="")
-        for _ in range(min(_STEPS, solo.context.source.total_steps) - 1):
+        for step in range(1, _STEPS):
+            solo.context.prepare_next_step()
+            if solo.context.source.ends_after(step):
+                break
             solo.step()
             search.before_step(always=True)
         _evaluate(solo)

@@ -10,8 +10,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from elastic.comm.generation import meet
 from elastic.comm.mesh import Mesh
 from elastic.data.loader import Loader
+from elastic.data.source import Source
 from elastic.protocol.phases import PhaseTracker
 from elastic.protocol.worker import WorkerEvent, WorkerSpec
+from elastic.state.codec import encode
 from elastic.state.loading import initialize
 from elastic.state.model_state import InitialModes
 from elastic.state.optimizers import Optimizers
@@ -33,6 +35,8 @@ def build(
     """Siblings call it together. Each of the Task's methods runs under a seed of its own."""
     config = spec.config
     seed = spec.config.run.seed
+    loader.source.sampler.follow(0, None)
+    _check_cursor(loader.source)
     loader.source.announce(0)
     seed_all(seed, "model")
     model = task_checks.checked_model(method_of(task, "model")())
@@ -77,6 +81,11 @@ def build(
     if config.train.compile:
         _compile(context)
     return context
+
+
+def _check_cursor(source: Source) -> None:
+    """A source's `state_dict()` that cannot be saved should show now, not at a checkpoint."""
+    encode(source.sampler.end(1).cursor, "dataset()", lambda key, tensor: None)
 
 
 def _own_schedulers(task: Task, optimizers: Optimizers) -> list[Any]:

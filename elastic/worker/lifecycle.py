@@ -19,7 +19,7 @@ from elastic.comm.group import GroupBroken
 from elastic.comm.mesh import Mesh
 from elastic.comm.waiter import brief
 from elastic.data.loader import Loader
-from elastic.data.source import IndexedSource
+from elastic.data.source import Source
 from elastic.errors import CheckpointError, TaskError
 from elastic.protocol.membership import Plan, Replica
 from elastic.protocol.worker import MustLeave, StorageUnusable, WorkerEvent, WorkerSpec
@@ -38,6 +38,7 @@ from elastic.worker import hooks
 from elastic.worker.build import build
 from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.connections import Connections
+from elastic.worker.data_access import Follower, explain_unknown_length, open_source
 from elastic.worker.error_classification import asserted_on_device, lost_sibling, report_failure
 from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.logs import show_task_logs
@@ -81,7 +82,7 @@ class Lifecycle:
             mailbox.note(WorkerEvent("warning", warning))
         seed_all(config.run.seed, "setup")
         self._task.setup(self._device)
-        self._loader = self._open_loader(IndexedSource(self._task, config, spec.fit_id))
+        self._loader = self._open_loader(open_source(self._task, spec, mailbox))
 
     def collectives(self) -> int:
         """How many collectives this worker has entered on its mesh. Safe from any thread."""
@@ -117,7 +118,7 @@ class Lifecycle:
         show_task_logs(task, self._mailbox.status.worker, self._spec.log_levels)
         return task
 
-    def _open_loader(self, source: IndexedSource) -> Loader:
+    def _open_loader(self, source: Source) -> Loader:
         def leave() -> None:
             self._mailbox.note(MustLeave("one of its loader processes died"))
 
@@ -130,6 +131,7 @@ class Lifecycle:
         return TrainLoop
 
     def _fail(self, error: BaseException) -> None:
+        explain_unknown_length(error, self._loader.source)
         report_failure(self._mailbox, self._spec, error)
 
     def _forget(self, error: BaseException) -> None:
@@ -172,9 +174,11 @@ class Lifecycle:
                 mailbox.phases.enter("build")
                 mesh.connect()
                 mailbox.note(summarize(self._build(mesh, folder), hardware(self._device)))
+                follower = Follower(mailbox, self._loader.source)
+                follower.close_in(interrupted)
                 mailbox.phases.enter("idle")
                 mailbox.update(built=replica.id)
-                while plan := self._next_plan(replica):
+                while plan := self._next_plan(replica, follower):
                     # Closed any sooner, a group could cut off a peer that is still in its vote.
                     self._close_groups()
                     if replica.id not in plan.holders:
@@ -240,7 +244,7 @@ class Lifecycle:
 
     # A generation
 
-    def _next_plan(self, replica: Replica) -> Plan | None:
+    def _next_plan(self, replica: Replica, follower: Follower) -> Plan | None:
         """Wait for a plan that this worker has not yet left. None once the replica has ended.
 
         Even an aborted plan is returned, since the siblings may be waiting in its first vote.
@@ -254,7 +258,9 @@ class Lifecycle:
         def goes_on() -> bool:
             return mailbox.assignment.is_in(replica.id) and not mailbox.assignment.ending
 
-        mailbox.wait_until(lambda: not goes_on() or new_plan())
+        while goes_on() and not new_plan():
+            follower.catch_up()
+            mailbox.wait_until(lambda: not goes_on() or new_plan() or follower.is_behind())
         plan = new_plan()
         return plan if goes_on() else None
 
@@ -312,6 +318,8 @@ class Lifecycle:
             self._mailbox.phases.enter("restore")
             self._mailbox.update()
             self._build(mesh, folder)
+        elif groups.rank == 0:
+            self._loader.source.sampler.follow(0, None)  # as a spare, it has followed the members
 
     def _close_groups(self) -> None:
         if self._groups:

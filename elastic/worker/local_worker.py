@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from elastic.data.loader import Loader
-from elastic.data.source import IndexedSource
+from elastic.data.source import Source
 from elastic.errors import ClusterError
 from elastic.protocol.membership import WorkerStatus
 from elastic.protocol.worker import WorkerEvent, WorkerSpec
@@ -131,7 +131,7 @@ class LocalLifecycle(Lifecycle):
         self._cleanup.callback(show_task_logs(task, 0, self._spec.log_levels))
         return task
 
-    def _open_loader(self, source: IndexedSource) -> Loader:
+    def _open_loader(self, source: Source) -> Loader:
         loader = LocalLoader(source, self._spec.config.train.loader_workers)
         self._cleanup.callback(loader.close)
         return loader
@@ -209,7 +209,7 @@ def _give_up() -> None:
 class LocalLoader(Loader):
     """Its children end with the run, and not with the process."""
 
-    def __init__(self, source: IndexedSource, processes: int) -> None:
+    def __init__(self, source: Source, processes: int) -> None:
         others = set(multiprocessing.active_children())
         super().__init__(source, processes, on_loss=_give_up)
         self._children = set(multiprocessing.active_children()) - others
@@ -219,8 +219,8 @@ class LocalLoader(Loader):
                 os.setpgid(child.pid or -1, 0)
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in self._pools:
+            pool.shutdown(wait=False, cancel_futures=True)
         deadline = time.monotonic() + _GRACE_S
         for child in self._children:
             child.join(max(0.0, deadline - time.monotonic()))

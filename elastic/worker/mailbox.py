@@ -12,6 +12,7 @@ from elastic.protocol.membership import Assignment, WorkerStatus
 from elastic.protocol.phases import PhaseTracker
 from elastic.protocol.records import StepRecord
 from elastic.protocol.worker import Heartbeat, Note, Receipt, Requests
+from elastic.ray_backend import pickling
 
 BATCH_S = 0.05
 """Records gather this long, so that fast steps do not each cost a call."""
@@ -44,6 +45,11 @@ class Mailbox:
         """Time since the last step that went into evaluation, callbacks and saves."""
         self.sends_records = True
         """All members keep the steps' records, but while all is well only one sends them."""
+        self.own_cursor: tuple[int, object] | None = None
+        """For the next heartbeat. See `Heartbeat.cursor`."""
+        self.members_cursor = b""
+        """The newest that the coordinator has passed on."""
+        self._sent_cursor = self.own_cursor
         self._beat_s = beat_s
         self._diagnostics = diagnostics
         self._changed = threading.Condition()
@@ -69,6 +75,9 @@ class Mailbox:
         deadline = time.monotonic() + self._beat_s
         with self._changed:
             self.outbox.confirm(receipt.stored)
+            if receipt.cursor != self.members_cursor:
+                self.members_cursor = receipt.cursor
+                self._changed.notify_all()
             if receipt.notes > self._notes_confirmed:  # else it may be a dead coordinator's poll
                 del self._notes[: receipt.notes - self._notes_confirmed]
                 self._notes_confirmed = receipt.notes
@@ -89,6 +98,9 @@ class Mailbox:
             )
             # A note may report a checkpoint, which must not reach the history before its steps.
             sends_records = self.sends_records or self._notes
+            cursor = self.own_cursor
+            is_new = cursor is not self._sent_cursor
+            self._sent_cursor = cursor
             return Heartbeat(
                 status=status,
                 urgent=urgent,
@@ -96,6 +108,7 @@ class Mailbox:
                 lineage=self.outbox.lineage,
                 records=self.outbox.due(receipt.published) if sends_records else [],
                 notes=list(self._notes),
+                cursor=pickling.dumps(cursor) if is_new else b"",
             )
 
     # The worker's own threads

@@ -16,7 +16,6 @@ from elastic.comm.mesh import Mesh
 from elastic.comm.store import Rendezvous
 from elastic.config import Config, MeshConfig
 from elastic.data.loader import Loader
-from elastic.data.source import IndexedSource
 from elastic.errors import TaskError
 from elastic.protocol.membership import Rules, WorkerStatus
 from elastic.protocol.worker import Receipt, WorkerEvent, WorkerSpec
@@ -29,6 +28,7 @@ from elastic.step.vote import BoundaryRequest
 from elastic.task import Task
 from elastic.util.seeds import seed_all
 from elastic.worker.build import build
+from elastic.worker.data_access import open_source
 from elastic.worker.in_process import as_a_worker
 from elastic.worker.mailbox import Mailbox
 
@@ -61,7 +61,7 @@ class Solo:
         self.mailbox = Mailbox(WorkerStatus(0, pid=os.getpid()), beat_s=0.0, diagnostics=dict)
         seed_all(config.run.seed, "setup")
         task.setup(device)
-        loader = Loader(IndexedSource(task, config, spec.fit_id), config.train.loader_workers)
+        loader = Loader(open_source(task, spec, self.mailbox), config.train.loader_workers)
         stack.callback(loader.close)
         mesh = Mesh(_NOWHERE, position=0, shard=1, tensor=1, device=device)
         alone = GlooGroup(_NOWHERE, "control", rank=0, size=1)

@@ -13,11 +13,7 @@ def summarize(context: StepContext, hardware: str) -> BuildSummary:
     """Manifests store these keys and texts, and a resume compares them: they must not change."""
     source = context.source
     optimizers = context.state.optimizers
-    shape: dict[str, str] = {}
-    for name, dataset in (("dataset", source.dataset), ("eval_dataset", source.eval_dataset)):
-        content = getattr(dataset, "elastic_fingerprint", "")
-        size = "none" if dataset is None else f"{len(dataset)} samples"
-        shape[f"{name}()"] = f"{size}, content {content}" if content else size
+    shape = dict(source.descriptions)
     for index, (name, parameter) in enumerate(context.state.parameters.items()):
         dtype = str(parameter.dtype).removeprefix("torch.")
         shape[f"parameter {name}"] = f"{dtype}{list(parameter.shape)} at position {index}"
@@ -43,7 +39,7 @@ def summarize(context: StepContext, hardware: str) -> BuildSummary:
         hyperparameters |= dict(_settings(scheduler.state_dict(), str(index)))
     shape["schedulers"] = ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none"
     digests = context.search.digests if context.search else {}
-    return BuildSummary(shape, hyperparameters, source.total_steps, hardware, digests)
+    return BuildSummary(shape, hyperparameters, source.total_steps or 0, hardware, digests)
 
 
 def _settings(state: Any, number: str) -> Iterator[tuple[str, float]]:

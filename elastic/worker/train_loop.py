@@ -63,6 +63,7 @@ class TrainLoop:
         request, owes_evaluation = self._settle()
         self._mailbox.sends_records = self._is_first
         self._report_share(self._context.leaves_of_step(1))
+        self._share_cursor()
         self._search.begin(joins=bool(self._plan.holders))
         if 0 < len(self._plan.holders) < self._groups.size:
             self._search.before_step(handing_over=True)
@@ -88,7 +89,7 @@ class TrainLoop:
             step = self._state.step
             outbox = Outbox(plan.lineage, step)
             # At the last step, the evaluation set may be another by now.
-            if (is_owed or step == self._context.source.total_steps) and self._evaluates(step):
+            if (is_owed or self._context.source.ends_after(step)) and self._evaluates(step):
                 outbox.evaluate_again(step, plan.generation)
             self._mailbox.adopt(outbox, step, plan.generation)
         if verdict := missed_verdict(self._mailbox, self._context, self._groups):
@@ -134,16 +135,20 @@ class TrainLoop:
                 step=verdict.step,
                 generation=verdict.generation,
                 row=finished.row,
-                samples=0
-                if left_out
-                else len(self._context.source.sampler.positions(verdict.step)),
+                samples=0 if left_out else self._context.source.sampler.batch_size(verdict.step),
                 seconds=verdict.step_s,
                 pause_s=self._mailbox.pause_s,
                 complete=not self._evaluates(verdict.step),
             )
         )
         self._mailbox.pause_s = self._copy_wait_s
+        self._share_cursor()
         return verdict
+
+    def _share_cursor(self) -> None:
+        """Tell the workers that wait to join where the data is, so that they can catch up."""
+        if self._is_first and self._state.cursor:
+            self._mailbox.own_cursor = (self._state.step, self._state.cursor)
 
     def _wait_for_copy(self) -> None:
         self._copy_wait_s = self._checkpointer.wait_for_copy()
@@ -204,7 +209,7 @@ class TrainLoop:
             if gated:
                 request = self._await_callbacks()
             held = gated and request.hold
-            ends_run = request.stop or (step >= self._context.source.total_steps and not held)
+            ends_run = request.stop or (self._context.source.ends_after(step) and not held)
             ends_training = ends_run or not self._plan.train
             if ends_run and self._groups.size > 1:
                 self._audit()
@@ -228,7 +233,7 @@ class TrainLoop:
     def _evaluates(self, step: int) -> bool:
         source = self._context.source
         every = self._spec.config.train.eval_every_steps
-        due = step == source.total_steps or (every is not None and step % every == 0)
+        due = source.ends_after(step) or (every is not None and step % every == 0)
         return due and step > 0 and source.eval_sampler is not None
 
     def _await_callbacks(self) -> BoundaryRequest:
@@ -260,5 +265,6 @@ class TrainLoop:
             request=request,
             ends_generation=ends_generation,
             ends_run=ends_run,
+            is_last_step=self._context.source.ends_after(self._state.step),
         )
         self._checkpointer.save(part, self._groups)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from elastic import TaskError
-from elastic.data.datasets import as_indexable
+from elastic.data.datasets import as_indexable, is_iterable
 
 HUGGING_FACE = datasets.Dataset.from_dict({"n": list(range(2000))})
 
@@ -31,11 +31,11 @@ def test_what_has_indices_is_taken_as_it_is(dataset):
     ("dataset", "advice"),
     [
         (None, "`return` missing"),
-        (Stream(), "iterable dataset.*read_table"),
-        ((n for n in [1]), "iterable dataset"),
+        ({1, 2}, "no fixed order"),
+        (Stream, "an instance"),
         (DataLoader([1]), r"its \.dataset"),
         (datasets.DatasetDict(train=HUGGING_FACE), "one split"),
-        (HUGGING_FACE.to_iterable_dataset(), "without streaming"),
+        (datasets.IterableDatasetDict(train=HUGGING_FACE.to_iterable_dataset()), "one split"),
         (pd.DataFrame({"a": [1]}), "to_dict"),
         (pa.table({"a": [1]}), "to_pylist"),
         ("data.csv", "read_table"),
@@ -47,6 +47,13 @@ def test_what_has_indices_is_taken_as_it_is(dataset):
 def test_the_rest_is_refused_with_what_to_use(dataset, advice):
     with pytest.raises(TaskError, match=rf"Task\.eval_dataset\(\) returned .*{advice}"):
         as_indexable(dataset, "eval_dataset")
+    assert not is_iterable(dataset)
+
+
+def test_what_can_only_be_read_in_order_is_an_iterable():
+    iterables = [Stream(), iter([1]), lambda: [1], HUGGING_FACE.to_iterable_dataset()]
+    assert all(map(is_iterable, iterables))
+    assert not any(map(is_iterable, [[1], HUGGING_FACE, torch.ones(2)]))
 
 
 def test_a_hugging_face_fingerprint_follows_the_order_not_the_files(tmp_path):

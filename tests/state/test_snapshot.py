@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as schedules
 
-from elastic.comm.shards import as_bytes
+from elastic.comm.shards import as_bytes, fold
 from elastic.state.codec import decode, encode
-from elastic.state.snapshot import fold
 from tests.support.faults import resize
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, Regression

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
+from elastic.comm.shards import digest_of
 from elastic.state.loss_scale import LossScale
 from elastic.state.optimizers import Optimizers
-from elastic.state.snapshot import capture, digest, digest_of, install
+from elastic.state.snapshot import capture, digest, install
 from elastic.state.stored import for_checkpoint, for_training
 from elastic.state.train_state import TrainState
 from elastic.util.seeds import seed_all

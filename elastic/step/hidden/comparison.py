@@ -25,6 +25,8 @@ from elastic.step.hidden.rehearsal import (
 Run = Callable[[Sequence[Cell] | None], Outcome]
 """Runs as a joiner in which these cells are as built, or for None as the worker is."""
 _MOST_FINDINGS = 3
+_UNKNOWN_STEPS = 1_000_000
+"""Stands for the length of a run that does not know its own."""
 _ROUNDING = 0.02
 """How far kernels that are not deterministic may move a loss, or a gradient's norm."""
 
@@ -114,7 +116,7 @@ class Comparison:
     def with_later_counts(self, rehearsal: Rehearsal, counters: Sequence[Cell]) -> None:
         """Blame a counter that makes a difference at some later value."""
         source = self._context.source
-        passes = source.total_steps * source.sampler.micro_batches(1)
+        passes = (source.total_steps or _UNKNOWN_STEPS) * source.sampler.micro_batches(1)
         for values in turning_points(rehearsal, counters, passes):
 
             def run(part: Sequence[Cell] | None, values: Mapping[Cell, int] = values) -> Outcome:

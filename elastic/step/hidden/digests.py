@@ -3,11 +3,13 @@
 import contextlib
 from typing import Any
 
-from elastic.data.source import MicroBatchId, fetch
+from elastic.data.datasets import is_shards
+from elastic.data.fingerprint import fingerprint
+from elastic.data.records import fetch
+from elastic.data.source import MicroBatchId
 from elastic.step.context import StepContext
 from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.comparison import Findings
-from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import DATA_ROOTS, Inventory
 from elastic.step.hidden.rehearsal import read, undone, write
 from elastic.step.hidden.roots import as_it_is
@@ -33,9 +35,13 @@ def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
             left.update(read(now.changed()))
             return samples
 
+    training, evaluation = DATA_ROOTS
+    datasets = [(training, each.dataset) for each in source.indexed]
     digests = {}
-    for name, dataset in zip(DATA_ROOTS, (source.dataset, source.eval_dataset), strict=True):
-        if dataset is None:
+    if read_in_order := source.sampler.end(1).digests:
+        digests[training] = fingerprint(read_in_order)
+    for name, dataset in [*datasets, (evaluation, source.eval_dataset)]:
+        if dataset is None or is_shards(dataset):  # each of its samples would cost a download
             continue
         last = len(dataset) - 1
         indices = sorted({last * part // (_SAMPLES - 1) for part in range(_SAMPLES)})
@@ -49,7 +55,7 @@ def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
                 now = as_it_is(context, with_training_state=False)
                 raise
             if first == again:  # else it may just hold the time
-                digests[name] = digest(dataset, indices)
+                digests[name] = digests.get(name, "") + digest(dataset, indices)
     return digests
 
 

@@ -49,7 +49,7 @@ class _Failure:
 def try_evaluation(context: StepContext, findings: Findings) -> None:
     """Adds a note to `findings` if the evaluation raises. Siblings call it together."""
     sampler = context.source.eval_sampler
-    if sampler is None or context.source.total_steps == 0:
+    if sampler is None:
         return
     if any_sibling(context, any(not c.write for c in weights_that_modes_may_change(context).cells)):
         return  # eval() might merge weights that are too large to be put back

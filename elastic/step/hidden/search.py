@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from elastic.config import FaultsConfig
+from elastic.data.fingerprint import fingerprint
 from elastic.protocol.phases import PhaseTracker
 from elastic.step.context import StepContext
 from elastic.step.hidden import messages
@@ -12,7 +13,6 @@ from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.comparison import Comparison, Findings, is_exact
 from elastic.step.hidden.counters import risen
 from elastic.step.hidden.digests import data_digests, eval_batch_varies, model_digests
-from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.first_evaluation import try_evaluation
 from elastic.step.hidden.inventory import DATA, DATA_ROOTS
 from elastic.step.hidden.rehearsal import (
@@ -101,7 +101,7 @@ class HiddenStateSearch:
         context = self._context
         step = context.state.step
         every = context.config.faults.audit_every_steps
-        if self._restless and step in (_FIRST_STEPS[-1], context.source.total_steps - 1):
+        if self._restless and (step == _FIRST_STEPS[-1] or step + 1 == context.source.total_steps):
             self.before_step(always=True)  # a queue may matter only once full, a teacher only late
         elif step % every == 0:
             share = max(1, context.leaves_of_step(1) // replicas)
@@ -119,7 +119,7 @@ class HiddenStateSearch:
         context = self._context
         if self.findings.unrepeatable or context.state.step == 0:
             return
-        if context.state.step >= context.source.total_steps:  # only its evaluation is at stake
+        if context.source.ends_after(context.state.step):  # only its evaluation is at stake
             always = handing_over = self._owes_update = False
         cells = self._suspects()
         lost = handing_over and any(not c.path.startswith(DATA_ROOTS + UPDATE_ROOTS) for c in cells)
@@ -176,7 +176,7 @@ class HiddenStateSearch:
         step = context.state.step + 1
         while step in context.config.train.skip_steps:
             step += 1
-        step = min(step, context.source.total_steps)
+        step = min(step, context.source.total_steps or step)
         self._rehearsed.update(cell.path for cell in cells)
         wants_update = self._owes_update or self._update_may_read(cells)
         updates = any_sibling(context, wants_update and context.state.step > 0)

@@ -2,9 +2,8 @@
 
 import math
 
-from elastic.comm.shards import local
+from elastic.comm.shards import digest_of, local
 from elastic.errors import TaskError
-from elastic.state.snapshot import digest_of
 from elastic.step.context import StepContext
 from elastic.step.hidden.inventory import Inventory
 from elastic.step.hidden.reach import Reach

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from elastic.state.snapshot import digest_of
+from elastic.comm.shards import digest_of
 
 _DEPTH = 8
 
@@ -22,7 +22,9 @@ def fingerprint(value: Any) -> str:
 
 def _parts(value: Any, depth: int) -> Iterator[bytes]:
     """Paths and unknown objects count only by their kind: they may differ between nodes."""
-    if isinstance(value, torch.Tensor):
+    if type(value) is list and depth > 0 and set(map(type, value)) in ({int}, {float}):
+        yield ("\0".join(map(str, value)) + "\0").encode()  # as below, but quick for token ids
+    elif isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_quantized or value.is_nested:
             yield b"tensor"
         else:
