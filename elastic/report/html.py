@@ -127,6 +127,7 @@ def _figures(history: pa.Table, events: list[Event], timeline: Timeline) -> str:
 def _metrics(history: pa.Table) -> list[str]:
     """The names of the curves beyond loss and norm. A metric and its `eval_` twin share one."""
     names = [name.removeprefix("eval_") for name in history.column_names if name not in COLUMNS]
+    names.sort(key=lambda name: name.startswith("data_"))  # a Mixture's many columns go last
     return [name for name in dict.fromkeys(["lr", *names]) if name != "loss"][:_MOST_METRICS]
 
 

@@ -20,11 +20,6 @@ def task_with(**methods):
     return type("Changed", (Regression,), methods)()
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(())
-
-
 def changes_weights(self, model, batch):
     with torch.no_grad():
         model[0].weight.clamp_(-1, 1)
@@ -73,7 +68,7 @@ BREACHES = {
     },
     "needs a metric.*CosineAnnealingLR": {"scheduler": lambda self, optimizer: plateau(optimizer)},
     "schedulers/0/lock is a lock": {"scheduler": scheduler_holding_an_object},
-    "__len__": {"dataset": lambda self: Stream()},
+    "__len__": {"dataset": lambda self: object()},
     "no samples": {"dataset": lambda self: table(0)},
     "(?s)ran out of memory.*Lower train.micro_batch_size": {"loss": allocates_too_much},
     "self.progress is known": {"dataset": lambda self: self.progress},
