@@ -1,7 +1,7 @@
 """Digests of samples and batches, whatever they are made of."""
 
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,38 +15,52 @@ _DEPTH = 8
 
 def fingerprint(value: Any) -> str:
     hashed = xxhash.xxh3_64()
-    for part in _parts(value, _DEPTH):
-        hashed.update(part)
+    _feed(value, _DEPTH, hashed.update)
     return hashed.hexdigest()
 
 
-def _parts(value: Any, depth: int) -> Iterator[bytes]:
-    """Paths and unknown objects count only by their kind: they may differ between nodes."""
-    if type(value) is list and depth > 0 and set(map(type, value)) in ({int}, {float}):
-        yield ("\0".join(map(str, value)) + "\0").encode()  # as below, but quick for token ids
-    elif isinstance(value, torch.Tensor):
-        if value.layout != torch.strided or value.is_quantized or value.is_nested:
-            yield b"tensor"
-        else:
-            yield digest_of(value.detach().resolve_conj())
-    elif isinstance(value, str):
-        yield b"path" if value.startswith("/") else value.encode(errors="replace") + b"\0"
+def _feed(value: Any, depth: int, update: Callable[[bytes], None]) -> None:
+    """Paths and unknown objects count only by their kind: they may differ between nodes.
+
+    Every record of a stream comes through here, so the common types are tested first.
+    """
+    kind = type(value)
+    if isinstance(value, str):
+        update(b"path" if value.startswith("/") else value.encode(errors="replace") + b"\0")
+    elif kind is int or kind is float:
+        update(f"{value}\0".encode())
+    elif kind is dict or kind is list or kind is tuple:
+        _feed_items(value, depth, update)
     elif isinstance(value, bytes):
-        yield value
+        update(value)
+    elif isinstance(value, torch.Tensor):
+        is_plain = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+        update(digest_of(value.detach().resolve_conj()) if is_plain else b"tensor")
     elif isinstance(value, numbers.Number | np.generic | None):
-        yield f"{value}\0".encode()
-    elif hasattr(type(value), "__array_interface__"):  # NumPy's arrays, and PIL's images
+        update(f"{value}\0".encode())
+    elif hasattr(kind, "__array_interface__"):  # NumPy's arrays, and PIL's images
         array = np.asarray(value)
-        yield from _parts(array.tolist(), depth - 1) if array.dtype == object else [array.tobytes()]
-    elif depth > 0:
-        if isinstance(value, Mapping):
-            items = [value[key] for key in sorted(value, key=str)]
-        elif isinstance(value, list | tuple):
-            items = list(value)
-        elif isinstance(value, set | frozenset):
-            items = sorted(map(fingerprint, value))
+        if array.dtype == object:
+            _feed(array.tolist(), depth - 1, update)
         else:
-            items = [v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")]
-            depth -= _DEPTH // 2 - 1  # a sample may refer to its parent, and that to all others
-        for item in items:
-            yield from _parts(item, depth - 1)
+            update(array.tobytes())
+    else:
+        _feed_items(value, depth, update)
+
+
+def _feed_items(value: Any, depth: int, update: Callable[[bytes], None]) -> None:
+    if depth <= 0:
+        return
+    if isinstance(value, list | tuple):
+        if set(map(type, value)) == {int}:  # token ids, in one piece
+            return update(repr(list(value))[1:-1].replace(", ", "\0").encode() + b"\0")
+        items = value
+    elif type(value) is dict or isinstance(value, Mapping):
+        items = [value[key] for key in sorted(value, key=str)]
+    elif isinstance(value, set | frozenset):
+        items = sorted(map(fingerprint, value))
+    else:
+        items = [v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")]
+        depth -= _DEPTH // 2 - 1  # a sample may refer to its parent, and that to all others
+    for item in items:
+        _feed(item, depth - 1, update)
