@@ -20,11 +20,11 @@ KEEP_UNUSED_S = 30 * 24 * 3600
 KEEP_TEMPORARY_S = 3600
 
 
-def cache_root() -> Path:
+def cache_root(kind: str = "tables") -> Path:
     if chosen := os.environ.get("ELASTIC_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute() / "tables"
+        return Path(chosen).expanduser().absolute() / kind
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home) / "elastic" / "tables"
+    return Path(home) / "elastic" / kind
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import re
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from fsspec.utils import glob_translate
 from pyarrow import fs
 
 from elastic.errors import DataError
+from elastic.rundir.retries import retrying
 from elastic.rundir.storage import is_uri
 from elastic.util.credentials import without_credentials
 
@@ -35,7 +36,7 @@ _UNPACKERS: dict[bytes, Any] = {
     rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
     rb"\x04\x22\x4d\x18": lambda path: pa.input_stream(path, compression="lz4"),
 }
-_READ_ERRORS = (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+READ_ERRORS = (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 # Names that are not data, such as _SUCCESS and editors' lock files, and how a glob asks for them.
 _HIDDEN = {"/.": r"/\.", "/_": "/_", "/~$": r"/~[$*?\[]"}
 _BLOCK = 1 << 20
@@ -58,24 +59,28 @@ class File:
 
 
 def format_of(path: str) -> str | None:
-    return _FORMATS.get(_suffix(path))
+    return _FORMATS.get(suffix_of(path))
 
 
 def tables_among(paths: Iterable[str]) -> set[str]:
     tables = set(filter(format_of, paths))
     # Beside other tables, a .json file describes them.
-    return {path for path in tables if _suffix(path) != "json"} or tables
+    return {path for path in tables if suffix_of(path) != "json"} or tables
 
 
-def _suffix(path: str) -> str:
+def suffix_of(path: str) -> str:
     return os.path.splitext(_PACKED.sub("", path))[1][1:].lower()
 
 
-def find_files(location: str) -> list[File]:
+def find_files(
+    location: str, in_folder: Callable[[list[File], str], list[File]] | None = None
+) -> list[File]:
+    """`in_folder(files, folder)` chooses among a folder's files. By default, its tables."""
     shown = without_credentials(location)
     try:
-        filesystem, path = _open(location)
-        base, found = _expand(filesystem, path)
+        filesystem, path = retrying(lambda: open_location(location))
+        base, found = retrying(lambda: _expand(filesystem, path))
+        is_folder = retrying(lambda: filesystem.get_file_info(path)).type == fs.FileType.Directory
     except (OSError, ValueError, ImportError, NotImplementedError) as error:
         raise DataError(f"Cannot open {shown}: {without_credentials(str(error))}") from None
     local = isinstance(filesystem, fs.LocalFileSystem)
@@ -91,15 +96,15 @@ def find_files(location: str) -> list[File]:
         folders = info.path[len(base) :].split("/")[:-1]
         partitions = dict(part.split("=", 1) for part in folders if re.match(r"\w+=", part))
         files.append(File(filesystem, info.path, name, version, partitions))
-    if filesystem.get_file_info(path).type == fs.FileType.Directory:
-        files = _of_one_format(files, shown)
+    if is_folder:
+        files = (in_folder or _of_one_format)(files, shown)
     if not files:
         where = f" (looked for {path})" if local and path != location else ""
         raise DataError(f"No file matches {shown}{where}. Every node must be able to read it.")
     return files
 
 
-def _open(location: str) -> tuple[fs.FileSystem, str]:
+def open_location(location: str) -> tuple[fs.FileSystem, str]:
     if not is_uri(location):
         return fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
     if location.lower().startswith(("http://", "https://")):
@@ -107,7 +112,7 @@ def _open(location: str) -> tuple[fs.FileSystem, str]:
     # Brackets are not allowed in a URI, but are in a glob.
     scheme, _, rest = location.partition("://")
     host, slash, path = rest.partition("/")
-    path = path.replace("[", "%5B").replace("]", "%5D").replace(" ", "%20")
+    path = re.sub(r"[\[\]{} ]", lambda sign: f"%{ord(sign[0]):02X}", path)
     filesystem, path = fs.FileSystem.from_uri(f"{scheme}://{host}{slash}{path}")
     return filesystem, path.rstrip("/") or "/"
 
@@ -171,21 +176,25 @@ def local_copy(file: File, scratch: str) -> Iterator[str]:
             if head.startswith(b"PK\x03\x04"):
                 with zipfile.ZipFile(path) as archive:
                     path = _copy(archive.open(_only_member(archive, file)), unpacked)
-            for magic, unpack in _UNPACKERS.items():
-                if re.match(magic, head):
-                    path = _copy(unpack(path), unpacked)
+            if unpack := unpacker(head):
+                path = _copy(unpack(path), unpacked)
             with open(path, "rb") as opened:
                 if opened.read(265)[257:] in (b"ustar\x0000", b"ustar  \x00"):
                     raise DataError(
                         f"{file.name} is a tar archive. Unpack it, and read the file or folder."
                     )
-        except _READ_ERRORS as e:
+        except READ_ERRORS as e:
             raise DataError(f"Cannot read {file.name}: {without_credentials(str(e))}") from None
         yield path
     finally:
         for copy in (fetched, unpacked):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(copy)
+
+
+def unpacker(head: bytes) -> Any:
+    """What opens a compressed path or stream that starts with these bytes, or None."""
+    return next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None)
 
 
 def _copy(source: Any, path: str) -> str:
