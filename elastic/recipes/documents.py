@@ -9,6 +9,7 @@ import elastic.data
 from elastic import DataError
 from elastic.data import Table
 from elastic.recipes.text_files import text_files
+from elastic.util.credentials import without_credentials
 from elastic.util.text import marked_encoding
 
 PIECE = 1 << 16
@@ -37,8 +38,9 @@ def _rows(path: str, field: str) -> Iterator[tuple[str, bool]]:
             (text,) = row.values()
             if text is not None and not isinstance(text, str):
                 raise DataError(
-                    f"{path}, row {number}: {field!r} holds a {type(text).__name__}, not text. "
-                    "Set `text_field` to the field that holds each document as one string."
+                    f"{without_credentials(path)}, row {number}: {field!r} holds a "
+                    f"{type(text).__name__}, not text. Set `text_field` to the field that holds "
+                    "each document as one string."
                 )
             if text:
                 yield text, True

@@ -6,6 +6,8 @@ from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from elastic import ConfigError
+
 
 def split(samples: int, fraction: float, most: int) -> tuple[range, range]:
     """The samples to train on, and the tail that is held out: at least one, if any is asked for."""
@@ -25,8 +27,13 @@ def adamw(model: nn.Module, lr: float, weight_decay: float) -> AdamW:
     return AdamW(groups, lr=lr, foreach=False if mixed else None)
 
 
-def warmup_cosine(optimizer: Optimizer, total_steps: int, warmup: float) -> LambdaLR:
+def warmup_cosine(optimizer: Optimizer, total_steps: int | None, warmup: float) -> LambdaLR:
     """A linear warmup over the first `warmup` of the run, then a cosine decay to a tenth."""
+    if total_steps is None:
+        raise ConfigError(
+            "The learning rate's schedule needs the run's length, and an epoch of streamed text "
+            "has no known length. Give train.steps in place of train.epochs."
+        )
     rising = math.ceil(total_steps * warmup)
 
     def factor(updates: int) -> float:

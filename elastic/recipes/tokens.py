@@ -1,4 +1,4 @@
-"""Documents as samples of token ids: tokenized once on each node, then memory-mapped."""
+"""Documents as token ids. Those of a plain path are tokenized once on each node, and mapped."""
 
 import itertools
 import os
@@ -14,6 +14,7 @@ from filelock import lock_descriptor
 
 from elastic import DataError
 from elastic.recipes.documents import pieces
+from elastic.util.credentials import without_credentials
 
 # `own_mark`: the sample holds a start or end token that was in the text already.
 _SCHEMA = pa.schema([("tokens", pa.list_(pa.int32())), ("own_mark", pa.bool_())])
@@ -66,7 +67,7 @@ def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.Table:
             return pa.ipc.open_file(pa.memory_map(str(file))).read_all()
     except OSError as error:
         raise DataError(
-            f"Cannot keep the tokens of {path} in {folder.parent}: {error}. "
+            f"Cannot keep the tokens of {without_credentials(path)} in {folder.parent}: {error}. "
             "Set ELASTIC_CACHE_DIR to a local folder with room for them."
         ) from None
 
@@ -92,19 +93,41 @@ def _marks(tokenizer: Any) -> tuple[list[int], list[int]]:
     return [first] if begins else [], [] if last is None else [last]
 
 
+class Encoder:
+    """Tokenizes text so that a document has one start and one end token, its own or added."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._before, self._after = _marks(tokenizer)
+        self._first = tokenizer.bos_token if self._before else None
+        self._last = tokenizer.eos_token
+
+    def __call__(self, text: str, begins: bool, ends: bool) -> list[int]:
+        text = self.trimmed(text, begins, ends)
+        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if begins and ids[:1] != self._before:
+            ids = self._before + ids
+        # Where one token is both marks, that at the start does not close the document.
+        is_closed = ids[-1:] == self._after and (len(ids) > 1 or not begins)
+        return ids + self._after if ends and not is_closed else ids
+
+    def trimmed(self, text: str, begins: bool, ends: bool) -> str:
+        """`text` without the white space outside its document's own marks."""
+        if begins and self._first and text.lstrip().startswith(self._first):
+            text = text.lstrip()
+        if ends and self._last and text.rstrip().endswith(self._last):
+            text = text.rstrip()
+        return text
+
+
 def _encoded(texts: Iterator[tuple[str, bool]], tokenizer: Any) -> Iterator[tuple[list[int], bool]]:
-    """Each piece's token ids, without the white space outside a document's own marks."""
-    first = tokenizer.bos_token if _marks(tokenizer)[0] else None
-    last = tokenizer.eos_token
+    """Each piece's token ids, with no mark added."""
+    encoder = Encoder(tokenizer)
     begins = True
     while group := list(itertools.islice(texts, 32)):
         trimmed = []
         for text, ends in group:
-            if begins and first and text.lstrip().startswith(first):
-                text = text.lstrip()
-            if ends and last and text.rstrip().endswith(last):
-                text = text.rstrip()
-            trimmed.append(text)
+            trimmed.append(encoder.trimmed(text, begins, ends))
             begins = ends
         encoded = tokenizer(trimmed, add_special_tokens=False, verbose=False)
         yield from zip(encoded["input_ids"], (ends for _, ends in group), strict=True)

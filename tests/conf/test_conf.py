@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 import yaml
 
+from elastic import ElasticTrainer
 from elastic.commands.target import build_task
 from elastic.config import load_config
 
@@ -19,8 +20,13 @@ RAYJOB = yaml.safe_load((CONF / "cluster/rayjob.yaml").read_text())
 
 def loaded(name):
     task = yaml.safe_load((CONF / name).read_text())["task"]
-    blanks = [f"task.{key}=given" for key, value in task.items() if value == "???"]
-    return load_config(CONF / name, blanks)
+    return load_config(CONF / name, [f"{key}=given" for key in blanks("task", task)])
+
+
+def blanks(key, value):
+    if isinstance(value, dict):
+        return [blank for name, item in value.items() for blank in blanks(f"{key}.{name}", item)]
+    return [key] if value == "???" else []
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in CONF.glob("*.yaml")))
@@ -36,6 +42,22 @@ def test_the_task_takes_its_arguments(name):
     config = loaded(name)
     assert build_task(config.task).heads % config.mesh.tensor == 0
     assert name == "cpu.yaml" or os.path.isabs(config.run.storage_path)
+
+
+def test_the_mixture_runs_as_its_comment_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "web.jsonl").write_text('{"text": "A page of the web."}\n' * 2000)
+    overrides = [
+        f"task.path.web.path={tmp_path / 'web.jsonl'}",
+        f"task.path.books.path={__file__}",
+        "task.path.wiki.weight=0",
+        f"run.storage_path={tmp_path}",
+        "run.local=true",
+        "train.steps=7",
+    ]
+    config = load_config(CONF / "mixture.yaml", overrides)
+    metrics = ElasticTrainer(build_task(config.task), config).fit().metrics
+    assert (metrics["data_web_samples"], metrics["data_books_samples"]) == (6 * 32, 32)
 
 
 def test_the_launcher_file_fits_rays_schema():

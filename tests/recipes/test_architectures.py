@@ -2,13 +2,16 @@
 
 import json
 import math
+import warnings
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from elastic import ConfigError
+from elastic.data.records import Pieces
 from elastic.recipes import CausalLM
 from elastic.recipes.causal_lm import save_pretrained
 from tests.support.dying import dying
@@ -108,6 +111,61 @@ def test_without_one_the_loss_has_the_bits_of_plain_cross_entropy(saved, off):
     expected = F.cross_entropy(logits.flatten(0, 1), BATCH[:, 1:].flatten())
     torch.manual_seed(1)
     assert torch.equal(task.loss(model, BATCH).value, expected)
+
+
+def packed(task, *documents):
+    return task.collate([Pieces([np.array([each, each]) for each in documents], 12).sample()])
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "separates"),
+    [
+        ("gpt2", SMALL, True),
+        ("mixtral", ROUTED | {"output_router_logits": False}, True),
+        ("gemma3", GEMMA, True),
+        ("bamba", TEXT | MAMBA, False),
+        slow("llama", TEXT, True),
+        slow("qwen2", TEXT, True),
+        slow("qwen3", TEXT, True),
+        slow("mistral", TEXT | {"sliding_window": 3}, True),
+        slow("gpt_neox", TEXT, True),
+        slow("phi3", TEXT | {"pad_token_id": 0}, True),
+        slow("bloom", SMALL, False),
+        slow("mpt", {"d_model": 16, "n_heads": 2, "n_layers": 1}, False),
+        slow("mamba", SMALL, False),
+    ],
+)
+def test_packed_documents_have_the_loss_of_one_at_a_time_or_there_is_a_warning(
+    saved, kind, settings, separates
+):
+    base = saved(kind, settings | {"initializer_range": 0.3})
+    task = CausalLM(base, "a.jsonl", stream=True, dropout=0, activation_checkpointing=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = task.model().train()
+    ours = [str(each.message) for each in caught if "CausalLM:" in str(each.message)]
+    assert ["where a document ends" in message for message in ours] == [True] * (not separates)
+
+    documents = [[5, 9, 14, 7], [8, 21], [30, 2, 11, 3]]
+    together = task.loss(model, packed(task, *documents))
+    alone = [task.loss(model, torch.tensor([document])) for document in documents]
+    assert together.weight == sum(loss.weight for loss in alone) == 7
+    expected = sum(loss.value * loss.weight for loss in alone) / 7
+    assert torch.allclose(together.value, expected, rtol=1e-6, atol=0) is separates
+
+
+def test_a_packed_sample_has_its_auxiliary_loss_and_may_have_nothing_to_predict(saved):
+    task = CausalLM(saved("mixtral", ROUTED | {"router_aux_loss_coef": 0.5}), "a", stream=True)
+    model = task.model().eval()
+    full = task.loss(model, packed(task, [5, 9, 14, 7], [8, 21]))
+    empty = task.loss(model, packed(task, [5]))
+    assert full.value > full.outputs["loss"] + 0.1
+    outputs = {key: torch.cat([full.outputs[key], empty.outputs[key]]) for key in full.outputs}
+    assert task.eval_metrics(outputs) == task.eval_metrics(full.outputs)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from elastic.recipes import documents, tokens
-from elastic.recipes.tokens import TokenSamples, tokenized
+from elastic.recipes.tokens import Encoder, TokenSamples, tokenized
 
 VOCABULARY = {"<s>": 0, "</s>": 1, "a": 2, "b": 3, " ": 4, "\n": 5}
 
@@ -51,6 +51,16 @@ def test_a_file_that_is_read_in_pieces_has_one_of_each(samples, tmp_path, monkey
     found = tokenized(str(tmp_path / "book.txt"), "text", marking(), 5)["tokens"].to_pylist()
     joined = found[0][:1] + [token for sample in found for token in sample[1:]]
     assert joined == [0, 2, 3, 4, 2, 3, 1, 4] * 7 + [0, 3, 1]
+
+
+@pytest.mark.parametrize("start", ["<s>", "</s>"])
+def test_streamed_text_has_the_same_marks(samples, start):
+    rows = ["ab", f"{start}ab", "ab</s>", f"\n{start}ab</s> \n", " a</s><s>b\n", start, "</s>"]
+    encode = Encoder(marking(start))
+    expected = samples(*rows, start=start)["tokens"].to_pylist()
+    assert [encode(row, True, True) for row in rows] == expected
+    parts = encode("a", True, False) + encode("b", False, False) + encode("a</s> ", False, True)
+    assert parts == [VOCABULARY[start], 2, 3, 2, 1]
 
 
 def test_a_cache_from_older_rules_is_replaced(samples, tmp_path):
