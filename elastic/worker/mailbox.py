@@ -49,7 +49,7 @@ class Mailbox:
         """For the next heartbeat. See `Heartbeat.cursor`."""
         self.members_cursor = b""
         """The newest that the coordinator has passed on."""
-        self._sent_cursor = self.own_cursor
+        self._sent_cursor: object = None
         self._beat_s = beat_s
         self._diagnostics = diagnostics
         self._changed = threading.Condition()
