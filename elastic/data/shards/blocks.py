@@ -88,7 +88,7 @@ class Blocks:
         try:
             with limited(_BACKGROUND_RETRY_S):
                 self.cache.fill(str(number), partial(self._content, number, lambda: None))
-        except DataError as error:  # whoever reads the block tries again, and raises it
+        except Exception as error:  # whoever reads the block tries again, and raises it
             logger.debug("Prefetching failed: %s", error)
 
     def _content(self, number: int, tick: Callable[[], None]) -> Content:

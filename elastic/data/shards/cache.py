@@ -136,7 +136,7 @@ class Cache:
         """Counts `size` more bytes. The caller makes a file of that size before the block ends."""
         if not self._has_swept:
             self._has_swept = True
-            _empty_unused(os.path.dirname(self._folder))
+            _empty_unused(*os.path.split(self._folder))
         since = time.monotonic()
         while (waited_s := time.monotonic() - since) < ROOM_TIMEOUT_S:
             with locked(self.path("used"), create=True) as counter:
@@ -194,13 +194,12 @@ def _evict(folder: str, most: int, is_patient: bool) -> int:
     return used
 
 
-def _empty_unused(root: str) -> None:
-    """Evicts the blocks of datasets that nobody has fetched for a while."""
-    for name in os.listdir(root):
+def _empty_unused(root: str, own: str) -> None:
+    """Evicts the blocks of other datasets, if nobody has fetched one for a while."""
+    for name in set(os.listdir(root)) - {own}:
         with contextlib.suppress(OSError):
             counter = f"{root}/{name}/used"
             if time.time() - os.stat(counter).st_mtime > KEEP_UNUSED_S:
                 with locked(counter) as descriptor:
                     if descriptor is not None and not _evict(f"{root}/{name}", 0, False):
-                        remove(counter)
-                        os.rmdir(f"{root}/{name}")
+                        remove(counter)  # the folder stays: a writer may be about to enter it

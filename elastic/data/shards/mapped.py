@@ -5,13 +5,12 @@ process takes no room from the others. One that is being read lasts until that r
 """
 
 import os
-import resource
 import threading
 from collections.abc import Callable
 from typing import Any
 
 HOLD_S = 0.25
-_MOST = min(4096, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 4) or 4096
+_MOST = min(4096, os.sysconf("SC_OPEN_MAX") // 4)
 
 RowReader = Callable[[int], dict[str, Any]]
 readers: dict[str, RowReader] = {}

@@ -91,11 +91,22 @@ def written_size(table: pa.Table) -> int:
 
 def row_reader(data: Any) -> Callable[[int], dict[str, Any]]:
     table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
-    columns = [
-        (name, column.chunk(0) if column.num_chunks == 1 else column)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    ]
-    return lambda row: {name: column[row].as_py() for name, column in columns}
+    cells = list(zip(table.column_names, map(_cell_reader, table.columns), strict=True))
+    return lambda row: {name: cell(row) for name, cell in cells}
+
+
+def _cell_reader(chunks: pa.ChunkedArray) -> Callable[[int], Any]:
+    if chunks.num_chunks != 1:
+        return lambda row: chunks[row].as_py()
+    column = chunks.chunk(0)
+    if isinstance(column, pa.ListArray | pa.LargeListArray) and not column.null_count:
+        values = column.values
+        if pa.types.is_integer(values.type) and not values.null_count:
+            # Token ids. Arrow would make a scalar of each.
+            tokens = values.to_numpy()
+            bounds = column.offsets.to_numpy()
+            return lambda row: tokens[bounds[row] : bounds[row + 1]].tolist()
+    return lambda row: column[row].as_py()
 
 
 def _find_footer(source: Source) -> bytes:

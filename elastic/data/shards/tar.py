@@ -85,7 +85,7 @@ def _members(stream: IO[bytes], name: str, check: bool) -> Iterator[tuple[int, s
             at += _UNIT
             continue
         try:
-            if len(header) < _UNIT or not _is_sound(header, check):
+            if len(header) < _UNIT or not _is_sound(header):
                 raise ValueError
             kind = header[156]
             size = int(extended[b"size"]) if b"size" in extended else _number(header[124:136])
@@ -115,8 +115,8 @@ def _members(stream: IO[bytes], name: str, check: bool) -> Iterator[tuple[int, s
         raise DataError(f"{name} is cut short at byte {at:,}: it lacks a tar file's end mark.")
 
 
-def _is_sound(header: bytes, check: bool) -> bool:
-    return not check or _number(header[148:156]) == sum(header) - sum(header[148:156]) + 8 * 32
+def _is_sound(header: bytes) -> bool:
+    return _number(header[148:156]) == sum(header) - sum(header[148:156]) + 8 * 32
 
 
 def _number(field: bytes) -> int:
