@@ -19,12 +19,13 @@ from elastic.data.shards.cache import footprint
 from elastic.data.shards.index import Columns, digest
 from elastic.data.shards.manifest import Manifest
 from elastic.errors import DataError
-from elastic.rundir.storage import is_uri
+from elastic.rundir.storage import Folder
 from elastic.util.credentials import without_credentials
 
 if TYPE_CHECKING:
     from elastic.data.sampler import Permutation
 
+INDEX_FOLDER = ".shard-indexes"
 Location = str | os.PathLike[str]
 
 
@@ -88,6 +89,14 @@ class Shards:
         rows = self._rows()
         return digest(self._files.blocks().manifest.content, rows.start, len(rows))[:16]
 
+    def build_index(self, storage_path: Location) -> None:
+        """Index the files now, for the runs that have this `run.storage_path`."""
+        problems: list[str] = []
+        host = Host(Folder.at(storage_path) / INDEX_FOLDER, problems.append)
+        Manifest(self._files.locations, self._files.columns, host)
+        if problems:
+            raise DataError(f"{problems[0]}.")
+
     def permutation(self, seed: int | None, batch: int) -> Permutation:
         """The order for global batches of that size. Without a seed, that of the files."""
         from elastic.data.shards.order import BlockOrder  # it imports torch
@@ -122,18 +131,18 @@ class _Files:
 
     def __init__(self, locations: tuple[str, ...], columns: Columns, limit: int) -> None:
         self.locations = locations
-        self._columns = columns
+        self.columns = columns
         self._limit = limit
         self._blocks: Blocks | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Files, (self.locations, self._columns, self._limit)
+        return _Files, (self.locations, self.columns, self._limit)
 
     def blocks(self) -> Blocks:
         host = current_host.get()
         if self._blocks is None:
             host = host or Host()
-            self._blocks = Blocks(Manifest(self.locations, self._columns, host), self._limit, host)
+            self._blocks = Blocks(Manifest(self.locations, self.columns, host), self._limit, host)
         elif host is not None:  # the Task may have opened it before, in setup()
             self._blocks.host = host
         return self._blocks
@@ -153,7 +162,7 @@ def _locations(paths: Any) -> tuple[str, ...]:
         if not isinstance(each, str | os.PathLike) or not os.fspath(each):
             shown = repr(each) if each in ("", None) else f"a {type(each).__name__}"
             raise DataError(f"Shards: a path is {shown}. Give a file, folder, glob or URI.")
-        if str(each).startswith("pipe:") and not is_uri(str(each)):
+        if str(each).startswith("pipe:"):
             raise DataError("Shards does not run pipe: commands. Give the files' path or URI.")
     return tuple(map(os.fspath, locations))
 

@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 
-from elastic import Task
+from elastic import ElasticError, Task
 from elastic.data.shards import Shards
 from elastic.rundir.storage import Folder
-from tests.data.shards.samples import files, ids
+from tests.data.shards.samples import files, ids, write
 from tests.support.s3 import Trouble, s3_bucket
 from tests.support.shaking import assert_survives_shaking
 
@@ -62,3 +62,16 @@ def test_a_ray_data_pipeline_that_is_written_once(ray_cluster, folder):
     assert sorted(ids(shards)) == list(range(20_000))
     assert shards[0].keys() == {"id", "x"}
     assert max(shards._files.blocks().manifest.sizes) < 100_000
+
+
+def test_a_resume_refuses_another_layout_and_shows_the_old_one(fit, folder, tmp_path):
+    class Windowed(Numbers):
+        def dataset(self):
+            return Shards(self.uri, ["id"], lanes=4, window=self.window)
+
+    task = Windowed(str(write(folder, "jsonl.gz", [3] * 33)), str(tmp_path / "cache"))
+    task.window = 2
+    fit(task, run={"name": "a"}, train={"steps": 2})
+    task.window = 3
+    with pytest.raises(ElasticError, match="33 blocks with lanes=4 and window=2"):
+        fit(task, run={"name": "a"}, train={"steps": 4})
