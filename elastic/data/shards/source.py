@@ -1,6 +1,7 @@
 """Reading the bytes of one shard file, wherever it is."""
 
 import contextlib
+import functools
 import io
 import os
 from collections.abc import Callable, Iterator
@@ -10,13 +11,19 @@ from pyarrow import ArrowException, fs
 
 from elastic.data.shards.files import ShardFile, change_time
 from elastic.errors import DataError
-from elastic.rundir.download import BLOCK, Replaced, download
+from elastic.rundir.download import BLOCK, Download, Replaced, download
 from elastic.rundir.retries import retrying
 from elastic.tables.files import open_location
 from elastic.util.credentials import without_credentials
 
 _filesystems: dict[tuple[int, str], fs.FileSystem] = {}
 """By process. A fork keeps its parent's unused, since closing them would end its connections."""
+
+
+@functools.lru_cache(4096)
+def _opened(filesystem: tuple[int, str], path: str, listed: object) -> Download:
+    """An object of a store stays open, which holds no descriptor and saves a request a block."""
+    return download(_filesystems[filesystem], path)
 
 
 class ReadError(DataError):
@@ -42,7 +49,10 @@ class Source:
             if key not in _filesystems:
                 _filesystems[key] = retrying(lambda: open_location(file.location))[0]
             self._filesystem = _filesystems[key]
-            self._download = download(self._filesystem, file.path)
+            if isinstance(self._filesystem, fs.LocalFileSystem):
+                self._download = download(self._filesystem, file.path)
+            else:
+                self._download = _opened(key, file.path, (file.size, file.version))
         if self._download.size != file.size:
             raise Changed(file, f"it had {file.size:,} bytes, and has {self._download.size:,}")
 
