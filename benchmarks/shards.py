@@ -98,7 +98,7 @@ def new_node(data: Data):
     import elastic.data.shards.order  # noqa: F401  a worker has imported torch already
 
     logging.disable(logging.WARNING)
-    current_host.set(Host(Folder.at(data.store)))
+    current_host.set(Host(lambda: Folder.at(data.store)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["ELASTIC_CACHE_DIR"] = cache
         yield Shards(data.uri, cache_gb=data.cache_gb), Path(cache)

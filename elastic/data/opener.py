@@ -9,7 +9,7 @@ from typing import Any
 
 from elastic.config import Config
 from elastic.data.datasets import as_indexable, is_iterable, is_shards, opening_data
-from elastic.data.host import Host, current_host
+from elastic.data.host import Host
 from elastic.data.iterables import CHUNK, IterableStream, Origin, has_state
 from elastic.data.mixture import MixedStream, Mixture
 from elastic.data.packed import Packed, PackedStream
@@ -54,7 +54,7 @@ class Opener:
     def _call(self) -> Any:
         seed_all(self._seed, self._method)
         set_progress(self._task, None)
-        with self._hosting():
+        with self.host.serving(), opening_data():
             data = getattr(self._task, self._method)()
         for path, source in leaves(data):
             if is_iterable(source):
@@ -64,19 +64,10 @@ class Opener:
                     self._first[path] = (source, copy.deepcopy(source.state_dict()))
         return data
 
-    @contextlib.contextmanager
-    def _hosting(self) -> Iterator[None]:
-        token = current_host.set(self.host)
-        try:
-            with opening_data():
-                yield
-        finally:
-            current_host.reset(token)
-
     def open_indexed(self, data: Any, path: Path = (), batch: int = 1) -> Indexed:
         """`batch` is the global batch size, where a position's place in its step is known."""
         if path not in self._numbers:
-            with self._hosting():
+            with self.host.serving(), opening_data():
                 dataset = as_indexable(data, self._method, self._fit_id, _subscripts(path))
                 if len(dataset) == 0:
                     raise TaskError(f"{self._name(path)} returned no samples: its length is 0.")

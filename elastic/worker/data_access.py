@@ -4,26 +4,30 @@ import pickle
 import time
 from collections.abc import Callable
 
+import torch
+
 from elastic.data.host import Host
 from elastic.data.source import Source
 from elastic.protocol.worker import WorkerEvent, WorkerSpec
 from elastic.rundir.storage import Folder
 from elastic.task import Task
+from elastic.util.seeds import seed_all
 from elastic.worker.mailbox import Mailbox
 
-INDEXES = ".shard-indexes"
-"""Beside the runs' folders. No run's name starts with a dot."""
 _CLOSE_S = 0.5
 """A joiner that has caught up in this time is close enough for the members to wait for the rest."""
 
 
-def open_source(task: Task, spec: WorkerSpec, mailbox: Mailbox) -> Source:
-    phases = mailbox.phases
+def set_up(task: Task, spec: WorkerSpec, mailbox: Mailbox, device: torch.device) -> Source:
+    """Run `Task.setup`, which may open data too, and then open the Task's datasets."""
     host = Host(
-        index_store=Folder.at(spec.folder).parent / INDEXES if spec.folder else None,
+        storage=(lambda: Folder.at(spec.folder).parent) if spec.folder else None,
         warn=lambda message: mailbox.note(WorkerEvent("warning", message)),
-        tick=phases.restart_clock,
+        tick=mailbox.phases.restart_clock,
     )
+    seed_all(spec.config.run.seed, "setup")
+    with host.serving():
+        task.setup(device)
     return Source(task, spec.config, spec.fit_id, host)
 
 

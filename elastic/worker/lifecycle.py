@@ -32,13 +32,12 @@ from elastic.task import Task, set_progress
 from elastic.util import descriptors
 from elastic.util.credentials import without_credentials
 from elastic.util.interrupts import is_forced
-from elastic.util.seeds import seed_all
 from elastic.util.torch_versions import untested_version
 from elastic.worker import hooks
 from elastic.worker.build import build
 from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.connections import Connections
-from elastic.worker.data_access import Follower, explain_unknown_length, open_source
+from elastic.worker.data_access import Follower, explain_unknown_length, set_up
 from elastic.worker.error_classification import asserted_on_device, lost_sibling, report_failure
 from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.logs import show_task_logs
@@ -80,9 +79,7 @@ class Lifecycle:
         set_progress(self._task, None)  # a unit test may have left one
         if warning := untested_version():
             mailbox.note(WorkerEvent("warning", warning))
-        seed_all(config.run.seed, "setup")
-        self._task.setup(self._device)
-        self._loader = self._open_loader(open_source(self._task, spec, mailbox))
+        self._loader = self._open_loader(set_up(self._task, spec, mailbox, device))
 
     def collectives(self) -> int:
         """How many collectives this worker has entered on its mesh. Safe from any thread."""

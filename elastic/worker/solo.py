@@ -26,9 +26,8 @@ from elastic.step.load_balance import LoadBalancer
 from elastic.step.step import FinishedStep, train_step
 from elastic.step.vote import BoundaryRequest
 from elastic.task import Task
-from elastic.util.seeds import seed_all
 from elastic.worker.build import build
-from elastic.worker.data_access import open_source
+from elastic.worker.data_access import set_up
 from elastic.worker.in_process import as_a_worker
 from elastic.worker.mailbox import Mailbox
 
@@ -59,9 +58,7 @@ class Solo:
         self.task = task
         self.spec = spec
         self.mailbox = Mailbox(WorkerStatus(0, pid=os.getpid()), beat_s=0.0, diagnostics=dict)
-        seed_all(config.run.seed, "setup")
-        task.setup(device)
-        loader = Loader(open_source(task, spec, self.mailbox), config.train.loader_workers)
+        loader = Loader(set_up(task, spec, self.mailbox, device), config.train.loader_workers)
         stack.callback(loader.close)
         mesh = Mesh(_NOWHERE, position=0, shard=1, tensor=1, device=device)
         alone = GlooGroup(_NOWHERE, "control", rank=0, size=1)

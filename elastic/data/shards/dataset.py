@@ -25,7 +25,6 @@ from elastic.util.credentials import without_credentials
 if TYPE_CHECKING:
     from elastic.data.sampler import Permutation
 
-INDEX_FOLDER = ".shard-indexes"
 Location = str | os.PathLike[str]
 
 
@@ -92,7 +91,7 @@ class Shards:
     def build_index(self, storage_path: Location) -> None:
         """Index the files now, for the runs that have this `run.storage_path`."""
         problems: list[str] = []
-        host = Host(Folder.at(storage_path) / INDEX_FOLDER, problems.append)
+        host = Host(lambda: Folder.at(storage_path), problems.append)
         Manifest(self._files.locations, self._files.columns, host)
         if problems:
             raise DataError(f"{problems[0]}.")

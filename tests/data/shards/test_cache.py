@@ -12,7 +12,6 @@ from elastic import DataError
 from elastic.data.shards import Shards, cache, indexing, mapped, records
 from elastic.data.shards.locks import turn
 from elastic.rundir.storage import Folder
-from elastic.worker.data_access import INDEXES
 from tests.data.shards.samples import disk_bytes, ids, read_epoch, settle, wait_for, write
 
 FORK = multiprocessing.get_context("fork")
@@ -219,7 +218,7 @@ def test_a_store_that_cannot_be_written_is_a_warning(folder, host, warnings):
 def test_an_index_is_built_beforehand_where_workers_look(folder, tmp_path, new_node, calls, host):
     Shards(write(folder, "tar", [5, 5])).build_index(tmp_path / "runs")
     new_node()
-    host.index_store = Folder.at(tmp_path / "runs" / INDEXES)
+    host.index_store = Folder.at(tmp_path / "runs" / ".shard-indexes")
     assert len(Shards(folder)) == 10 and calls("build_index").total() == 2
     with pytest.raises(DataError, match="cannot keep its index"):
         Shards(folder).build_index(folder / "000.tar")
