@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -131,6 +132,17 @@ def set_progress(task: Task, progress: Progress | None) -> None:
         task.__dict__.pop("_elastic_progress", None)
     else:
         task.__dict__["_elastic_progress"] = progress
+
+
+@contextlib.contextmanager
+def showing(task: Task, progress: Progress | None) -> Iterator[None]:
+    """`task.progress` is this during the block, and then what it was."""
+    before = task.__dict__.get("_elastic_progress")
+    set_progress(task, progress)
+    try:
+        yield
+    finally:
+        set_progress(task, before)
 
 
 def overrides(task: Task, method: str) -> bool:

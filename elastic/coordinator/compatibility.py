@@ -69,7 +69,7 @@ class Compatibility:
         shapes = _lasting(summary.shape), _lasting(saved["shape"])
         if difference := _difference(*data) or _difference(*shapes):
             raise self._cannot_resume(difference)
-        if saved["step"] > summary.total_steps > 0:
+        if summary.knows_length and saved["step"] > summary.total_steps:
             raise ConfigError(
                 f"{self._where} is at step {saved['step']}, past the {summary.total_steps} steps "
                 "asked for. Ask for more, or choose another run.name."

@@ -61,7 +61,7 @@ class StatusBoard:
         waiting_for = self._waiting_for or ("workers to start" if self.is_at_rest else "")
         if run_state == "waiting" and self._snapshot.state.finding:
             waiting_for = "the newest checkpoint to be verified"
-        if run_state == "training" and (waiting_for := self._awaited_callbacks()):
+        if run_state == "training" and (waiting_for := self._awaited_callbacks() or self._reader()):
             run_state = "waiting"
         return RunStatus(
             state=run_state,
@@ -89,6 +89,12 @@ class StatusBoard:
             f"must see the evaluation of step {record.evaluated.step}. Call fit() again, or go on "
             "without them with `elastic attach`."
         )
+
+    def _reader(self) -> str:
+        for number, status in self._snapshot.statuses.items():
+            if status.reading and status.holds is not None:
+                return f"worker {number} to read its way through the data"
+        return ""
 
     def _figures(self) -> dict[str, Any]:
         meter = self._publisher.meter

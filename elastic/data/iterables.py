@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic.data.fingerprint import fingerprint
+from elastic.data.digest import digest
 from elastic.data.host import Host
 from elastic.data.records import copied
 from elastic.data.sampler import permute
@@ -70,6 +70,10 @@ class IterableStream:
         self._offset = 0
         self._state_fails = False
         """A `state_dict()` has led to other records, so it is not tried again."""
+        self._state_lingers = True
+        """A loaded state may also decide where later passes start, unless a trial shows not."""
+        self._is_loaded = False
+        """The pass under way began from a loaded state."""
 
     def take(self, count: int) -> list[Draw]:
         self._start()
@@ -84,6 +88,15 @@ class IterableStream:
             self._read_window()
 
     def next_epoch(self) -> None:
+        is_in_doubt = self._state_lingers and self._is_loaded
+        self._open_next_epoch()
+        if is_in_doubt:
+            reached = self._digest
+            self._read_epoch(start := {"epoch": self.epoch, "window": 0})
+            if self._digest != reached:
+                self._read_all_epochs(start)
+
+    def _open_next_epoch(self) -> None:
         self._begin(self.epoch + 1)
         self._read_window()
         if not self._records:  # it is used up, as a generator is
@@ -128,12 +141,12 @@ class IterableStream:
         name = self._origin.name
         self._begin(0, self._origin.fresh())
         with self._origin.reading(0, 0):
-            trial = fingerprint(self._next_records(min(CHUNK, self._size)))
+            trial = digest(self._next_records(min(CHUNK, self._size)))
         if has_state(self._source) and self._origin.is_resumed:
             self._try_state()
         self._begin(0, self._origin.fresh())
         self._read_window()
-        if trial != fingerprint(self._records[:CHUNK]):
+        if trial != digest(self._records[:CHUNK]):
             raise TaskError(
                 f"{name} gives other records each time that it is opened and read, so a worker "
                 f"that joins, or a resume, could not go on where the run is. {REPEATABLE}. Make "
@@ -141,23 +154,39 @@ class IterableStream:
             )
         if not self._records:
             raise TaskError(f"{name} returned no samples: the iterable is empty.")
+        if digest(self._records[:CHUNK]) == digest([]):
+            self._origin.host.warn(
+                f"The records of {name} ({type(self._records[0]).__name__}) show nothing that can "
+                "be compared, so it would go unnoticed if workers read different ones. Give each "
+                "a public field, such as an id"
+            )
 
     def _try_state(self) -> None:
         """Find out now, and not at a late resume, whether `state_dict()` loses records."""
         with self._origin.reading(0, 1):
             state = copy.deepcopy(self._source.state_dict())
             expected = self._next_records(CHUNK)
+        second_pass = self._start_of_a_second_pass()
         self._begin(0, self._origin.fresh())
         self._source.load_state_dict(state)
         with self._origin.reading(0, 1):
-            if expected and fingerprint(expected) != fingerprint(self._next_records(CHUNK)):
+            if expected and digest(expected) != digest(self._next_records(CHUNK)):
                 self._distrust_state()
+        self._state_lingers = (
+            not self._state_fails and second_pass != self._start_of_a_second_pass()
+        )
+
+    def _start_of_a_second_pass(self) -> str:
+        self._begin(1)
+        with self._origin.reading(1, 0):
+            return digest(self._next_records(1))
 
     def _begin(self, epoch: int, source: Any = None) -> None:
         """Stand before the epoch's first window, on a new `source` if one is given."""
         self._source = self._source if source is None else source
         self.epoch = epoch
         self._iterator = None
+        self._is_loaded = False
         self._window = -1
         self._digest = ""
         if callable(getattr(self._source, "set_epoch", None)):
@@ -179,7 +208,7 @@ class IterableStream:
                 "state_dict() and load_state_dict(), or use elastic.data.Shards"
             )
         self._digest_before = self._digest
-        self._digest = fingerprint([self._digest, fingerprint(self._records)])
+        self._digest = digest([self._digest, digest(self._records)])
         self._offset = 0
         order = np.arange(len(self._records))
         if self._seed is not None and self._records:
@@ -234,6 +263,7 @@ class IterableStream:
         if not has_state(self._source):
             return False
         self._source.load_state_dict(copy.deepcopy(cursor["state"]))
+        self._is_loaded = True
         self._window = cursor["window"] - 1
         self._digest = cursor["digest_before"]
         self._read_window()
@@ -245,7 +275,8 @@ class IterableStream:
         self._state_fails = True
         self._origin.host.warn(
             f"{self._origin.name} does not go on exactly from its state_dict(), so {_SLOW_WAY}. In "
-            "a Hugging Face dataset, leave out shuffle() and map(batched=True)"
+            "a Hugging Face dataset, leave out shuffle() and map(batched=True), and give each "
+            "source of a Mixture a load_dataset() of its own"
         )
 
     def _read_epoch(self, cursor: Cursor) -> bool:
@@ -263,8 +294,9 @@ class IterableStream:
         if cursor["epoch"] == 0:
             return False
         self._origin.host.warn(
-            f"{self._origin.name} gave other records from the start of an epoch than the run has "
-            "read. In case it keeps state from pass to pass, all earlier epochs are read again"
+            f"{self._origin.name} may keep state from one pass to the next, so all earlier epochs "
+            "are read again to get to the run's place. Let each pass start afresh, and a loaded "
+            "state hold for one pass only"
         )
         self._begin(0, self._origin.fresh())
         self._read_window()

@@ -17,7 +17,7 @@ from elastic.data.planned import Planned
 from elastic.data.sampler import FullShuffle, Permutation
 from elastic.data.streams import Indexed, IndexedStream, Stream
 from elastic.errors import TaskError
-from elastic.task import Progress, Task, set_progress
+from elastic.task import Progress, Task, showing
 from elastic.util.environment import environment
 from elastic.util.seeds import derive, seed_all
 
@@ -41,8 +41,8 @@ class Opener:
         training = method == "dataset"
         self._shuffles = training and config.train.shuffle
         self._window = config.train.shuffle_window if self._shuffles else CHUNK
-        self.progress = Progress(0, 0, None, training)
-        """What the Task sees while its data is read, but for the epoch."""
+        self.progress = Progress(0, 0, config.train.steps, training)
+        """What the Task sees while its data is read, but for the epoch or a plan's step."""
         self.indexed: list[Indexed] = []
         """The datasets with indices, in the order in which they were opened."""
         self._numbers: dict[Path, int] = {}
@@ -53,8 +53,7 @@ class Opener:
 
     def _call(self) -> Any:
         seed_all(self._seed, self._method)
-        set_progress(self._task, None)
-        with self.host.serving(), opening_data():
+        with showing(self._task, None), self.host.serving(), opening_data():
             data = getattr(self._task, self._method)()
         for path, source in leaves(data):
             if is_iterable(source):
@@ -137,8 +136,14 @@ class Opener:
     @contextlib.contextmanager
     def _reading(self, label: Path, epoch: int, number: int) -> Iterator[None]:
         seed_all(self._seed, *label, epoch, number)
-        set_progress(self._task, replace(self.progress, epoch=epoch))
-        with environment(_UNSPLIT):
+        with showing(self._task, replace(self.progress, epoch=epoch)), environment(_UNSPLIT):
+            yield
+
+    @contextlib.contextmanager
+    def planning(self, step: int) -> Iterator[None]:
+        """The seeds and surroundings in which to call a plan."""
+        seed_all(self._seed, "plan", step)
+        with showing(self._task, replace(self.progress, step=step)):
             yield
 
     def _fresh(self, path: Path) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic.data.fingerprint import fingerprint
+from elastic.data.digest import digest
 from elastic.data.iterables import Origin
 from elastic.data.records import Pieces, resolve
 from elastic.data.streams import Cursor, Draw, Indexed, Origins, Stream
@@ -98,7 +98,7 @@ class PackedStream:
             documents = [self._tokens(record) for record in resolve(draws, self._indexed)]
         pairs = zip(documents, draws, strict=True)
         self._documents = [(tokens, draw.origins) for tokens, draw in pairs if tokens.size]
-        self._digest = fingerprint(documents)
+        self._digest = digest(documents)
         self._document = 0
         self._token = 0
 

@@ -3,12 +3,12 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
-from elastic.data.fingerprint import fingerprint
+from elastic.data.digest import digest
 from elastic.data.sampler import Picks, StepEnd, StepSampler
 from elastic.errors import TaskError
-from elastic.util.seeds import seed_all
 
 PLAN = "The plan of dataset()"
 _REMEMBERED_STEPS = 128
@@ -35,9 +35,11 @@ class Planned:
 class Plan:
     """A user's plan, called under its seed and checked."""
 
-    def __init__(self, planned: Planned, seed: int) -> None:
+    def __init__(
+        self, planned: Planned, planning: Callable[[int], AbstractContextManager[None]]
+    ) -> None:
         self._plan = planned.plan
-        self._seed = seed
+        self._planning = planning
         if self(1) != self(1):
             raise TaskError(
                 "plan(1) gives other micro-batches each time that it is called. Workers ask for "
@@ -46,8 +48,10 @@ class Plan:
             )
 
     def __call__(self, step: int) -> list[list[int]]:
-        seed_all(self._seed, "plan", step)
-        given = self._plan(step)
+        with self._planning(step):
+            return self._checked(step, self._plan(step))
+
+    def _checked(self, step: int, given: Any) -> list[list[int]]:
         wanted = "Return a list of micro-batches, each a list of at least one integer index."
         if not isinstance(given, Iterable):
             raise TaskError(f"plan({step}) returned a {type(given).__name__}. {wanted}")
@@ -109,4 +113,4 @@ class PlannedSampler(StepSampler):
         return Picks(0, list(self._of(step)[micro_batch]))
 
     def end(self, step: int) -> StepEnd:
-        return StepEnd(None, {PLAN: fingerprint(self._of(step))}, {})
+        return StepEnd(None, {PLAN: digest(self._of(step))}, {})

@@ -60,8 +60,7 @@ class ReadAhead:
         if self._is_lost:
             return self._reader.read()
         try:
-            while len(self._pending) < self._depth:
-                self._pending.append(self.pool.submit(_read))
+            self._ask_ahead()
             pickled = self._result(self._pending.popleft())
         except BrokenProcessPool:
             self._take_over()
@@ -72,6 +71,14 @@ class ReadAhead:
             self._step += 1
             self._cursor = batch.end.cursor
         return batch
+
+    def _ask_ahead(self) -> None:
+        try:
+            while len(self._pending) < self._depth:
+                self._pending.append(self.pool.submit(_read))
+        except BrokenProcessPool:
+            if not self._pending:  # else those come first: a ready one must not bring a wait
+                raise
 
     def _cancel(self) -> None:
         while self._pending:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from elastic.config import TrainConfig
-from elastic.data.fingerprint import fingerprint
+from elastic.data.digest import digest
 from elastic.data.planned import PLAN, Plan
 from elastic.data.sampler import StepEnd
 from elastic.data.streams import Cursor, Draw, Stream, take_across_epochs
@@ -104,7 +104,7 @@ class StepReader:
             )
         taken = take_across_epochs(self._stream, len(wanted))
         draws = [draw._replace(number=number) for number, (draw, _) in enumerate(taken, first)]
-        cursor = self._cursor_after(draws, taken[0][1], {PLAN: fingerprint(planned)})
+        cursor = self._cursor_after(draws, taken[0][1], {PLAN: digest(planned)})
         return _batch([[draws[index - first] for index in each] for each in planned], cursor)
 
     def _cursor_after(self, draws: list[Draw], epoch: int, digests: dict[str, str]) -> Cursor:

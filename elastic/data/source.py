@@ -49,6 +49,8 @@ class Source:
         """Those as one object, for the search for hidden state. An iterable's state is no fault."""
         self.total_steps = train.steps
         """None where it cannot be known. `ends_after` has the last word."""
+        self.knows_length = not (train.epochs and isinstance(self.sampler, StreamSampler))
+        """False if `total_steps` is unknown, or only follows from what an iterable claims."""
         if train.epochs and self.sampler.steps_per_epoch:
             self.total_steps = train.epochs * self.sampler.steps_per_epoch
         self.descriptions = {"dataset()": opener.describe(opener.data), "eval_dataset()": "none"}
@@ -80,7 +82,7 @@ class Source:
             )
         plan = None
         if isinstance(data, Planned):
-            plan = Plan(data, self._seed)
+            plan = Plan(data, opener.planning)
             data = data.data
         if is_streamed(data) or isinstance(data, Planned):
             reader = StepReader(partial(opener.stream, data), train, plan, sources)

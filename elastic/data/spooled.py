@@ -6,7 +6,7 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-from elastic.data.fingerprint import fingerprint
+from elastic.data.digest import digest
 from elastic.data.iterables import CHUNK
 from elastic.data.opener import Opener
 from elastic.data.records import resolve
@@ -41,11 +41,11 @@ class Spooled:
 def _write(opener: Opener, folder: Path) -> None:
     stream = opener.stream(opener.data)
     offsets = array("q", [0])
-    digest = ""
+    content = ""
     with (folder / "samples").open("wb") as file:
         while draws := stream.take(CHUNK):
             samples = resolve(draws, opener.indexed)
-            digest = fingerprint([digest, fingerprint(samples)])
+            content = digest([content, digest(samples)])
             for sample in samples:
                 offsets.append(offsets[-1] + file.write(pickling.dumps(sample)))
             if len(offsets) - 1 > MOST_SAMPLES or offsets[-1] > MOST_BYTES:
@@ -55,4 +55,4 @@ def _write(opener: Opener, folder: Path) -> None:
                     "elastic.data.Shards."
                 )
     (folder / "offsets").write_bytes(offsets.tobytes())
-    (folder / "fingerprint").write_text(digest)
+    (folder / "fingerprint").write_text(content)

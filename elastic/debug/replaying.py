@@ -149,9 +149,7 @@ class Replayer:
     def _finish(self, solo: Solo, span: Span, task: Task) -> Replay:
         record = self._record
         context = solo.context
-        length = context.config.train.steps
-        if length is None and context.source.sampler.end(1).cursor is None:
-            length = context.source.total_steps
+        length = context.source.total_steps if context.source.knows_length else None
         if length is not None and record.step > length:
             raise ConfigError(
                 f"{record.folder} is {length} steps long: it has no step {record.step}."

@@ -5,6 +5,8 @@ left it does the next plan go out. Their state stands still in between, so no tw
 ever train at once.
 """
 
+import math
+
 from elastic.events import Kind
 from elastic.membership.context import DecisionContext
 from elastic.membership.failure_detector import is_deadlocked
@@ -30,6 +32,7 @@ class Planner:
         """For a checkpoint. A new coordinator asks again."""
         self._explained = False
         self._enough_since: float | None = None
+        self._reading_at = -math.inf
 
     def steer(self) -> None:
         """End the current plan if it no longer fits, and begin the next once all have left it."""
@@ -207,7 +210,13 @@ class Planner:
         if self.state.strikes > 1:
             progress += f". New workers keep failing. The last: {self.state.cause.rstrip('.')}"
         stuck = pending or self.state.strikes > 1
-        if waited > rules.startup_timeout_s:
+        # Such a worker has a limit of its own, for each sign of progress. A crash loop has none.
+        if any(w.status and w.status.reading for w in self.roster.values()):
+            progress += ". A worker is reading its way through the data"
+            stuck = True
+            if self.state.strikes <= 1:
+                self._reading_at = self._context.now
+        if min(waited, self._context.now - self._reading_at) > rules.startup_timeout_s:
             message = f"After {waited:.0f} s (faults.startup_timeout_s), {progress}."
             self._context.fail(End("ClusterError", message, starved=True))
         elif not self._explained and (at_once or (stuck and waited > PATIENCE_S)):

@@ -134,6 +134,8 @@ class WorkerStatus:
     # Evidence for the failure detector
     phase: Phase = "boot"
     phase_s: float = 0.0
+    reading: bool = False
+    """The worker is on a long way through its data, and gets on. Then `phase_s` restarts."""
     collectives: int = 0
     """How many collectives the worker has entered on its mesh."""
     unreachable: tuple[int, ...] = ()

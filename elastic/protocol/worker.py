@@ -87,6 +87,8 @@ class BuildSummary:
     hardware: str
     digests: dict[str, str] = field(default_factory=dict)
     """Of a sample of each dataset, of the initial weights, and of one loss and gradient."""
+    knows_length: bool = True
+    """False if a stream decides where the run ends, whatever `total_steps` says."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A worker's side of its data: opening it, and keeping up with the members before it joins them."""
 
+import contextlib
 import pickle
 import time
 from collections.abc import Callable
@@ -38,6 +39,28 @@ def explain_unknown_length(error: BaseException, source: Source) -> None:
             "self.progress.total_steps is None, since the length of dataset() is not known. If "
             "that is the cause, give train.steps in place of train.epochs."
         )
+
+
+class _Stopped(Exception):
+    pass
+
+
+def catch_up_unless_stopped(source: Source, mailbox: Mailbox) -> None:
+    """Move a member's stream to its state's cursor. A stop need not wait for that."""
+    tick = source.host.tick
+
+    def watch() -> None:
+        tick()
+        if mailbox.requests.stop:
+            raise _Stopped
+
+    mailbox.phases.enter("load")
+    source.host.tick = watch
+    try:
+        with contextlib.suppress(_Stopped):
+            source.sampler.catch_up()
+    finally:
+        source.host.tick = tick
 
 
 class Follower:

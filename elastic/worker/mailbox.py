@@ -94,6 +94,7 @@ class Mailbox:
                 step=self.step,
                 phase=phase,
                 phase_s=phase_s,
+                reading=self.phases.is_long_work(),
                 **self._diagnostics(),
             )
             # A note may report a checkpoint, which must not reach the history before its steps.

@@ -39,7 +39,9 @@ def summarize(context: StepContext, hardware: str) -> BuildSummary:
         hyperparameters |= dict(_settings(scheduler.state_dict(), str(index)))
     shape["schedulers"] = ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none"
     digests = context.search.digests if context.search else {}
-    return BuildSummary(shape, hyperparameters, source.total_steps or 0, hardware, digests)
+    return BuildSummary(
+        shape, hyperparameters, source.total_steps or 0, hardware, digests, source.knows_length
+    )
 
 
 def _settings(state: Any, number: str) -> Iterator[tuple[str, float]]:

@@ -15,6 +15,7 @@ from elastic.step.load_balance import LoadBalancer
 from elastic.step.step import train_step
 from elastic.step.vote import BoundaryRequest, Verdict
 from elastic.worker.checkpointer import Checkpointer
+from elastic.worker.data_access import catch_up_unless_stopped
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.state_sync import audit, missed_verdict
 
@@ -60,10 +61,13 @@ class TrainLoop:
     def run(self) -> None:
         """Train until a pause, the end of the run, or `GroupBroken`."""
         self._synchronize()
+        self._share_cursor()
+        source = self._context.source
+        if self._state.cursor and self._plan.train and not source.ends_after(self._state.step):
+            catch_up_unless_stopped(source, self._mailbox)
         request, owes_evaluation = self._settle()
         self._mailbox.sends_records = self._is_first
         self._report_share(self._context.leaves_of_step(1))
-        self._share_cursor()
         self._search.begin(joins=bool(self._plan.holders))
         if 0 < len(self._plan.holders) < self._groups.size:
             self._search.before_step(handing_over=True)

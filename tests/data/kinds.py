@@ -47,6 +47,26 @@ class Resumable(IterableDataset):
         self.at = int(state["at"])
 
 
+class Offset(IterableDataset):
+    """Every pass starts at the loaded offset, unless it `clears` that at a pass's end."""
+
+    def __init__(self, clears):
+        self.clears, self.start, self.at = clears, 0, 0
+
+    def __iter__(self):
+        for n in range(self.start, SIZE):
+            self.at = n + 1
+            yield {"n": n}
+        self.at = 0
+        self.start *= not self.clears
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.start = self.at = state["at"]
+
+
 class OwnGenerator(IterableDataset):
     """Each pass goes on with the random numbers where the last one stopped."""
 

@@ -1,19 +1,30 @@
 """Iterables, mixtures, packing and plans, read in this process as a worker reads them."""
 
+import datetime
+import io
 import itertools
 import json
+import operator
 import random
-from collections import Counter
+import types
+import uuid
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from PIL import Image
 
 from elastic import ConfigError, DataError, ElasticTrainer, TaskError
 from elastic.config import load_config
 from elastic.data import Mixture, Packed, Planned, spooled
+from elastic.data.digest import digest
 from elastic.data.host import Host
+from elastic.data.records import copied
 from elastic.data.source import MicroBatchId, Source
 from elastic.state.codec import decode, encode
 from elastic.testing import check
@@ -94,6 +105,8 @@ def nested(_):
         lambda files: numbers(40),
         lambda files: kinds.Resumable(),
         lambda files: kinds.OwnGenerator(),
+        lambda files: kinds.Offset(clears=True),
+        lambda files: kinds.Offset(clears=False),
         lambda files: Packed(documents(0, 64), 9),
         kinds.hugging_face,
         lambda files: kinds.hugging_face(files).shuffle(1, buffer_size=6),
@@ -185,6 +198,66 @@ def test_a_buffer_that_is_filled_again_and_a_sample_that_is_changed_do_no_harm()
     reading = Reading(lambda: refilled, shuffle=False)
     reading.source.load(MicroBatchId(1, 0))[0][1]["n"].add_(100)
     assert [int(row["n"]) for row in reading.samples(6)] == list(range(SIZE))
+
+
+@dataclass(slots=True)
+class Example:
+    value: object
+
+
+class Private:
+    def __init__(self, value):
+        self._value = value
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda n: Example([Example({"ids": [n]})]),
+        lambda n: f"/data/{n}.jpg",
+        lambda n: f"/* {n} */",
+        lambda n: Path(f"/data/{n}.jpg"),
+        lambda n: uuid.UUID(int=n),
+        lambda n: datetime.date(2000, 1, 1 + n),
+        lambda n: bytearray([n]),
+        lambda n: io.BytesIO(bytes([n])),
+        lambda n: pd.Series({"a": n, "b": "x"}),
+        lambda n: pa.array([n]),
+        lambda n: torch.tensor([0, n + 1]).to_sparse(),
+        lambda n: types.SimpleNamespace(image=Image.new("L", (2, 2), n)),
+    ],
+)
+def test_the_digest_tells_records_apart_and_not_their_copies(record):
+    assert digest(record(0)) == digest(copied(record(0))) != digest(record(1))
+
+
+def test_a_nodes_own_folder_is_no_difference_and_opaque_records_get_a_warning():
+    assert digest("/home/a/1.jpg") == digest("/mnt/1.jpg")
+    assert "show nothing" in Reading(lambda: map(Private, range(9))).warnings[0]
+
+
+@pytest.mark.parametrize("wrap", [Example, lambda row: OrderedDict(value=row)])
+def test_a_record_that_holds_a_view_is_copied_without_the_memory_behind_it(wrap):
+    record = copied(wrap(torch.ones(1000, 2)[0]))
+    row = record["value"] if isinstance(record, dict) else record.value
+    assert row.untyped_storage().nbytes() == 8
+
+
+def test_reading_and_planning_leave_the_tasks_progress_as_it_was():
+    class Ramp(Collecting):
+        def dataset(self):
+            def plan(step):
+                assert (self.progress.step, self.progress.total_steps) == (step, 9)
+                return [range((step - 1) * 8, step * 8)]
+
+            return Planned(numbers(), plan)
+
+    task = Ramp(None)
+    source = Source(task, load_config({"train": TRAIN | {"steps": 9}}), "", Host())
+    source.sampler.follow(0, None)
+    source.announce(2)
+    source.sampler.prepare(9)
+    assert task.progress.step == 2
 
 
 def test_a_length_gives_the_number_of_steps_and_a_wrong_one_a_warning():
@@ -321,6 +394,20 @@ def test_a_finished_run_of_unknown_length_resumes_for_more_epochs_and_not_for_fe
         local(configure, task, train=train | {"epochs": 1})
     with pytest.raises(ConfigError, match="shuffle_window of 10, and is now"):
         local(configure, task, train=train | {"epochs": 3, "shuffle_window": 11})
+
+
+def test_a_run_that_is_past_the_length_that_its_iterable_claims_resumes(configure):
+    task = Numbers(type("Short", (kinds.Plain,), {"__len__": lambda self: 8}))
+    for epochs in (1, 2):
+        assert (
+            local(configure, task, train=TRAIN | {"epochs": epochs}).metrics["step"] == 6 * epochs
+        )
+
+
+def test_a_tokenizer_without_python_frames_is_blamed_and_not_the_trainer(configure):
+    task = Numbers(lambda: Packed([{}], 4, tokenize=operator.itemgetter("ids")))
+    with pytest.raises(TaskError, match="The Task raised"):
+        local(configure, task, train=TRAIN)
 
 
 def test_check_takes_streams_and_names_a_state_that_cannot_be_saved(configure):

@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import time
 from functools import partial
 
+import psutil
 import pytest
 
 import elastic
@@ -11,7 +13,8 @@ from elastic import ElasticTrainer, TaskError
 from elastic.data import Mixture, Packed, Planned, Shards
 from tests.data import kinds
 from tests.data.kinds import SIZE, TRAIN, Numbers, Tokens, documents, numbers, numbers_by_step
-from tests.support.faults import Fault, die, events, kill, resize, settled
+from tests.support.faults import Fault, Script, die, events, kill, members, resize, settled, until
+from tests.support.local import LocalTrainer
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.shaking import shaken
 
@@ -155,3 +158,40 @@ def test_a_source_that_differs_between_workers_is_named_in_the_first_step(fit):
         TaskError, match=r"dataset\(\)\['split'\] differs between workers, by step 1"
     ):
         fit(task, 2, train=TRAIN)
+
+
+def test_a_worker_whose_reader_dies_goes_on_with_the_same_bits(fit, configure):
+    class ByStep(Numbers):
+        def loss(self, model, batch):
+            return super().loss(model, batch + self.progress.step)
+
+    def kill_reader(trainer):
+        children = psutil.Process(members(trainer)[0].pid).children()
+        max(children, key=lambda child: child.pid).kill()
+
+    task = ByStep(lambda: partial(numbers, 9999))
+    train = TRAIN | {"steps": 60, "eval_every_steps": 10}
+    result = fit(task, 1, {10: kill_reader}, train=train | {"loader_workers": 1})
+    assert "loader processes died" in events(result, "drain")[0].message
+    assert_same_bits(result, calm(configure, task, train=train))
+
+
+@pytest.mark.slow
+def test_a_long_way_to_the_cursor_is_shown_and_a_stop_does_not_wait_for_it(configure, tmp_path):
+    def source():
+        for row in numbers(9999):
+            if row["n"] > 300 and (tmp_path / "resumed").exists():
+                time.sleep(0.05)
+            yield row
+
+    def stop_once_shown(trainer):
+        until(lambda: "read its way" in trainer.status().waiting_for, "the explanation")
+        trainer.stop()
+
+    train = TRAIN | {"global_batch_size": 100, "micro_batch_size": 100, "eval_every_steps": None}
+    config = configure(1, train=train | {"steps": 90})
+    LocalTrainer(Numbers(lambda: source), config).fit()
+    (tmp_path / "resumed").touch()
+    config["train"]["steps"] = 99
+    script = Script({"regroup": stop_once_shown})
+    assert LocalTrainer(Numbers(lambda: source), config, [script]).fit().metrics["step"] == 90

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from elastic.data import fingerprint
+from elastic.step.hidden import fingerprint
 from tests.hidden import sound_tasks as s
 from tests.support.faults import events
 from tests.support.hiding import Around

@@ -207,6 +207,18 @@ def test_a_worker_that_both_its_peers_and_the_driver_have_lost_costs_no_timeout(
     assert run.wait(2) == [0]
 
 
+def test_the_wait_for_min_workers_lasts_while_one_reads_its_way_through_the_data():
+    run = Run(2, least=2, phase="callbacks")
+    run.decide(m.Died(0, "killed"))
+    run.statuses[2] = m.WorkerStatus(2, "node-2", phase="idle", reading=True)
+    run.wait(2 * STARTUP_S)
+    run.set(2, reading=False)
+    run.wait(STARTUP_S - 2)
+    assert not any(isinstance(command, m.End) for command in run.commands)
+    run.wait(5)
+    assert any(isinstance(command, m.End) for command in run.commands)
+
+
 def test_the_wait_for_min_workers_ends_after_the_startup_timeout():
     def ends():
         return [command for command in run.commands if isinstance(command, m.End)]

@@ -4,12 +4,12 @@ import contextlib
 from typing import Any
 
 from elastic.data.datasets import is_shards
-from elastic.data.fingerprint import fingerprint
 from elastic.data.records import fetch
 from elastic.data.source import MicroBatchId
 from elastic.step.context import StepContext
 from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.comparison import Findings
+from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import DATA_ROOTS, Inventory
 from elastic.step.hidden.rehearsal import read, undone, write
 from elastic.step.hidden.roots import as_it_is

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from elastic.comm.generation import meet
-from elastic.data.fingerprint import fingerprint
 from elastic.data.source import MicroBatchId
 from elastic.state.snapshot import capture, digest, install
 from elastic.step.clip import chunk_norm
 from elastic.step.compute import add_gradient, forward, micro_batch_ids
 from elastic.step.context import StepContext
 from elastic.step.hidden.cells import ABSENT, Cell
+from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import Inventory
 from elastic.step.hidden.roots import as_it_is, weights_that_modes_may_change
 from elastic.step.loss_stats import LossStats, PendingLoss

@@ -5,7 +5,6 @@ from itertools import chain
 from typing import Any
 
 from elastic.config import FaultsConfig
-from elastic.data.fingerprint import fingerprint
 from elastic.protocol.phases import PhaseTracker
 from elastic.step.context import StepContext
 from elastic.step.hidden import messages
@@ -13,6 +12,7 @@ from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.comparison import Comparison, Findings, is_exact
 from elastic.step.hidden.counters import risen
 from elastic.step.hidden.digests import data_digests, eval_batch_varies, model_digests
+from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.first_evaluation import try_evaluation
 from elastic.step.hidden.inventory import DATA, DATA_ROOTS
 from elastic.step.hidden.rehearsal import (
