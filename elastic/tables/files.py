@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import gzip
+import io
 import lzma
 import os
 import re
@@ -11,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from fsspec.utils import glob_translate
@@ -31,15 +32,19 @@ _FORMATS = {
 _PACKED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4|zip)$", re.IGNORECASE)
 _UNPACKERS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": lambda source: _Streams(source, bz2.BZ2Decompressor),
+    rb"\xfd7zXZ\x00": lambda source: _Streams(source, lzma.LZMADecompressor),
+    # pzstd starts with a frame that is to be skipped.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda path: pa.input_stream(
+        path, compression="zstd"
+    ),
     rb"\x04\x22\x4d\x18": lambda path: pa.input_stream(path, compression="lz4"),
 }
 READ_ERRORS = (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 # Names that are not data, such as _SUCCESS and editors' lock files, and how a glob asks for them.
 _HIDDEN = {"/.": r"/\.", "/_": "/_", "/~$": r"/~[$*?\[]"}
 _BLOCK = 1 << 20
+_PACKED_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,18 @@ class File:
         return format_of(self.path)
 
 
+class Listing(NamedTuple):
+    """What the search for a folder or a glob has seen."""
+
+    filesystem: fs.FileSystem
+    base: str
+    pattern: str
+    is_recursive: bool
+    entries: list[fs.FileInfo]
+    """All files and folders, also the hidden ones."""
+    found: list[fs.FileInfo]
+
+
 def format_of(path: str) -> str | None:
     return _FORMATS.get(suffix_of(path))
 
@@ -69,17 +86,23 @@ def tables_among(paths: Iterable[str]) -> set[str]:
 
 
 def suffix_of(path: str) -> str:
-    return os.path.splitext(_PACKED.sub("", path))[1][1:].lower()
+    return os.path.splitext(unpacked_name(path))[1][1:].lower()
+
+
+def unpacked_name(path: str) -> str:
+    return _PACKED.sub("", path)
 
 
 def find_files(
-    location: str, in_folder: Callable[[list[File], str], list[File]] | None = None
+    location: str,
+    in_folder: Callable[[list[File], str], list[File]] | None = None,
+    check: Callable[[Listing], None] = lambda _: None,
 ) -> list[File]:
     """`in_folder(files, folder)` chooses among a folder's files. By default, its tables."""
     shown = without_credentials(location)
     try:
         filesystem, path = retrying(lambda: open_location(location))
-        base, found = retrying(lambda: _expand(filesystem, path))
+        base, found = retrying(lambda: _expand(filesystem, path, check))
         is_folder = retrying(lambda: filesystem.get_file_info(path)).type == fs.FileType.Directory
     except (OSError, ValueError, ImportError, NotImplementedError) as error:
         raise DataError(f"Cannot open {shown}: {without_credentials(str(error))}") from None
@@ -117,7 +140,9 @@ def open_location(location: str) -> tuple[fs.FileSystem, str]:
     return filesystem, path.rstrip("/") or "/"
 
 
-def _expand(filesystem: fs.FileSystem, path: str) -> tuple[str, list[fs.FileInfo]]:
+def _expand(
+    filesystem: fs.FileSystem, path: str, check: Callable[[Listing], None]
+) -> tuple[str, list[fs.FileInfo]]:
     """The folder that the search for `path` starts in, and the files that it finds."""
     info = filesystem.get_file_info(path)
     if info.type == fs.FileType.File:
@@ -132,12 +157,15 @@ def _expand(filesystem: fs.FileSystem, path: str) -> tuple[str, list[fs.FileInfo
         return path, []
     # pyarrow lists: fsspec's walk skips unreadable folders, and asks a bucket once for each folder.
     selector = fs.FileSelector(base or "/", True, recursive="/" in pattern or pattern == "**")
-    files = [info for info in filesystem.get_file_info(selector) if info.is_file]
-    return base, _matching(files, base, pattern)
+    entries = filesystem.get_file_info(selector)
+    files = {info.path: info for info in entries if info.is_file}
+    found = [files[each] for each in matching(files, base, pattern)]
+    check(Listing(filesystem, base, pattern, selector.recursive, entries, found))
+    return base, found
 
 
-def _matching(files: list[fs.FileInfo], base: str, pattern: str) -> list[fs.FileInfo]:
-    """The files whose path below `base` fits. The pattern must spell a hidden name's first sign."""
+def matching(paths: Iterable[str], base: str, pattern: str) -> list[str]:
+    """The paths whose part below `base` fits. The pattern must spell a hidden name's first sign."""
     parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.split("/")]
     pattern = "/" + "/".join(parts)
     # fsspec would let a set such as [!a] match a slash.
@@ -148,7 +176,7 @@ def _matching(files: list[fs.FileInfo], base: str, pattern: str) -> list[fs.File
     def fits(path: str) -> bool:
         return bool(glob.match(path + tail)) and all(path.count(m) <= asked[m] for m in asked)
 
-    return [info for info in files if fits(info.path[len(base) :])]
+    return [path for path in paths if fits(path[len(base) :])]
 
 
 def _of_one_format(files: list[File], folder: str) -> list[File]:
@@ -184,6 +212,7 @@ def local_copy(file: File, scratch: str) -> Iterator[str]:
                         f"{file.name} is a tar archive. Unpack it, and read the file or folder."
                     )
         except READ_ERRORS as e:
+            refuse_long_window(file.name, e)
             raise DataError(f"Cannot read {file.name}: {without_credentials(str(e))}") from None
         yield path
     finally:
@@ -195,6 +224,46 @@ def local_copy(file: File, scratch: str) -> Iterator[str]:
 def unpacker(head: bytes) -> Any:
     """What opens a compressed path or stream that starts with these bytes, or None."""
     return next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None)
+
+
+def refuse_long_window(name: str, error: Exception) -> None:
+    """pyarrow cannot raise zstd's limit, and such a file is not damaged."""
+    if "Frame requires too much memory" in str(error):
+        raise DataError(
+            f"{name} was compressed with a zstd window above 128 MB, which is not read. Unpack it "
+            "with zstd -d --long=31, and compress it without --long."
+        ) from None
+
+
+class _Streams(io.RawIOBase):
+    """Streams end to end. `bz2.open` and `lzma.open` take a later, damaged one for the end."""
+
+    def __init__(self, source: Any, start: Callable[[], Any]) -> None:
+        self._file = open(source, "rb") if isinstance(source, str) else source  # noqa: SIM115
+        self._start = start
+        self._stream = start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):  # padding
+                    if not (packed := self._file.read(_PACKED_BLOCK)):
+                        return 0
+                self._stream = self._start()
+            elif self._stream.needs_input and not (packed := self._file.read(_PACKED_BLOCK)):
+                raise EOFError("it ends inside a compressed stream")
+            if data := self._stream.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def _copy(source: Any, path: str) -> str:
