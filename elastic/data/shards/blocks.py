@@ -15,6 +15,7 @@ from elastic.data.shards.cache import Cache, Content, footprint
 from elastic.data.shards.files import PARQUET
 from elastic.data.shards.index import digest
 from elastic.data.shards.manifest import Manifest
+from elastic.data.shards.refetches import Refetches
 from elastic.data.shards.source import Changed, Source
 from elastic.errors import DataError
 from elastic.rundir.retries import limited
@@ -29,7 +30,9 @@ class Blocks:
     def __init__(self, manifest: Manifest, limit: int, host: Host) -> None:
         self.manifest = manifest
         self.host = host
-        self.cache = Cache(digest(manifest.indexer.name, manifest.content), limit)
+        # With the limit in its name, a small cache does not evict a large one's blocks.
+        self.cache = Cache(digest(manifest.indexer.name, manifest.content, limit), limit)
+        self.refetches = Refetches(len(manifest.sizes))
         self._bounds = manifest.bounds.data
         self._queue = _Queue(self._fill)
         largest = int(manifest.sizes.argmax())
@@ -74,6 +77,8 @@ class Blocks:
         except Changed:
             manifest.indexer.forget(file)
             raise
+        if warning := self.refetches.take_warning(manifest.files[0].name):
+            self.host.warn(warning)
         if manifest.format == PARQUET:
             reader = parquet.row_reader(data)
         else:
@@ -95,6 +100,7 @@ class Blocks:
         manifest = self.manifest
         file, block = manifest.block(number)
         source = Source(manifest.files[file], tick)
+        self.refetches.count(number)
         if manifest.format != PARQUET:
             return block.size, partial(records.write_block, source, block, manifest.columns)
         footer = self._footer(file, source, tick)

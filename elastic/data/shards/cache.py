@@ -3,6 +3,7 @@
 A file is written as a draft of its full size, and then renamed. Whoever writes or maps it holds a
 shared lock, and only an unlocked file is evicted, so no deleted file takes room. The oldest mtime
 goes first. The file `used` has an upper bound of all sizes, so that few writers must list them.
+Its mtime says when the dataset was last read.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ TAKE_OVER_S = 60.0
 ROOM_TIMEOUT_S = 300.0
 KEEP_UNUSED_S = 3600.0
 _FINISHED_AGE_S = 600.0
+_RENEW_S = 60.0
 _POLL_S = 0.002
 _CHECKSUM = 8
 _PAGE = 4096
@@ -54,6 +56,8 @@ class Cache:
         self._folder = str(cache_root("shards") / "blocks" / name)
         self._verified: dict[str, bytes] = {}
         self._has_swept = False
+        self._renew_at = 0.0
+        self._stuck: set[str] = set()
 
     def path(self, name: str) -> str:
         return f"{self._folder}/{name}"
@@ -62,6 +66,9 @@ class Cache:
         """The file, with a checksum after its content. It is made if no other process does so."""
         path = self.path(name)
         since = time.monotonic()
+        if since >= self._renew_at:
+            self._renew_at = since + _RENEW_S
+            self.mark_needed("used")
         with disk_errors():
             while (data := self._map(path)) is None:
                 with self._turn(path) as is_mine:
@@ -145,7 +152,7 @@ class Cache:
                     used = int(text) if text.isdigit() else self.limit
                     if used + size > self.limit:
                         is_patient = waited_s < 4 * mapped.HOLD_S
-                        used = _evict(self._folder, self.limit - size, is_patient)
+                        used = _evict(self._folder, self.limit - size, is_patient, self._stuck)
                     if used + size <= self.limit:
                         os.pwrite(counter, b"%020d" % (used + size), 0)
                         yield
@@ -162,10 +169,11 @@ def _checksum(data: mmap.mmap) -> bytes:
     return xxhash.xxh3_64_digest(memoryview(data)[:-_CHECKSUM])
 
 
-def _evict(folder: str, most: int, is_patient: bool) -> int:
+def _evict(folder: str, most: int, is_patient: bool, stuck: set[str]) -> int:
     """Removes files until at most `most` bytes are left, if it can. Returns what is left.
 
     A patient caller stops at a mapped file, which is soon free, and so spares the needed ones.
+    `stuck` has those that outlasted its patience, as a stopped process's do.
     """
     files = {}
     # Twice, since a draft that is renamed during a listing can be missed under both names.
@@ -189,17 +197,20 @@ def _evict(folder: str, most: int, is_patient: bool) -> int:
             if descriptor is not None:
                 remove(path)
                 used -= size
-            elif is_patient and not name.endswith(".draft"):
-                break
+                stuck.discard(name)
+            elif name not in stuck and not name.endswith(".draft"):
+                if is_patient:
+                    break
+                stuck.add(name)
     return used
 
 
 def _empty_unused(root: str, own: str) -> None:
-    """Evicts the blocks of other datasets, if nobody has fetched one for a while."""
+    """Evicts the blocks of other datasets, if nobody has read one for a while."""
     for name in set(os.listdir(root)) - {own}:
         with contextlib.suppress(OSError):
             counter = f"{root}/{name}/used"
             if time.time() - os.stat(counter).st_mtime > KEEP_UNUSED_S:
                 with locked(counter) as descriptor:
-                    if descriptor is not None and not _evict(f"{root}/{name}", 0, False):
+                    if descriptor is not None and not _evict(f"{root}/{name}", 0, False, set()):
                         remove(counter)  # the folder stays: a writer may be about to enter it

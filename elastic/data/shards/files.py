@@ -1,6 +1,6 @@
 """Which files the `paths` of Shards mean."""
 
-import fnmatch
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -8,8 +8,18 @@ from dataclasses import dataclass, field
 
 from pyarrow import fs
 
+from elastic.data.shards import hazards
 from elastic.errors import DataError
-from elastic.tables.files import File, find_files, open_location, suffix_of
+from elastic.rundir.storage import is_uri
+from elastic.tables.files import (
+    File,
+    Listing,
+    find_files,
+    matching,
+    open_location,
+    suffix_of,
+    unpacked_name,
+)
 from elastic.util.credentials import without_credentials
 
 PARQUET = "Parquet"
@@ -22,6 +32,11 @@ _FORMATS = {
 }
 _READS = "Shards reads .parquet, .jsonl and .tar files, the last two also compressed"
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}/]*,[^{}/]*))\}")
+_FEW = 8
+"""So many names in braces are looked up one by one, which lists no folder beside them."""
+_DESCRIPTION = re.compile(
+    r"(?<![a-z])(infos?|meta(data)?|manifest|index|stats|state|schema|config|summary)\.json$"
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,7 @@ class ShardFile:
 
 def list_files(locations: Sequence[str]) -> list[ShardFile]:
     """In the order of `locations`, and within each by name."""
-    files = [_described(file, each) for each in locations for file in _find(each)]
+    files = [_described(file, each) for each in map(_quoted, locations) for file in _find(each)]
     for name, count in Counter(file.name for file in files).items():
         if count > 1:
             raise DataError(
@@ -52,6 +67,13 @@ def list_files(locations: Sequence[str]) -> list[ShardFile]:
                 f"{files[0].name} is {files[0].format}, but {file.name} is {file.format}. Choose "
                 "one format with a glob such as *.parquet, or make a Mixture of several Shards."
             )
+        # No writer leaves one, and a download that failed does.
+        if not file.size and (file.format != JSON_LINES or unpacked_name(file.path) != file.path):
+            raise DataError(
+                f"{file.name} has 0 bytes, so it was not written or copied to its end. Replace or "
+                "remove it."
+            )
+    hazards.refuse_copies([file.name for file in files])
     return files
 
 
@@ -72,22 +94,50 @@ def _described(file: File, location: str) -> ShardFile:
     return ShardFile(location, file.path, file.name, kind, size, version)
 
 
+def _quoted(location: str) -> str:
+    """In a URI's path, `#` is a letter, and `?` a wildcard unless options follow it."""
+    if not is_uri(location):
+        return location
+    parts = re.match(r"(.*?://[^/?]*)(.*?)(\?\w+=.*)?$", location, re.DOTALL)
+    assert parts is not None
+    return parts[1] + parts[2].replace("?", "%3F").replace("#", "%23") + (parts[3] or "")
+
+
 def _find(location: str) -> list[File]:
     if not _BRACES.search(location):
-        return find_files(location, _shards_among)
-    # One listing, in place of a request for each name.
-    listed = find_files(re.sub(r"\*?\0[\0*]*", "*", _BRACES.sub("\0", location)))
-    found = {file.path: file for file in listed}
-    files = []
-    for path in _expanded(open_location(location)[1]):
-        matches = [path] if path in found else fnmatch.filter(found, path)
-        if not matches:
-            raise DataError(f"{without_credentials(location)} names {path}, which does not exist.")
-        files += [found[match] for match in matches]
-    return files
+        return find_files(location, _shards_among, _check)
+    locations = _expanded(location, without_credentials(location))
+    listed = _listed_at_once(location) if len(locations) > _FEW else []
+    if len(listed) != len(locations):
+        listed = [[] for _ in locations]
+    return [
+        file
+        for each, files in zip(locations, listed, strict=True)
+        for file in files or find_files(each, _shards_among, _check)
+    ]
 
 
-def _expanded(path: str) -> list[str]:
+def _listed_at_once(location: str) -> list[list[File]]:
+    """Each name's files, from one listing. It leaves out folders, hidden names and all errors."""
+    with contextlib.suppress(DataError):
+        glob = re.sub(r"\*?\0[\0*]*", "*", _BRACES.sub("\0", location))
+        found = {file.path: file for file in find_files(glob, _shards_among, _check)}
+        path = open_location(location)[1]
+        base = re.split(r"[*?\[{]", path)[0].rpartition("/")[0]
+
+        def matches(name: str) -> list[str]:
+            return [name] if name in found else matching(found, base, name[len(base) + 1 :])
+
+        return [[found[each] for each in matches(name)] for name in _expanded(path, path)]
+    return []
+
+
+def _check(listing: Listing) -> None:
+    hazards.refuse_tables(listing)
+    hazards.refuse_broken_links(listing, list(_FORMATS))
+
+
+def _expanded(path: str, shown: str) -> list[str]:
     """What a shell makes of `{000..099}` and `{a,b}`."""
     if not (braces := _BRACES.search(path)):
         return [path]
@@ -95,10 +145,10 @@ def _expanded(path: str) -> list[str]:
     if choices is not None:
         parts = choices.split(",")
     elif int(first) > int(last):
-        raise DataError(f"The range {braces[0]} in {path} is empty. Put the lower number first.")
+        raise DataError(f"The range {braces[0]} in {shown} is empty. Put the lower number first.")
     else:
         parts = [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
-    tails = _expanded(path[braces.end() :])
+    tails = _expanded(path[braces.end() :], shown)
     return [path[: braces.start()] + part + tail for part in parts for tail in tails]
 
 
@@ -107,4 +157,13 @@ def _shards_among(files: list[File], folder: str) -> list[File]:
     if not shards:
         raise DataError(f"The folder {folder} holds no shard by its name. {_READS}.")
     # Beside other shards, a .json file describes them. C4's own are called .json.gz.
-    return [file for file in shards if not file.path.lower().endswith(".json")] or shards
+    plain = [file for file in shards if file.path.lower().endswith(".json")]
+    others = [file for file in shards if not file.path.lower().endswith(".json")]
+    if others and _FORMATS[suffix_of(others[0].path)] == JSON_LINES:
+        for file in plain:
+            if not _DESCRIPTION.search(file.path.lower()):
+                raise DataError(
+                    f"{file.name} may hold samples like {others[0].name}, or describe them. "
+                    "Choose the files with a glob, such as *.json* or *.jsonl."
+                )
+    return others or plain

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-VERSION = 1
+VERSION = 2
 """Of the stored form, and of the rules that cut blocks. It is a part of every index's name."""
 Columns = tuple[str, ...] | None
 
@@ -29,6 +29,10 @@ class FileIndex(NamedTuple):
     columns: list[str]
     """Those of a Parquet file that are read."""
     footer_size: int = 0
+    kinds: Sequence[Sequence[str]] = ()
+    """Each of those columns and their parts, with what it holds."""
+    probe: str = ""
+    """A digest of a little of a Parquet file's data, in some files."""
 
 
 def digest(*values: Any) -> str:
@@ -46,8 +50,8 @@ def decode(data: bytes) -> list[FileIndex] | None:
     if header != _header(body):
         return None
     return [
-        FileIndex(content, [Block(*block) for block in blocks], columns, footer_size)
-        for content, blocks, columns, footer_size in json.loads(body)
+        FileIndex(content, [Block(*block) for block in blocks], *others)
+        for content, blocks, *others in json.loads(body)
     ]
 
 

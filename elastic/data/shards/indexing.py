@@ -30,6 +30,7 @@ from elastic.util.credentials import without_credentials
 
 ABANDONED_S = 20.0
 """A file is taken over from an indexer that has shown no progress for so long."""
+_PROBED_FILES = 16
 _RENEW_S = 4.0
 _STORE_RETRY_S = 10.0
 _STORE_ERRORS = (OSError, ArrowException)
@@ -45,16 +46,18 @@ class Indexer:
         self._columns = columns
         self._host = host
         self._block_size = _block_size(sum(file.size for file in files))
+        self._is_parquet = files[0].format == PARQUET
+        self._probed = range(0, len(files) * self._is_parquet, -(-len(files) // _PROBED_FILES))
+        rules = (VERSION, columns, self._block_size)
         self._names = [
-            digest(VERSION, file.name, file.size, file.version, columns, self._block_size)
-            for file in files
+            digest(rules, file.name, file.size, file.version, number in self._probed)
+            for number, file in enumerate(files)
         ]
         self.name = digest(self._names)
         """Of all the indexes in one file, with which a joiner needs one request."""
         self._folder = str(cache_root("shards") / "indexes")
         self._store = host.index_store
         self._store_problem = ""
-        self._is_parquet = files[0].format == PARQUET
         self._signs: dict[str, tuple[object, float]] = {}
         """Each taken file's last sign of progress, and when it was first seen."""
         self._cancelled = threading.Event()
@@ -138,10 +141,7 @@ class Indexer:
             try:
                 if store is not None:
                     self._share(lambda store: store.write(claim, uuid.uuid4().bytes))
-                build = parquet.build_index if self._is_parquet else records.build_index
-                index = build(
-                    Source(self._files[number], progress), self._columns, self._block_size
-                )
+                index = self._build(number, progress)
                 self._keep(name, encode([index]))
                 if store is not None:
                     self._share(lambda store: store.write(name, encode([index])))
@@ -149,6 +149,12 @@ class Indexer:
             finally:
                 if store is not None:
                     self._share(lambda store: store.delete(claim))
+
+    def _build(self, number: int, progress: Callable[[], None]) -> FileIndex:
+        arguments = (Source(self._files[number], progress), self._columns, self._block_size)
+        if self._is_parquet:
+            return parquet.build_index(*arguments, probes=number in self._probed)
+        return records.build_index(*arguments)
 
     def _is_taken(self, key: str, sign: object) -> bool:
         """Whether the sign has changed of late. Nodes' clocks are never compared."""

@@ -40,7 +40,9 @@ def shuffled(
     blocks = len(sizes)
     if lanes is None:
         lanes = 1 if blocks <= _OPEN else min(_LANES, _power_of_two(blocks // _BLOCKS_A_LANE))
-    lanes = min(lanes, batch)
+    if lanes > batch:  # a lane needs a slot. As many blocks stay open
+        window = window and lanes * window // batch
+        lanes = batch
     window = window or max(1, _OPEN // lanes)
     wanted = min(blocks, lanes * window)
     fitting = _fitting(sizes, _SHARE * limit)

@@ -8,6 +8,7 @@ from elastic.data.host import Host
 from elastic.data.shards.files import list_files
 from elastic.data.shards.index import Block, Columns, digest
 from elastic.data.shards.indexing import Indexer
+from elastic.data.shards.schema import check_agreement
 from elastic.errors import DataError
 
 
@@ -23,16 +24,12 @@ class Manifest:
         if not filled:
             others = f", nor do {len(self.files) - 1} more files" if len(self.files) > 1 else ""
             raise DataError(f"{self.files[0].name} holds no samples{others}.")
-        first, first_index = filled[0]
-        for file, index in filled:
-            if set(index.columns) != set(first_index.columns):
-                raise DataError(
-                    f"{file.name} has the columns {index.columns}, but {first.name} has "
-                    f"{first_index.columns}. Name those that all files have in `columns`."
-                )
-        self.columns = tuple(first_index.columns) or columns
+        check_agreement(filled)
+        self.columns = tuple(filled[0][1].columns) or columns
         self.footers = [(index.footer_size, index.content) for index in indexes]
-        self.content = digest(self.format, self.columns, [index.content for _, index in filled])
+        # The order follows from where blocks end, and equal records can be cut in other places.
+        parts = [(i.content, i.probe, [block.rows for block in i.blocks]) for _, i in filled]
+        self.content = digest(self.format, self.columns, parts)
         self._blocks = np.array([block for each in indexes for block in each.blocks], np.uint64)
         self._file_of = np.repeat(np.arange(len(indexes)), [len(each.blocks) for each in indexes])
         self.bounds = np.concatenate([[0], np.cumsum(self._field("rows"))])

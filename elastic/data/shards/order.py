@@ -161,6 +161,8 @@ class BlockOrder:
             else:
                 later = self._blocks_of(self._lanes(epoch + 1)[number], 0)
         before = self._asked.get(number)
+        if not before or before.epoch != epoch or offset < before.offsets.start:
+            self._blocks.refetches.start_pass()
         offsets = range(turn, high) if offset >= turn else range(low, turn)
         self._asked[number] = _Asked(epoch, offsets, time.monotonic() + _RENEW_S, now + later)
         if before and (left := set(before.blocks).difference(now, later)):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from elastic.data.shards import extensions, schema
 from elastic.data.shards.index import Block, Columns, FileIndex
 from elastic.data.shards.source import Changed, Source
 from elastic.errors import DataError
@@ -16,27 +17,23 @@ from elastic.errors import DataError
 _MAGIC = b"PAR1"
 _TAIL = 4096
 _SMALL_GAP = 4096
+_PROBED_COLUMNS = 4
+_PROBED_BYTES = 2048
+_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _WIDTHS = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 1}
 
 
-def build_index(source: Source, columns: Columns, block_size: int) -> FileIndex:
-    """Reads only the footer."""
-    file = source.file
-    if not file.size:
-        return FileIndex("", [], [])
+def build_index(source: Source, columns: Columns, block_size: int, probes: bool) -> FileIndex:
+    """Reads the footer, and if it `probes`, a few KB of data."""
     footer = _find_footer(source)
-    source.check()
     with _damage(source, "its footer"):
-        metadata = pq.read_metadata(pa.BufferReader(footer))
-        names = metadata.schema.to_arrow_schema().names
+        metadata = _metadata(footer)
+        stored = metadata.schema.to_arrow_schema()
     if not metadata.num_rows:
+        source.check()
         return FileIndex("", [], [])
-    for column in columns or names:
-        if column not in names:
-            raise DataError(f"{file.name} has no column {column!r}, only {names}.")
-        if names.count(column) > 1:
-            raise DataError(f"{file.name} has two columns called {column!r}.")
-    names = list(columns or names)
+    fields = schema.chosen(source.file, stored, columns)
+    names = [field.name for field in fields]
     leaves = _leaves(metadata, names)
     blocks: list[Block] = []
     for number in range(metadata.num_row_groups):
@@ -47,7 +44,10 @@ def build_index(source: Source, columns: Columns, block_size: int) -> FileIndex:
             blocks[-1] = Block(last.start, number + 1, last.rows + group.num_rows, last.size + size)
         elif group.num_rows:
             blocks.append(Block(number, number + 1, group.num_rows, size))
-    return FileIndex(xxhash.xxh3_128_hexdigest(footer), blocks, names, len(footer))
+    probe = _probe(source, metadata.row_group(blocks[0].start), leaves) if probes else ""
+    source.check()
+    kinds = [kind for field in fields for kind in schema.kinds(field, repr(field.name))]
+    return FileIndex(xxhash.xxh3_128_hexdigest(footer), blocks, names, len(footer), kinds, probe)
 
 
 def read_footer(source: Source, size: int, content: str) -> bytes:
@@ -58,7 +58,7 @@ def read_footer(source: Source, size: int, content: str) -> bytes:
 
 
 def read_block(source: Source, footer: bytes, block: Block, columns: Sequence[str]) -> pa.Table:
-    metadata = pq.read_metadata(pa.BufferReader(footer))
+    metadata = _metadata(footer)
     groups = range(block.start, block.stop)
     leaves = _leaves(metadata, columns)
     chunks = [metadata.row_group(group).column(leaf) for group in groups for leaf in leaves]
@@ -69,13 +69,19 @@ def read_block(source: Source, footer: bytes, block: Block, columns: Sequence[st
         reader = pq.ParquetFile(
             fetched, metadata=metadata, pre_buffer=False, page_checksum_verification=True
         )
-        table = reader.read_row_groups(groups, columns, use_threads=False).select(columns)
+        try:
+            table = reader.read_row_groups(groups, columns, use_threads=False)
+        except pa.ArrowException:  # pyarrow cannot always join the groups' nested categories
+            table = pa.concat_tables(reader.read_row_group(n, columns, False) for n in groups)
+        table = table.select(columns)
         table.validate(full=True)
         if table.num_rows != block.rows:
             raise ValueError(f"it has {table.num_rows} rows, and its footer says {block.rows}")
     if table.nbytes > 2 * block.size:  # repeated strings, which the footer counts once
-        table = pa.table([_without_repeats(column) for column in table.columns], columns)
-    return table.unify_dictionaries().replace_schema_metadata()
+        for number, field in enumerate(table.schema):
+            if field.type in _STRINGS:
+                table = table.set_column(number, field.name, table[number].dictionary_encode())
+    return table.replace_schema_metadata()
 
 
 def write_table(table: pa.Table, sink: Any) -> None:
@@ -91,11 +97,13 @@ def written_size(table: pa.Table) -> int:
 
 def row_reader(data: Any) -> Callable[[int], dict[str, Any]]:
     table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
-    cells = list(zip(table.column_names, map(_cell_reader, table.columns), strict=True))
+    cells = [(field.name, _cell_reader(field, table[n])) for n, field in enumerate(table.schema)]
     return lambda row: {name: cell(row) for name, cell in cells}
 
 
-def _cell_reader(chunks: pa.ChunkedArray) -> Callable[[int], Any]:
+def _cell_reader(field: pa.Field, chunks: pa.ChunkedArray) -> Callable[[int], Any]:
+    if decode := extensions.decoder(field):
+        return lambda row: decode(chunks[row])
     if chunks.num_chunks != 1:
         return lambda row: chunks[row].as_py()
     column = chunks.chunk(0)
@@ -107,6 +115,27 @@ def _cell_reader(chunks: pa.ChunkedArray) -> Callable[[int], Any]:
             bounds = column.offsets.to_numpy()
             return lambda row: tokens[bounds[row] : bounds[row + 1]].tolist()
     return lambda row: column[row].as_py()
+
+
+def _metadata(footer: bytes) -> pq.FileMetaData:
+    return pq.read_metadata(pa.BufferReader(extensions.hidden(footer)))
+
+
+def _probe(source: Source, group: pq.RowGroupMetaData, leaves: list[int]) -> str:
+    """New labels can leave the footer as it was. Large columns seldom keep their size."""
+    # A constant column is smaller still, and its statistics say all of it.
+    chunks = sorted(
+        map(group.column, leaves), key=lambda each: (_is_constant(each), each.total_compressed_size)
+    )
+    probe = xxhash.xxh3_128()
+    for start, stop in map(_byte_range, chunks[:_PROBED_COLUMNS]):
+        probe.update(source.read(start, min(stop, start + _PROBED_BYTES, source.file.size)))
+    return probe.hexdigest()
+
+
+def _is_constant(chunk: pq.ColumnChunkMetaData) -> bool:
+    known = chunk.statistics
+    return known is not None and known.has_min_max and known.min_raw == known.max_raw
 
 
 def _find_footer(source: Source) -> bytes:
@@ -138,11 +167,6 @@ def _unpacked_size(chunk: pq.ColumnChunkMetaData) -> int:
 def _byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
     start = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]), default=0)
     return start, start + chunk.total_compressed_size
-
-
-def _without_repeats(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    kinds = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-    return column.dictionary_encode() if column.type in kinds else column
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from elastic.data.shards.files import JSON_LINES, TAR
 from elastic.data.shards.index import Block, Columns, FileIndex
 from elastic.data.shards.source import Changed, ReadError, Source
 from elastic.errors import DataError
-from elastic.tables.files import READ_ERRORS, unpacker
+from elastic.tables.files import READ_ERRORS, refuse_long_window, unpacker
 
 _FORMATS: dict[str, Any] = {JSON_LINES: json_lines, TAR: tar}
 _BOUND = 8
@@ -101,6 +101,7 @@ def _records(
         for end, record in _FORMATS[file.format].split(stream, file.name, columns, check):
             yield end, record
     except (*READ_ERRORS, ArrowException) as error:
+        refuse_long_window(file.name, error)
         raise DataError(
             f"{file.name} is damaged or cut short after {end:,} unpacked bytes: {error}"
         ) from None

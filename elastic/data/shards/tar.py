@@ -14,6 +14,7 @@ from elastic.errors import DataError
 
 _UNIT = 512
 _END = bytes(_UNIT)
+_RECORD = 20 * _UNIT
 _FILE = b"0\x007"
 _UNREADABLE = {ord("1"): "a hard link", ord("2"): "a symbolic link", ord("S"): "a sparse file"}
 _METADATA = re.compile(r"(\./)?__[^/]*__($|/)")
@@ -77,13 +78,17 @@ def _samples(stream: IO[bytes], name: str, check: bool) -> Iterator[tuple[int, d
 
 def _members(stream: IO[bytes], name: str, check: bool) -> Iterator[tuple[int, str, int, bytes]]:
     """Each member's end, path, type flag and content."""
-    at = 0
-    is_closed = True
+    at = start = zeros = 0
     extended: dict[bytes, bytes] = {}
     while header := stream.read(_UNIT):
-        if is_closed := header == _END:  # read on: another archive may be appended
+        if header == _END:  # read on: another archive may be appended
             at += _UNIT
+            zeros += _UNIT
             continue
+        if zeros and check:
+            _check_end(name, start, at - zeros, at)
+            start = at
+        zeros = 0
         try:
             if len(header) < _UNIT or not _is_sound(header):
                 raise ValueError
@@ -111,8 +116,21 @@ def _members(stream: IO[bytes], name: str, check: bool) -> Iterator[tuple[int, s
                 kind = ord("S")
             yield at, path.decode(errors="surrogateescape"), kind, data
             extended = {}
-    if check and not is_closed:
+    if check and zeros > _UNIT:
+        _check_end(name, start, at - zeros, at)
+    elif check and not zeros:
         raise DataError(f"{name} is cut short at byte {at:,}: it lacks a tar file's end mark.")
+
+
+def _check_end(name: str, start: int, first: int, stop: int) -> None:
+    """The archive from `start` ends with two units of zeros, at most padded to a whole record."""
+    marked = first + 2 * _UNIT
+    if stop not in (marked, marked + (start - marked) % _RECORD):
+        raise DataError(
+            f"{name} has only zeros from byte {first:,} to {stop:,}, unlike a tar file's end mark. "
+            "If a download was interrupted, copy it again. If it was written with tar "
+            "--blocking-factor, write it without."
+        )
 
 
 def _is_sound(header: bytes) -> bool:

@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import threading
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from elastic import DataError
@@ -158,6 +161,61 @@ def test_blocks_of_data_that_is_no_longer_read_are_removed(folder, new_node):
     Shards(folder / "001.jsonl")[0]
     Shards(folder / "002.jsonl")[0]
     assert not list(old.iterdir()) and len(list(node.glob("blocks/*/0"))) == 2
+
+
+def test_blocks_that_are_read_but_not_fetched_stay(folder, new_node):
+    node = new_node()
+    write(folder, "jsonl", [1, 1])
+    Shards(folder / "000.jsonl")[0]
+    (old,) = node.glob("blocks/*")
+    os.utime(old / "used", (1, 1))
+    mapped.readers.clear()
+    Shards(folder / "000.jsonl")[0]
+    mapped.readers.clear()
+    Shards(folder / "001.jsonl")[0]
+    assert (old / "0").exists()
+
+
+def test_a_small_cache_does_not_evict_a_large_ones_blocks(folder, calls):
+    training = Shards(write(folder, "jsonl.gz", [1] * 6))[1:]
+    ids(training)
+    ids(Shards(folder, cache_gb=5e-6)[:1])
+    ids(training)
+    assert calls("write_block").total() == 6
+
+
+def test_a_block_that_stays_mapped_is_waited_for_once(folder, monkeypatch):
+    monkeypatch.setattr(mapped, "HOLD_S", 0.005)
+    shards = Shards(write(folder, "jsonl.gz", [1] * 8), cache_gb=1.3e-5)
+    held = shards._files.blocks()._open(0)
+    ids(shards, range(1, 4))
+    monkeypatch.setattr(mapped, "keep", lambda *_: None)  # its timer would outlast the test
+    monkeypatch.setattr(mapped, "HOLD_S", 60)
+    monkeypatch.setattr(cache, "ROOM_TIMEOUT_S", 1)
+    assert ids(shards, range(4, 8)) == [4, 5, 6, 7] and held(0)["id"] == 0
+
+
+def test_rows_in_random_order_are_warned_of_once(folder, host, warnings):
+    shards = Shards(write(folder, "jsonl.gz", [10] * 12), cache_gb=2e-5, lanes=1, window=1)
+    order = shards.permutation(0, 10)
+    for epoch in range(5):
+        read_epoch(shards, order, 10, epoch)
+    settle()
+    in_file_order = Shards(folder, cache_gb=2e-5)
+    for _ in range(5):
+        ids(in_file_order)
+    assert not warnings
+    ids(shards, random.Random(0).sample(range(120), 120))
+    assert ["again and again" in each and "Subset" in each for each in warnings] == [True]
+
+
+def test_blocks_that_are_larger_than_their_footers_say_are_warned_of(folder, host, warnings):
+    table = pa.table({"id": range(160), "chat": [["p" * 2000]] * 160})
+    for number in range(8):
+        pq.write_table(table[20 * number : 20 * number + 20], folder / f"{number}.parquet")
+    shards = Shards(folder, cache_gb=1e-4)
+    read_epoch(shards, shards.permutation(0, 80), 80)
+    assert ["repeated strings" in each for each in warnings] == [True]
 
 
 def test_a_cache_that_cannot_be_written_is_named(folder, monkeypatch):

@@ -6,6 +6,9 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from elastic import DataError
@@ -40,7 +43,7 @@ def test_bad_arguments(arguments, message):
         (["{003,000}.*"], [3, 0]),
         (["0{0..0}{2..3}.jsonl"], [2, 3]),
         (["002.jsonl", "00[01].jsonl"], [2, 0, 1]),
-        (["{002..004}.jsonl"], "names .*/004.jsonl, which does not exist"),
+        (["{002..004}.jsonl"], "No file matches .*/004.jsonl"),
         (["{003..001}.jsonl"], "is empty"),
         (["*.tar"], "No file matches"),
         (["*.jsonl", "001.jsonl"], "001.jsonl 2 times"),
@@ -81,6 +84,26 @@ def test_the_fingerprint_follows_the_content(folder, kind):
     (moved / f"000.{kind}").write_bytes(content(kind, [0, 1, 2, 3, 7]))
     others.append(Shards(moved))
     assert len({each.elastic_fingerprint for each in others}) == len(others)
+
+
+def test_equal_fingerprints_give_equal_orders(folder):
+    lines = content("jsonl", range(3000))
+    orders = {}
+    for number, data in enumerate([lines, lines.replace(b"\n", b"\r\n"), lines.rstrip()]):
+        (path := folder / f"{number}.jsonl").write_bytes(data)
+        order = (shards := Shards(path, window=2)).permutation(0, 8).indices(0, range(3000))
+        assert orders.setdefault(shards.elastic_fingerprint, order) == order
+    assert len(orders) == 2
+
+
+def test_parquet_with_new_labels_has_another_fingerprint(folder):
+    labels = np.arange(4000) % 10
+    fingerprints = set()
+    for each in (labels, labels[::-1]):
+        table = pa.table({"id": range(4000), "label": each})
+        pq.write_table(table, folder / "0.parquet", compression=None)
+        fingerprints.add(Shards(folder).elastic_fingerprint)
+    assert len(fingerprints) == 2
 
 
 def overwrite(path):

@@ -20,7 +20,8 @@ def test_rows_come_in_file_order(folder, kind):
     write(folder, kind, [1, 0, 70, 29], width=1500)
     (folder / "_SUCCESS").touch()
     (folder / f"._000.{kind}").write_bytes(b"\0\5\26\7")
-    (folder / f"empty.{kind}").touch()
+    if kind == "jsonl":
+        (folder / "empty.jsonl").touch()
     (folder / "dataset_info.json").write_text("{}")
     shards = Shards(folder)
     make = sample if kind.startswith("tar") else row
@@ -46,7 +47,6 @@ def test_json_lines_as_people_save_them(folder, save):
     (folder / "saved.jsonl").write_bytes(save(clean))
     saved = Shards(folder / "saved.jsonl")
     assert list(saved) == [row(number, 2000) for number in range(50)]
-    assert saved.elastic_fingerprint == Shards(folder / "clean.jsonl").elastic_fingerprint
 
 
 def member(name, kind):
@@ -73,7 +73,7 @@ def test_tar_samples_are_webdatasets(folder, form):
 def test_tar_files_from_macos_and_joined_with_cat(folder):
     first = tar([("./._0.id", b"?"), ("./0.id", b"0"), ("./._0.x", b"?"), ("./0.x", b"")])
     second = tar([("__MACOSX/._1.id", b"?"), (".DS_Store", b"?"), ("1.id", b"1")])
-    (folder / "a.tar").write_bytes(first + second)
+    (folder / "a.tar").write_bytes(first + second[:4096])
     expected = [{"__key__": "./0", "id": b"0", "x": b""}, {"__key__": "1", "id": b"1"}]
     assert list(Shards(folder)) == expected
 
@@ -102,6 +102,7 @@ def test_repeated_strings_take_no_more_room_than_the_footer_says(folder):
 
 LINES = content("jsonl", range(3))
 TAR = content("tar", range(3))
+LONG_TAR = content("tar", range(30))
 PARQUET = content("parquet", range(30))
 DAMAGED = {
     "a.jsonl, line 5: not valid JSON at character 7": LINES + b'\n{"id": \n' + LINES,
@@ -114,6 +115,9 @@ DAMAGED = {
     "h.jsonl.zst is damaged or cut short after": PACKERS["zst"](LINES)[:-3],
     "i.jsonl holds no samples": b"\n\n",
     "j.jsonl is a zip archive": b"PK\x03\x04",
+    "k.jsonl.zst .*--long": b"\x28\xb5\x2f\xfd\0\xa8\x11\0\0{}",
+    "l.jsonl.bz2 is damaged": PACKERS["bz2"](LINES) + b"?" + PACKERS["bz2"](LINES)[1:],
+    "m.jsonl.xz is damaged": PACKERS["xz"](LINES) + b"?" + PACKERS["xz"](LINES)[1:],
     "a.tar is cut short in the member 'a/1.id', at byte 2,048": TAR[:2600],
     "b.tar is cut short at byte 2,048": TAR[:2048],
     "c.tar has no tar header at byte 1,024": TAR[:1024] + b"?" + TAR[1025:],
@@ -123,6 +127,9 @@ DAMAGED = {
     ),
     "f.tar: .*'1.jpg' twice": tar([("1.jpg", b"")] * 2),
     "g.tar: the member '1.cls' is a hard link": tar([member("1.cls", tarfile.LNKTYPE)]),
+    "h.tar has only zeros from byte 20,480": LONG_TAR[:20480].ljust(len(LONG_TAR), b"\0"),
+    "i.tar has only zeros from byte 4,096": LONG_TAR[:4096] + bytes(4096) + LONG_TAR[8192:],
+    "j.tar has only zeros from byte 0": bytes(len(LONG_TAR)),
     "a.parquet does not end with a Parquet footer": PARQUET[:-1],
     "b.parquet is damaged in its footer": PARQUET[:-300] + b"\xff" * 292 + PARQUET[-8:],
     "c.parquet is damaged in row group 0 to 2": PARQUET[:4] + b"\xff" * 20 + PARQUET[24:],

@@ -91,3 +91,8 @@ def test_only_a_cache_that_is_too_small_changes_the_order(blocks, host, warnings
         described(0.001, lanes=4, window=10)
     with pytest.raises(DataError, match=r"A block of .*\.jsonl takes .* cache_gb is 1e-05"):
         len(Shards(blocks, cache_gb=1e-5))
+
+
+@pytest.mark.parametrize(("batch", "layout"), [(1, "1 and window=64"), (6, "6 and window=10")])
+def test_a_batch_with_fewer_slots_than_lanes_keeps_the_blocks_open(blocks, batch, layout):
+    assert Shards(blocks, lanes=16, window=4).permutation(0, batch).description.endswith(layout)
