@@ -7,6 +7,7 @@ same seconds to both sides, and hide a difference.
 """
 
 import argparse
+import logging
 import os
 import shutil
 import statistics
@@ -128,6 +129,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--kinds", nargs="+", default=["shards", "state_dict", "plain"])
     args = parser.parse_args()
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["ELASTIC_CACHE_DIR"] = f"{folder}/cache"
         os.mkdir(f"{folder}/data")

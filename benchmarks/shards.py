@@ -34,7 +34,10 @@ from elastic.rundir.storage import Folder
 from tests.support.s3 import Trouble, s3_bucket
 
 FILES = 100
-ROWS = {"parquet": 1_100_000, "tokens.parquet": 100_000, "jsonl": 1_100_000, "tar": 60_000}
+TOKEN_GROUPS = {"tokens-100.parquet": 100, "tokens-500.parquet": 500}
+"""The rows in a row group, for each kind of file with token ids."""
+ROWS = {"parquet": 1_100_000, "jsonl": 1_100_000, "tar": 60_000}
+ROWS |= dict.fromkeys(TOKEN_GROUPS, 100_000)
 BATCH = 256
 NODES = 4
 
@@ -62,9 +65,9 @@ def make_file(kind: str, first: int, count: int) -> tuple[bytes, int]:
                     member.size = len(data)
                     archive.addfile(member, io.BytesIO(data))
         return sink.getvalue(), 8000 * count
-    if kind == "tokens.parquet":
+    if kind in TOKEN_GROUPS:
         table = pa.table({"ids": list(random.integers(50_000, size=(count, 1024), dtype="int32"))})
-        pq.write_table(table, sink, row_group_size=100)
+        pq.write_table(table, sink, row_group_size=TOKEN_GROUPS[kind])
         return sink.getvalue(), table.nbytes
     words = np.array([f"w{number:x}" for number in range(30_000)], object)
     texts = [" ".join(row) for row in words[random.integers(len(words), size=(count, 50))]]
