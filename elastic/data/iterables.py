@@ -146,7 +146,8 @@ class IterableStream:
             self._try_state()
         self._begin(0, self._origin.fresh())
         self._read_window()
-        if trial != digest(self._records[:CHUNK]):
+        first = digest(self._records[:CHUNK])
+        if trial != first:
             raise TaskError(
                 f"{name} gives other records each time that it is opened and read, so a worker "
                 f"that joins, or a resume, could not go on where the run is. {REPEATABLE}. Make "
@@ -154,7 +155,7 @@ class IterableStream:
             )
         if not self._records:
             raise TaskError(f"{name} returned no samples: the iterable is empty.")
-        if digest(self._records[:CHUNK]) == digest([]):
+        if first == digest([]):
             self._origin.host.warn(
                 f"The records of {name} ({type(self._records[0]).__name__}) show nothing that can "
                 "be compared, so it would go unnoticed if workers read different ones. Give each "

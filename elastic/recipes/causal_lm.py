@@ -14,13 +14,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 from elastic import CheckpointError, ConfigError, DataError, Loss, Task, TaskError
+from elastic.data.records import IGNORED
 from elastic.recipes import arguments, language, model_config, separation, sources
 from elastic.recipes.corpus import Corpus
 from elastic.recipes.readers import Holdout
 from elastic.recipes.tokens import Encoder, TokenSamples, tokenized
 from elastic.util.credentials import without_credentials
-
-_IGNORED = -100
 
 
 class CausalLM(Task):
@@ -137,7 +136,7 @@ class CausalLM(Task):
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0], Mapping):
             return default_collate(samples)
-        return pad_sequence(samples, batch_first=True, padding_value=_IGNORED)
+        return pad_sequence(samples, batch_first=True, padding_value=IGNORED)
 
     def loss(self, model: Any, batch: torch.Tensor | Mapping[str, torch.Tensor]) -> Loss:
         auxiliary = model_config.adds_auxiliary_loss(getattr(model, "config", None))
@@ -149,12 +148,12 @@ class CausalLM(Task):
             inputs = {name: value[:, :-1].contiguous() for name, value in inputs.items()}
         output = model(**inputs, use_cache=False)
         targets = labels[:, 1:].flatten()
-        tokens = (targets != _IGNORED).sum()
+        tokens = (targets != IGNORED).sum()
         if auxiliary and model.training:
             return Loss(output.loss, tokens)
         # Perplexity is of the cross-entropy alone.
         logits = output.logits[:, :-1] if auxiliary else output.logits
-        entropy = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=_IGNORED)
+        entropy = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED)
         # A packed epoch's last sample may have nothing to predict, and the mean of that is NaN.
         outputs = {"loss": entropy.detach().where(tokens > 0, 0)[None], "tokens": tokens[None]}
         return Loss(output.loss if auxiliary else entropy, tokens, outputs=outputs)
@@ -170,7 +169,7 @@ def _inputs_and_labels(
     if isinstance(batch, Mapping):
         # transformers finds the documents' bounds in position_ids, but only if it gets no mask.
         return {name: batch[name] for name in ("input_ids", "position_ids")}, batch["labels"]
-    mask = (batch != _IGNORED).long()
+    mask = (batch != IGNORED).long()
     return {"input_ids": batch * mask, "attention_mask": mask}, batch
 
 

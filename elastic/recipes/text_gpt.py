@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from elastic import ConfigError, DataError, Loss, Task
+from elastic.data.records import IGNORED
 from elastic.recipes import arguments, language, sources
 from elastic.recipes.corpus import Corpus
 from elastic.recipes.gpt import GPT
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 _END = b"\xff"
 """Closes each document of a stream or a mixture. No UTF-8 text has this byte."""
-_IGNORED = -100
 
 
 @dataclass
@@ -98,9 +98,9 @@ class TextGPT(Task):
         if isinstance(batch, Mapping):
             # As with a folder's files, one document runs into the next. Only padding is left out.
             tokens = batch["input_ids"]
-            targets = tokens.masked_fill(batch["document_ids"] < 0, _IGNORED)[:, 1:].flatten()
+            targets = tokens.masked_fill(batch["document_ids"] < 0, IGNORED)[:, 1:].flatten()
             entropy = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), targets)
-            return Loss(entropy, weight=(targets != _IGNORED).sum())
+            return Loss(entropy, weight=(targets != IGNORED).sum())
         logits = model(batch[:, :-1]).flatten(0, 1)
         targets = batch[:, 1:].flatten()
         return Loss(F.cross_entropy(logits, targets), weight=len(targets))

@@ -76,7 +76,7 @@ def train_step(
         norms = _own_norms(context, groups)
 
         # 4. Vote. If any member sees the vote end, every member holds the right gradient.
-        ballot = _ballot(context, attempt, norms, stopwatch, began, boundary_request)
+        ballot = _ballot(context, attempt, norms, data.digests, stopwatch, began, boundary_request)
         verdict = _vote(context, groups, ballot)
         if verdict.redo:
             context.gradients.stop_streaming()
@@ -141,6 +141,7 @@ def _ballot(
     context: StepContext,
     attempt: Attempt,
     norms: list[float],
+    digests: dict[str, str],
     stopwatch: Stopwatch,
     began: float,
     boundary_request: Callable[[], BoundaryRequest],
@@ -157,7 +158,7 @@ def _ballot(
         used=used,
         norms=norms,
         buffers=buffers,
-        data=context.source.sampler.end(context.state.step + 1).digests,
+        data=digests,
         redo=context.gradients.arrived_twice,
         compute_s=stopwatch.seconds(),
         step_s=time.perf_counter() - began,

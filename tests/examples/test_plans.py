@@ -4,7 +4,6 @@ import copy
 import itertools
 
 import pytest
-import torch
 
 from elastic import ElasticTrainer, Loss
 from elastic.util.seeds import seed_all
@@ -30,17 +29,12 @@ def plain_loop(task, steps):
     planned = task.dataset()
     seed_all(0, "model")
     model = task.model()
-    reference = Reference(model, [optimizer := task.optimizer(model)], [], [])
+    reference = Reference(model, [task.optimizer(model)], [], [])
     for step in range(1, steps + 1):
         samples = [planned.data[index] for index in itertools.chain(*planned.plan(step))]
         loss = task.loss(model, task.collate(samples))
         loss = loss.value if isinstance(loss, Loss) else loss
-        optimizer.zero_grad()
-        loss.backward()
-        reference.losses.append(loss.item())
-        gradients = [parameter.grad for parameter in model.parameters()]
-        reference.norms.append(torch.nn.utils.get_total_norm(gradients).item())
-        optimizer.step()
+        reference.step(loss)
     return reference
 
 

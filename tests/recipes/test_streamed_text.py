@@ -200,12 +200,7 @@ def test_a_stream_follows_a_plain_loop(fit):
     reference = Reference(model, [optimizer], [], [])
     for batch in torch.tensor(list(text[: 4 * 6 * 16])).view(4, 6, 16):
         loss = F.cross_entropy(model(batch[:, :-1]).transpose(1, 2), batch[:, 1:])
-        optimizer.zero_grad()
-        loss.backward()
-        reference.losses.append(loss.item())
-        gradients = [parameter.grad for parameter in model.parameters()]
-        reference.norms.append(torch.nn.utils.get_total_norm(gradients).item())
-        optimizer.step()
+        reference.step(loss)
         scheduler.step()
     assert_matches(result, reference)
 

@@ -20,6 +20,16 @@ class Reference:
     losses: list
     norms: list
 
+    def step(self, loss):
+        """One unclipped update, for a test that makes its own batches."""
+        self.model.zero_grad()
+        loss.backward()
+        self.losses.append(loss.item())
+        gradients = [parameter.grad for parameter in self.model.parameters()]
+        self.norms.append(torch.nn.utils.get_total_norm(gradients).item())
+        for optimizer in self.optimizers:
+            optimizer.step()
+
 
 class Baseline:
     """The numbers of a `Result`, for tests to share: each reader gets a copy of its own."""
