@@ -48,8 +48,6 @@ def folder(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
         monkeypatch.setattr(datasets.config, name, value)
     monkeypatch.chdir(tmp_path)
-    # A fork server that starts in this folder must still find `tests`, to be warm.
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     write_rows("shards", ROWS, "jsonl")
     write_rows("owner/name", ROWS)
     Path("book.txt").write_text(BOOK)

@@ -8,6 +8,7 @@ import signal
 import tempfile
 import threading
 import time
+from pathlib import Path
 from queue import SimpleQueue
 
 from elastic import ElasticTrainer
@@ -20,6 +21,7 @@ from tests.support.faults import STRIKES, until
 
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # else a fork could not use CUDA
+_ROOT = str(Path(__file__).parents[2])
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.warm"])
 JITTER_S = float(os.environ.get("TEST_JITTER_S", 0))
@@ -112,7 +114,9 @@ class LocalCluster:
 
     def launch(self, launch):
         self.spec = launch.spec
-        with environment({"PYTHONHASHSEED": str(self.hash_seed)}):
+        # The server must find `tests` to be warm, also if a test has changed the directory.
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _ROOT]))
+        with environment({"PYTHONHASHSEED": str(self.hash_seed), "PYTHONPATH": path}):
             multiprocessing.forkserver.ensure_running()
         self.free_gpus = list(range(self.gpus)) * int(1 / self.spec.config.scaling.gpus_per_worker)
         self.link = _Link(launch, self)
