@@ -1,5 +1,6 @@
 """Only checkpoints are essential, and nothing that may be a user's only weights is deleted."""
 
+import contextlib
 import errno
 import itertools
 import json
@@ -16,6 +17,7 @@ from elastic.rundir.history import History
 from elastic.rundir.storage import Folder
 from tests.support.faults import (
     around_checkpoint_files,
+    between_writes,
     die,
     events,
     kill,
@@ -101,18 +103,22 @@ def test_a_rollback_does_not_start_again_when_the_checkpoints_are_gone(fit, tmp_
 def test_files_that_are_lost_during_a_run_are_written_again(fit, baseline, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_S", 0.05)
 
-    def damage(trainer):
+    def written(trainer):
         run = Path(trainer.path)
-        until(lambda: list(run.glob("tensorboard/*")) and list(run.glob("history/*")))
+        until(lambda: all(list(run.glob(f"{name}/*")) for name in ("tensorboard", "history")))
+        until((run / "run.json").read_text)
+
+    @between_writes
+    def damage(run):
         for name in ("tensorboard", "history", ".probes"):
             (run / name).rename(run.with_name(name))
         (run / "events.jsonl").unlink()
         (run / "run.json").write_text("")
-        until(lambda: (run / "run.json").read_text() and list(run.glob("tensorboard/*")))
 
-    result = fit(Noisy(), 1, {4: damage, 6: [save, kill(0)]}, **RUN)
+    result = fit(Noisy(), 1, {4: [written, damage, written], 6: [save, kill(0)]}, **RUN)
     assert_same_bits(result, baseline)
-    assert all(name in warnings(result) for name in ("tensorboard", "run.json", "events.jsonl"))
+    for name in ("tensorboard", "run.json", "events.jsonl"):
+        assert name in warnings(result)
     assert pq.read_table(f"{result.path}/history") == result.history
     assert not events(result, "eviction")
 
@@ -143,19 +149,23 @@ def test_a_damaged_run_json_and_event_log_do_not_block_a_resume(fit, baseline, c
 
 
 class OnASmallDisk(Noisy):
-    """The disk holds two checkpoints and a half. Worker 0 dies while it saves step 6."""
+    """The disk holds two checkpoints and a half. Worker 0 dies while it saves step 6.
+
+    The coordinator deletes files while a worker saves, so a write may wait a while for room.
+    """
 
     def setup(self, device):
         files = itertools.count(1)
 
-        def used():
-            return sum(f.stat().st_size for f in Path(self.run).glob("checkpoints/*/*"))
+        def has_room():
+            with contextlib.suppress(FileNotFoundError):  # something is being deleted just now
+                used = sum(f.stat().st_size for f in Path(self.run).glob("checkpoints/*/*"))
+                return used <= 2.5 * self.size
 
         def after():
             if me() == 0 and next(files) == 5:
                 die()
-            if used() > 2.5 * self.size:
-                raise OSError(errno.ENOSPC, "No space left on device")
+            until(has_room, "room on the disk", timeout_s=30)
 
         around_checkpoint_files(after=after)
 
@@ -186,8 +196,9 @@ def test_a_resume_first_removes_leftovers_and_drafts(fit):
 
 
 def test_a_run_whose_folder_is_taken_ends_and_writes_no_more(fit, tmp_path):
-    def take(trainer):
-        path = tmp_path / "run/run.json"
+    @between_writes
+    def take(run):
+        path = run / "run.json"
         other = json.loads(path.read_text()) | {"owner": "another", "fit": "another"}
         path.write_text(json.dumps(other))
 
@@ -228,7 +239,8 @@ def test_an_old_run_json_that_is_put_back_ends_nothing(fit, baseline):
     old = (run / "run.json").read_text()
     backup = run / ".model.safetensors.20261229"
     backup.touch()
-    result = fit(Noisy(), 1, {6: [lambda _: (run / "run.json").write_text(old), save]}, **RUN)
+    put_back = between_writes(lambda run: (run / "run.json").write_text(old))
+    result = fit(Noisy(), 1, {6: [put_back, save]}, **RUN)
     assert_same_bits(result, baseline)
     assert "run.json" in warnings(result)
     assert backup.exists()

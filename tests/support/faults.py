@@ -161,6 +161,24 @@ def saved(step):
     return lambda trainer: until(lambda: list(Path(trainer.path).glob(pattern)), "a checkpoint")
 
 
+def between_writes(change):
+    """An action: `change(run_folder)`, while the run neither reads nor writes its own files.
+
+    The run checks a file and then replaces it. A change in between would be overwritten unseen.
+    """
+
+    def action(trainer):
+        writer = trainer.cluster.link.owner._writer
+
+        def without_heartbeats():
+            with writer._held()._renewing:
+                change(Path(trainer.path))
+
+        writer._thread.submit(without_heartbeats).result(timeout=120)
+
+    return action
+
+
 def resize(workers):
     def action(trainer):
         trainer.scale(workers)
