@@ -159,11 +159,17 @@ def _shards_among(files: list[File], folder: str) -> list[File]:
     # Beside other shards, a .json file describes them. C4's own are called .json.gz.
     plain = [file for file in shards if file.path.lower().endswith(".json")]
     others = [file for file in shards if not file.path.lower().endswith(".json")]
-    if others and _FORMATS[suffix_of(others[0].path)] == JSON_LINES:
-        for file in plain:
-            if not _DESCRIPTION.search(file.path.lower()):
-                raise DataError(
-                    f"{file.name} may hold samples like {others[0].name}, or describe them. "
-                    "Choose the files with a glob, such as *.json* or *.jsonl."
-                )
+    described = [file for file in plain if _DESCRIPTION.search(file.path.lower())]
+    unknown = [file for file in plain if not _DESCRIPTION.search(file.path.lower())]
+    if unknown and others and _FORMATS[suffix_of(others[0].path)] == JSON_LINES:
+        raise _unclear(unknown[0], others[0], "*.json* or *.jsonl")
+    if unknown and described and not others:
+        raise _unclear(described[0], unknown[0], "part-*.json or *.json")
     return others or plain
+
+
+def _unclear(file: File, shard: File, globs: str) -> DataError:
+    return DataError(
+        f"{file.name} may hold samples like {shard.name}, or describe them. "
+        f"Choose the files with a glob, such as {globs}."
+    )

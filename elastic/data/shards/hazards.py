@@ -10,6 +10,7 @@ from pyarrow import fs
 from elastic.errors import DataError
 from elastic.tables.files import Listing, matching, suffix_of, unpacked_name
 
+_PACKED_TAR = re.compile(r"\.t(gz|bz2|xz)$", re.IGNORECASE)
 _TABLE_MARKS = {
     "a Delta": re.compile(r"/_delta_log(/|$)"),
     "an Iceberg": re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$"),
@@ -36,7 +37,7 @@ def refuse_tables(listing: Listing) -> None:
 
 
 def refuse_broken_links(listing: Listing, suffixes: Sequence[str]) -> None:
-    """pyarrow leaves them out. One without a suffix may have led to a folder of shards."""
+    """pyarrow leaves them out. Whatever its name, one may have led to a folder of shards."""
     if not isinstance(listing.filesystem, fs.LocalFileSystem) or not os.path.isdir(listing.base):
         return
     base = listing.base
@@ -51,7 +52,7 @@ def refuse_broken_links(listing: Listing, suffixes: Sequence[str]) -> None:
     parts = listing.pattern.split("/")
     wanted = [p for p in matching(links, base, listing.pattern) if suffix_of(p) in suffixes]
     for depth in range(1, len(parts) + (parts[-1] == "**")):
-        wanted += [p for p in matching(links, base, "/".join(parts[:depth])) if not suffix_of(p)]
+        wanted += matching(links, base, "/".join(parts[:depth]))
     if wanted:
         raise DataError(
             f"{wanted[0]} is a link to {os.readlink(wanted[0])}, which does not exist. Restore "
@@ -62,7 +63,7 @@ def refuse_broken_links(listing: Listing, suffixes: Sequence[str]) -> None:
 def refuse_copies(names: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        if (other := seen.setdefault(unpacked_name(name), name)) != name:
+        if (other := seen.setdefault(_PACKED_TAR.sub(".tar", unpacked_name(name)), name)) != name:
             raise DataError(
                 f"{other} and {name} differ only in their compression, so their rows would come "
                 "twice. Remove one, or choose with a glob."

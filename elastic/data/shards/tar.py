@@ -117,7 +117,10 @@ def _members(stream: IO[bytes], name: str, check: bool) -> Iterator[tuple[int, s
             yield at, path.decode(errors="surrogateescape"), kind, data
             extended = {}
     if check and zeros > _UNIT:
-        _check_end(name, start, at - zeros, at)
+        # `tar --concatenate` leaves the last archive's end before an end of its own.
+        is_joined = (at - start) % _RECORD == 0 and zeros <= min(2 * (_UNIT + _RECORD), at - _UNIT)
+        if not is_joined:
+            _check_end(name, start, at - zeros, at)
     elif check and not zeros:
         raise DataError(f"{name} is cut short at byte {at:,}: it lacks a tar file's end mark.")
 

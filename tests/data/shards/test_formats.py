@@ -2,6 +2,8 @@
 
 import datetime
 import gzip
+import subprocess
+import sys
 import tarfile
 
 import pyarrow as pa
@@ -151,6 +153,16 @@ def test_damage_is_named_with_its_place(folder, message):
 def test_a_missing_column_is_named(folder, kind, place):
     with pytest.raises(DataError, match=f"000.{kind}{place} has no column 'label', only .*'text'"):
         len(Shards(write(folder, kind, [3]), ["id", "label"]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU tar")
+def test_archives_that_tar_has_concatenated_are_whole(folder):
+    (folder / "b.tar").write_bytes(content("tar", range(20, 25)))
+    for count in range(1, 7):
+        joined = folder / f"a{count}.tar"
+        joined.write_bytes(content("tar", range(count)))
+        subprocess.run(["tar", "-Af", joined, folder / "b.tar"], check=True)
+        assert ids(Shards(joined)) == [*range(count), *range(20, 25)]
 
 
 def test_parquet_files_with_different_columns_need_a_choice(folder):

@@ -1,5 +1,7 @@
 """Which files the paths mean, and listings that would lose or double rows."""
 
+import gzip
+
 import pytest
 
 from elastic import DataError
@@ -60,17 +62,33 @@ def test_what_would_lose_or_double_rows_is_refused(folder, names, pattern, messa
     assert ids(Shards([folder / names[0]])) == [0]
 
 
+def test_a_tgz_beside_its_tar_is_refused(folder):
+    write(folder, "tar", [1])
+    (folder / "000.tgz").write_bytes(gzip.compress((folder / "000.tar").read_bytes()))
+    with pytest.raises(DataError, match="differ only in their compression"):
+        len(Shards(folder))
+
+
+def test_a_description_among_json_shards_is_no_sample(folder):
+    for name in ("part-0.json", "part-1.json", "meta.json"):
+        (folder / name).write_text('{"id": 0}')
+    with pytest.raises(DataError, match=r"meta.json may hold samples like .*part-0.json"):
+        len(Shards(folder))
+    assert len(Shards(folder / "part-*")) == 2
+
+
 def test_a_table_beside_the_files_is_no_obstacle(folder):
     put(folder, "ours/0.jsonl", "t/0.parquet", "t/_delta_log/0.json")
     assert ids(Shards(folder / "**/*.jsonl")) == [0]
 
 
 @pytest.mark.parametrize(
-    ("link", "pattern"), [("2.jsonl", ""), ("2.jsonl", "*.jsonl"), ("disk", "**/*.jsonl")]
+    ("link", "pattern"),
+    [("2.jsonl", ""), ("2.jsonl", "*.jsonl"), ("disk", "**/*.jsonl"), ("2024.02", "")],
 )
 def test_a_link_to_nothing_is_refused(folder, link, pattern):
     write(folder, "jsonl", [1])
-    for other in ("README.md", ".#000.jsonl"):
+    for other in (".#000.jsonl", *["README.md"] * (pattern == "*.jsonl")):
         (folder / other).symlink_to("gone")
     assert ids(Shards(folder / pattern)) == [0]
     (folder / link).symlink_to("gone")
