@@ -4,16 +4,19 @@ Cursors in checkpoints hold them, so the bytes of a value must not change. An ob
 attributes are left out: they often hold a handle or a cache of the process's own.
 """
 
+import array
 import dataclasses
 import datetime
 import enum
+import functools
 import io
 import numbers
 import os
 import re
 import uuid
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,70 +28,112 @@ Update = Callable[[Any], None]
 _DEPTH = 24
 _OBJECT_COST = 10
 """Of that depth, for an object that is no dataclass: it may refer to its whole dataset."""
+_PRIVATE_BYTES = 64 << 20
+"""A larger private array is taken for the dataset, and never read."""
 _PATH = re.compile(r"/[^/*\n][^\n]{0,4095}")
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
-_PRINTED = (numbers.Number, np.generic, type(None), uuid.UUID, enum.Enum, *_TIMES)
+_PRINTED = (numbers.Number, np.generic, type(None), range, uuid.UUID, enum.Enum, *_TIMES)
 
 
-def digest(value: Any) -> str:
+def digest(value: Any, private_arrays: bool = False) -> str:
     hashed = xxhash.xxh3_64()
-    _feed(value, _DEPTH, hashed.update)
+    _Walk(hashed.update, hashed.update, private_arrays).feed(value, _DEPTH)
     return hashed.hexdigest()
 
 
-def public_attributes(value: Any) -> dict[str, Any]:
+def is_opaque(value: Any) -> bool:
+    """Whether its digest covers nothing but the keys of mappings."""
+    hashed = xxhash.xxh3_64()
+    _Walk(hashed.update, lambda _: None, False).feed(value, _DEPTH)
+    return hashed.hexdigest() == digest([])
+
+
+def attributes(value: Any) -> dict[str, Any]:
     state = object.__getstate__(value)  # it has slots too
     parts = state if isinstance(state, tuple) else (state,)
-    found = {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
-    return {name: item for name, item in found.items() if not name.startswith("_")}
+    return {name: item for part in parts if isinstance(part, dict) for name, item in part.items()}
 
 
-def _feed(value: Any, depth: int, update: Update) -> None:
-    kind = type(value)
-    if isinstance(value, str):
-        if value.startswith("/") and _PATH.fullmatch(value):
-            value = os.path.basename(value)  # its folder may differ between nodes
-        update(value.encode(errors="replace") + b"\0")
-    elif kind is int or kind is float:
-        update(f"{value}\0".encode())
-    elif kind is dict or kind is list or kind is tuple:
-        _feed_items(value, depth, update)
-    elif isinstance(value, bytes | bytearray | memoryview):
-        update(bytes(value))
-    elif isinstance(value, torch.Tensor):
-        for part in _dense_parts(value.detach()):
-            update(digest_of(part))
-    elif isinstance(value, _PRINTED):
-        update(f"{value}\0".encode())
-    elif isinstance(value, os.PathLike):
-        _feed(os.fspath(value), depth, update)
-    elif isinstance(value, io.BytesIO):
-        update(value.getvalue())
-    elif hasattr(kind, "to_pylist"):  # Arrow's arrays and tables
-        _feed(value.to_pylist(), depth - 1, update)
-    elif hasattr(kind, "__array_interface__") or hasattr(kind, "__array__"):  # NumPy, PIL, pandas
-        array = np.asarray(value)
-        _feed(array.tolist() if array.dtype == object else array.tobytes(), depth - 1, update)
-    else:
-        _feed_items(value, depth, update)
+class _Walk(NamedTuple):
+    update: Update
+    update_keys: Update
+    private_arrays: bool
+
+    def feed(self, value: Any, depth: int) -> None:
+        update = self.update
+        kind = type(value)
+        if isinstance(value, str):
+            if value.startswith("/") and _PATH.fullmatch(value):
+                value = os.path.basename(value)  # its folder may differ between nodes
+            update(value.encode(errors="replace") + b"\0")
+        elif kind is int or kind is float:
+            update(f"{value}\0".encode())
+        elif kind is dict or kind is list or kind is tuple:
+            self._feed_items(value, depth)
+        elif isinstance(value, bytes | bytearray | memoryview | array.array):
+            update(bytes(value))
+        elif isinstance(value, torch.Tensor):
+            for part in _dense_parts(value.detach()):
+                update(digest_of(part))
+        elif isinstance(value, _PRINTED):
+            update(f"{value}\0".encode())
+        elif isinstance(value, os.PathLike):
+            self.feed(os.fspath(value), depth)
+        elif isinstance(value, io.BytesIO):
+            update(value.getvalue())
+        elif hasattr(kind, "to_pylist"):  # Arrow's arrays and tables
+            self.feed(value.to_pylist(), depth - 1)
+        elif hasattr(kind, "as_py"):  # Arrow's scalars
+            self.feed(value.as_py(), depth - 1)
+        elif hasattr(kind, "__array_interface__") or hasattr(kind, "__array__"):  # PIL, pandas too
+            cells = np.asarray(value)
+            holds_pointers = cells.dtype.kind in "OT"
+            self.feed(cells.tolist() if holds_pointers else cells.tobytes(), depth - 1)
+        else:
+            self._feed_items(value, depth)
+
+    def _feed_items(self, value: Any, depth: int) -> None:
+        if depth <= 0:
+            return
+        items: Iterable[Any]
+        if type(value) is dict or isinstance(value, Mapping):
+            found = tuple(value)
+            keys, text = _field_names(found) or _in_order(found)
+            self.update_keys(text)
+            items = [value[key] for key in keys]
+        elif isinstance(value, list | tuple | deque):
+            if set(map(type, value)) == {int}:  # token ids, in one piece
+                return self.update(repr(list(value))[1:-1].replace(", ", "\0").encode() + b"\0")
+            items = value
+        elif isinstance(value, set | frozenset):
+            items = sorted(map(digest, value))
+        else:
+            items = [
+                item for name, item in sorted(attributes(value).items()) if self._sees(name, item)
+            ]
+            depth -= 2 if dataclasses.is_dataclass(value) else _OBJECT_COST
+        for item in items:
+            self.feed(item, depth - 1)
+
+    def _sees(self, name: str, item: Any) -> bool:
+        if not name.startswith("_"):
+            return True
+        is_array = isinstance(item, np.ndarray) or (
+            isinstance(item, torch.Tensor) and item.layout == torch.strided
+        )
+        return self.private_arrays and is_array and item.nbytes <= _PRIVATE_BYTES
 
 
-def _feed_items(value: Any, depth: int, update: Update) -> None:
-    if depth <= 0:
-        return
-    if isinstance(value, list | tuple):
-        if set(map(type, value)) == {int}:  # token ids, in one piece
-            return update(repr(list(value))[1:-1].replace(", ", "\0").encode() + b"\0")
-        items = value
-    elif type(value) is dict or isinstance(value, Mapping):
-        items = [value[key] for key in sorted(value, key=str)]
-    elif isinstance(value, set | frozenset):
-        items = sorted(map(digest, value))
-    else:
-        items = [item for _, item in sorted(public_attributes(value).items())]
-        depth -= 2 if dataclasses.is_dataclass(value) else _OBJECT_COST
-    for item in items:
-        _feed(item, depth - 1, update)
+@functools.lru_cache(64)
+def _field_names(keys: tuple[Any, ...]) -> tuple[list[Any], bytes] | None:
+    """Most records have the same ones. Other keys are not cached, since 1 equals 1.0 and True."""
+    return _in_order(keys) if all(isinstance(key, str) for key in keys) else None
+
+
+def _in_order(keys: tuple[Any, ...]) -> tuple[list[Any], bytes]:
+    ordered = sorted(keys, key=lambda key: key if isinstance(key, str) else str(key))
+    texts = [key if isinstance(key, str) and key[:1] != "/" else digest(key) for key in ordered]
+    return ordered, "\0".join(texts).encode(errors="replace")
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from elastic.data.digest import digest
+from elastic.data.copies import copied
+from elastic.data.digest import digest, is_opaque
 from elastic.data.host import Host
-from elastic.data.records import copied
 from elastic.data.sampler import permute
 from elastic.data.streams import Cursor, Draw
 from elastic.errors import DataError, TaskError
@@ -70,8 +70,6 @@ class IterableStream:
         self._offset = 0
         self._state_fails = False
         """A `state_dict()` has led to other records, so it is not tried again."""
-        self._state_lingers = True
-        """A loaded state may also decide where later passes start, unless a trial shows not."""
         self._is_loaded = False
         """The pass under way began from a loaded state."""
 
@@ -88,7 +86,7 @@ class IterableStream:
             self._read_window()
 
     def next_epoch(self) -> None:
-        is_in_doubt = self._state_lingers and self._is_loaded
+        is_in_doubt = self._is_loaded  # a loaded state may also decide where later passes start
         self._open_next_epoch()
         if is_in_doubt:
             reached = self._digest
@@ -140,14 +138,12 @@ class IterableStream:
             return
         name = self._origin.name
         self._begin(0, self._origin.fresh())
-        with self._origin.reading(0, 0):
-            trial = digest(self._next_records(min(CHUNK, self._size)))
+        trial = self._trial()
         if has_state(self._source) and self._origin.is_resumed:
             self._try_state()
         self._begin(0, self._origin.fresh())
         self._read_window()
-        first = digest(self._records[:CHUNK])
-        if trial != first:
+        if trial != digest(self._records[:CHUNK]):
             raise TaskError(
                 f"{name} gives other records each time that it is opened and read, so a worker "
                 f"that joins, or a resume, could not go on where the run is. {REPEATABLE}. Make "
@@ -155,32 +151,37 @@ class IterableStream:
             )
         if not self._records:
             raise TaskError(f"{name} returned no samples: the iterable is empty.")
-        if first == digest([]):
+        if is_opaque(self._records[:CHUNK]):
             self._origin.host.warn(
                 f"The records of {name} ({type(self._records[0]).__name__}) show nothing that can "
                 "be compared, so it would go unnoticed if workers read different ones. Give each "
                 "a public field, such as an id"
             )
 
+    def _trial(self) -> str:
+        """The first records' digest. Raises if reading the others changes the first."""
+        with self._origin.reading(0, 0):
+            first = self._next_records(1)
+            as_given = digest(first, private_arrays=True)
+            others = self._next_records(min(CHUNK, self._size) - 1) if first else []
+        if digest(first, private_arrays=True) != as_given:
+            raise TaskError(
+                f"{self._origin.name} changes a record after giving it, in a part that the trainer "
+                "does not copy: a private attribute, or an object that looks like a dataset. "
+                "Records wait in a window before they are used, so give each its own buffer."
+            )
+        return digest(first + others)
+
     def _try_state(self) -> None:
         """Find out now, and not at a late resume, whether `state_dict()` loses records."""
         with self._origin.reading(0, 1):
             state = copy.deepcopy(self._source.state_dict())
             expected = self._next_records(CHUNK)
-        second_pass = self._start_of_a_second_pass()
         self._begin(0, self._origin.fresh())
         self._source.load_state_dict(state)
         with self._origin.reading(0, 1):
             if expected and digest(expected) != digest(self._next_records(CHUNK)):
                 self._distrust_state()
-        self._state_lingers = (
-            not self._state_fails and second_pass != self._start_of_a_second_pass()
-        )
-
-    def _start_of_a_second_pass(self) -> str:
-        self._begin(1)
-        with self._origin.reading(1, 0):
-            return digest(self._next_records(1))
 
     def _begin(self, epoch: int, source: Any = None) -> None:
         """Stand before the epoch's first window, on a new `source` if one is given."""

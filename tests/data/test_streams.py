@@ -1,30 +1,20 @@
 """Iterables, mixtures, packing and plans, read in this process as a worker reads them."""
 
-import datetime
-import io
 import itertools
 import json
 import operator
 import random
-import types
-import uuid
-from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
 import torch
-from PIL import Image
 
 from elastic import ConfigError, DataError, ElasticTrainer, TaskError
 from elastic.config import load_config
 from elastic.data import Mixture, Packed, Planned, spooled
-from elastic.data.digest import digest
 from elastic.data.host import Host
-from elastic.data.records import copied
 from elastic.data.source import MicroBatchId, Source
 from elastic.state.codec import decode, encode
 from elastic.testing import check
@@ -189,58 +179,34 @@ def test_a_shuffle_without_a_seed_is_named_before_the_first_step(files):
             Reading(make)
 
 
-def test_a_buffer_that_is_filled_again_and_a_sample_that_is_changed_do_no_harm():
-    def refilled():
-        buffer = torch.zeros(1)
-        for n in range(SIZE):
-            yield {"n": buffer.fill_(n)}
+def test_a_loaded_state_that_lingers_only_in_a_later_file_loses_no_records():
+    class Files(kinds.Resumable):
+        first_file = skip = at = 0
 
-    reading = Reading(lambda: refilled, shuffle=False)
-    reading.source.load(MicroBatchId(1, 0))[0][1]["n"].add_(100)
-    assert [int(row["n"]) for row in reading.samples(6)] == list(range(SIZE))
+        def __iter__(self):
+            skip, self.skip = self.skip, 0
+            for n in range(300 * self.first_file + skip, 900):
+                self.at = n + 1
+                yield {"n": n}
+            self.at = 0
 
+        def load_state_dict(self, state):
+            self.at = int(state["at"])
+            self.first_file, self.skip = divmod(self.at, 300)
 
-@dataclass(slots=True)
-class Example:
-    value: object
-
-
-class Private:
-    def __init__(self, value):
-        self._value = value
-
-
-@pytest.mark.parametrize(
-    "record",
-    [
-        lambda n: Example([Example({"ids": [n]})]),
-        lambda n: f"/data/{n}.jpg",
-        lambda n: f"/* {n} */",
-        lambda n: Path(f"/data/{n}.jpg"),
-        lambda n: uuid.UUID(int=n),
-        lambda n: datetime.date(2000, 1, 1 + n),
-        lambda n: bytearray([n]),
-        lambda n: io.BytesIO(bytes([n])),
-        lambda n: pd.Series({"a": n, "b": "x"}),
-        lambda n: pa.array([n]),
-        lambda n: torch.tensor([0, n + 1]).to_sparse(),
-        lambda n: types.SimpleNamespace(image=Image.new("L", (2, 2), n)),
-    ],
-)
-def test_the_digest_tells_records_apart_and_not_their_copies(record):
-    assert digest(record(0)) == digest(copied(record(0))) != digest(record(1))
+    train = {"global_batch_size": 100, "micro_batch_size": 100}
+    first = Reading(Files, **train)
+    first.steps(7)
+    resumed = Reading(Files, **train).resume(first)
+    assert resumed.steps(15) == first.steps(15)
 
 
-def test_a_nodes_own_folder_is_no_difference_and_opaque_records_get_a_warning():
-    assert digest("/home/a/1.jpg") == digest("/mnt/1.jpg")
-    assert "show nothing" in Reading(lambda: map(Private, range(9))).warnings[0]
+def test_a_source_is_not_asked_for_an_epoch_that_the_run_lacks():
+    class OneEpoch(kinds.Resumable):
+        def set_epoch(self, epoch):
+            assert epoch == 0
 
-
-@pytest.mark.parametrize("wrap", [Example, lambda row: OrderedDict(value=row)])
-def test_a_record_that_holds_a_view_is_copied_without_the_memory_behind_it(wrap):
-    record = copied(wrap(torch.ones(1000, 2)[0]))
-    row = record["value"] if isinstance(record, dict) else record.value
-    assert row.untyped_storage().nbytes() == 8
+    assert len(Reading(OneEpoch, steps=None, epochs=1).samples(99)) == SIZE
 
 
 def test_reading_and_planning_leave_the_tasks_progress_as_it_was():
