@@ -6,8 +6,10 @@ if it refers to that, and the native handles of a decoder.
 
 import copy
 import dataclasses
+import io
 from collections import deque
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from elastic.data.digest import attributes
 
 _DEPTH = 16
 _OBJECT_COST = 4
+_DATA = (dict, list, torch.Tensor, SimpleNamespace)
 _IMMUTABLE = frozenset([str, bytes, int, float, bool, type(None)])
 
 
@@ -36,8 +39,8 @@ def copied(value: Any, depth: int = _DEPTH) -> Any:
         return copy.deepcopy(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return kind(*(copied(item, depth - 1) for item in value))
-    if hasattr(kind, "__del__"):  # a copy would free the original's handle
-        return value
+    if hasattr(kind, "__del__") and not isinstance(value, io.BytesIO | io.StringIO):
+        return value  # a copy would free the original's handle
     return _copied_object(value, depth)
 
 
@@ -56,20 +59,21 @@ def _copied_object(value: Any, depth: int) -> Any:
         clone.clear()
         clone.extend(copied(item, depth - 1) for item in value)
     for name, item in attributes(value).items():
-        # Any other mapping may be a file, so it is not written to. Its own dict is copied.
-        holds_items = isinstance(value, Mapping) and isinstance(item, dict)
-        if holds_items or not (name.startswith("_") or _is_shared(item)):
+        if _holds_items_of(value, item) or not (name.startswith("_") or _is_shared(item)):
             object.__setattr__(clone, name, copied(item, depth - _OBJECT_COST))
     return clone
 
 
-def _is_shared(item: Any) -> bool:
-    """Whether an attribute looks like the dataset or the tool that the record came from."""
-    is_data = isinstance(item, Mapping | list | tuple | deque | torch.Tensor | bytearray | set)
-    if is_data or dataclasses.is_dataclass(item) or hasattr(type(item), "__array_interface__"):
+def _holds_items_of(value: Any, item: Any) -> bool:
+    """A mapping that is no dict may be a file, so its copy gets its own store and no writes."""
+    if not (isinstance(value, Mapping) and isinstance(item, dict)):
         return False
-    if isinstance(item, Dataset | Iterator):
-        return True
-    # Without public attributes, a copy goes no deeper than the class's own `__copy__`.
-    is_walked = any(not name.startswith("_") for name in attributes(item))
-    return is_walked and (callable(item) or isinstance(item, Sized))
+    return all(key in item and item[key] is value[key] for key in value)
+
+
+def _is_shared(item: Any) -> bool:
+    """Whether an attribute may be the dataset or the tool that the record came from."""
+    is_data = isinstance(item, _DATA) or hasattr(type(item), "__array_interface__")
+    if is_data or dataclasses.is_dataclass(item):
+        return False
+    return isinstance(item, Dataset) or any(not name.startswith("_") for name in attributes(item))

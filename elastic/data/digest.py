@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import Dataset
 
 from elastic.comm.shards import digest_of
 
@@ -35,9 +36,10 @@ _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 _PRINTED = (numbers.Number, np.generic, type(None), range, uuid.UUID, enum.Enum, *_TIMES)
 
 
-def digest(value: Any, private_arrays: bool = False) -> str:
+def digest(value: Any, for_changes: bool = False) -> str:
+    """`for_changes` is for comparing a record with itself: with private arrays, and no dataset."""
     hashed = xxhash.xxh3_64()
-    _Walk(hashed.update, hashed.update, private_arrays).feed(value, _DEPTH)
+    _Walk(hashed.update, hashed.update, for_changes).feed(value, _DEPTH)
     return hashed.hexdigest()
 
 
@@ -57,7 +59,7 @@ def attributes(value: Any) -> dict[str, Any]:
 class _Walk(NamedTuple):
     update: Update
     update_keys: Update
-    private_arrays: bool
+    for_changes: bool
 
     def feed(self, value: Any, depth: int) -> None:
         update = self.update
@@ -107,6 +109,8 @@ class _Walk(NamedTuple):
             items = value
         elif isinstance(value, set | frozenset):
             items = sorted(map(digest, value))
+        elif self.for_changes and isinstance(value, Dataset):
+            return
         else:
             items = [
                 item for name, item in sorted(attributes(value).items()) if self._sees(name, item)
@@ -121,7 +125,7 @@ class _Walk(NamedTuple):
         is_array = isinstance(item, np.ndarray) or (
             isinstance(item, torch.Tensor) and item.layout == torch.strided
         )
-        return self.private_arrays and is_array and item.nbytes <= _PRIVATE_BYTES
+        return self.for_changes and is_array and item.nbytes <= _PRIVATE_BYTES
 
 
 @functools.lru_cache(64)
@@ -132,8 +136,13 @@ def _field_names(keys: tuple[Any, ...]) -> tuple[list[Any], bytes] | None:
 
 def _in_order(keys: tuple[Any, ...]) -> tuple[list[Any], bytes]:
     ordered = sorted(keys, key=lambda key: key if isinstance(key, str) else str(key))
-    texts = [key if isinstance(key, str) and key[:1] != "/" else digest(key) for key in ordered]
-    return ordered, "\0".join(texts).encode(errors="replace")
+    return ordered, "\0".join(map(_key_text, ordered)).encode(errors="replace")
+
+
+def _key_text(key: Any) -> str:
+    if isinstance(key, str) and not key.startswith("/"):
+        return key
+    return str(key) if type(key) is int else digest(key)
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

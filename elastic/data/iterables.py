@@ -89,9 +89,10 @@ class IterableStream:
         is_in_doubt = self._is_loaded  # a loaded state may also decide where later passes start
         self._open_next_epoch()
         if is_in_doubt:
-            reached = self._digest
-            self._read_epoch(start := {"epoch": self.epoch, "window": 0})
-            if self._digest != reached:
+            # The unloaded one is only a witness: it lacks what the state carries between passes.
+            unloaded = IterableStream(self._origin, self._size, self._seed)
+            unloaded._read_epoch(start := {"epoch": self.epoch, "window": 0})
+            if unloaded._digest != self._digest:
                 self._read_all_epochs(start)
 
     def _open_next_epoch(self) -> None:
@@ -162,12 +163,12 @@ class IterableStream:
         """The first records' digest. Raises if reading the others changes the first."""
         with self._origin.reading(0, 0):
             first = self._next_records(1)
-            as_given = digest(first, private_arrays=True)
+            as_given = digest(first, for_changes=True)
             others = self._next_records(min(CHUNK, self._size) - 1) if first else []
-        if digest(first, private_arrays=True) != as_given:
+        if digest(first, for_changes=True) != as_given:
             raise TaskError(
                 f"{self._origin.name} changes a record after giving it, in a part that the trainer "
-                "does not copy: a private attribute, or an object that looks like a dataset. "
+                "does not copy: a private attribute, or an object inside another. "
                 "Records wait in a window before they are used, so give each its own buffer."
             )
         return digest(first + others)
@@ -297,8 +298,8 @@ class IterableStream:
             return False
         self._origin.host.warn(
             f"{self._origin.name} may keep state from one pass to the next, so all earlier epochs "
-            "are read again to get to the run's place. Let each pass start afresh, and a loaded "
-            "state hold for one pass only"
+            "are read again to get to the run's place. Let each pass start afresh, with its "
+            "number from set_epoch(), and a loaded state hold for one pass only"
         )
         self._begin(0, self._origin.fresh())
         self._read_window()

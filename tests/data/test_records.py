@@ -21,7 +21,7 @@ from elastic import TaskError
 from elastic.data.copies import copied
 from elastic.data.digest import digest
 from elastic.data.source import MicroBatchId
-from tests.data.kinds import SIZE, Plain
+from tests.data.kinds import SIZE, Plain, Resumable
 from tests.data.test_streams import Reading
 
 
@@ -104,9 +104,6 @@ class Corpus:
     def __init__(self, rows):
         self.rows = rows
 
-    def __len__(self):
-        return len(self.rows)
-
 
 def refilling(wrap):
     buffer = torch.zeros(1)
@@ -153,10 +150,34 @@ def test_a_copy_shares_a_dataset_and_a_handle():
         def __del__(self):
             """It would free its native memory."""
 
-    record = SimpleNamespace(a=Corpus([1]), b=Plain(), c=Decoder(), d=Private([1]), e=iter([1]))
+    record = SimpleNamespace(a=Corpus([1]), b=Plain(), c=Decoder(), d=Private([1]))
     clone = copied(record)
-    assert all(getattr(clone, name) is getattr(record, name) for name in "abce")
+    assert all(getattr(clone, name) is getattr(record, name) for name in "abc")
     assert clone.d._value is record.d._value
+
+
+def test_a_copy_of_a_view_of_a_row_shares_the_columns():
+    class View(Row):
+        def __getitem__(self, key):
+            return self._store[key][0]
+
+    view = View({"x": np.zeros(9)})
+    assert copied(view)._store is view._store
+
+
+def test_a_file_in_memory_can_be_read_in_each_copy():
+    record = {"a": io.BytesIO(b"a"), "b": Example(io.BytesIO(b"b")), "c": io.StringIO("c")}
+    for _ in range(2):
+        a, b, c = copied(record).values()
+        assert (a.read(), b.value.read(), c.read()) == (b"a", b"b", "c")
+
+
+def test_a_record_may_refer_to_its_dataset_as_that_moves_on():
+    class Referring(Resumable):
+        def __iter__(self):
+            return (SimpleNamespace(n=row["n"], source=self) for row in super().__iter__())
+
+    assert [row.n for row in Reading(Referring, shuffle=False).samples(6)] == list(range(SIZE))
 
 
 def test_the_digests_in_released_cursors_still_hold():

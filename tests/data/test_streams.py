@@ -201,6 +201,30 @@ def test_a_loaded_state_that_lingers_only_in_a_later_file_loses_no_records():
     assert resumed.steps(15) == first.steps(15)
 
 
+def test_a_state_that_counts_the_epochs_holds_in_the_next_one():
+    class Curriculum(kinds.Resumable):
+        epoch = skip = 0
+
+        def __iter__(self):
+            self.at, self.skip = self.skip, 0
+            while self.at < 20 + 10 * self.epoch:
+                self.at += 1
+                yield {"n": self.at}
+            self.at, self.epoch = 0, self.epoch + 1
+
+        def state_dict(self):
+            return {"at": self.at, "epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            vars(self).update(state, skip=state["at"])
+
+    first = Reading(Curriculum)
+    first.steps(5)
+    resumed = Reading(Curriculum).resume(first)
+    assert resumed.steps(15) == first.steps(15)
+    assert not resumed.warnings
+
+
 def test_a_source_is_not_asked_for_an_epoch_that_the_run_lacks():
     class OneEpoch(kinds.Resumable):
         def set_epoch(self, epoch):
