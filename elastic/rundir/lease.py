@@ -91,6 +91,12 @@ def _is_put_back(info: Info, since: float) -> bool:
     return bool(info["heartbeat"] < since - (BEAT_S if info["state"] == "running" else 0))
 
 
+def is_of_launch(run: Folder, fit: str) -> bool:
+    with contextlib.suppress(CheckpointError):
+        return (read_run(run) or {}).get("fit") == fit
+    return False
+
+
 def require_launch(run: Folder, fit: str, since: float) -> None:
     """For a worker, which holds no lease: raises if a later launch has taken the folder."""
     with contextlib.suppress(DamagedRun, OSError):

@@ -23,7 +23,7 @@ from elastic.data.source import Source
 from elastic.errors import CheckpointError, TaskError
 from elastic.protocol.membership import Plan, Replica
 from elastic.protocol.worker import MustLeave, StorageUnusable, WorkerEvent, WorkerSpec
-from elastic.rundir.lease import PROBES, require_launch
+from elastic.rundir.lease import PROBES, is_of_launch, require_launch
 from elastic.rundir.storage import Folder
 from elastic.state.saving import Saver
 from elastic.step.context import StepContext
@@ -340,7 +340,8 @@ def _open_run_folder(spec: WorkerSpec, worker: int) -> Folder:
     """Raises unless this node sees the driver's own folder, and can write to it."""
     folder = Folder.at(spec.folder)
     probes = folder / PROBES
-    if not probes.exists(spec.fit_id):
+    # A lost probe is written again in the background, and this worker may be faster.
+    if not (probes.exists(spec.fit_id) or is_of_launch(folder, spec.fit_id)):
         raise CheckpointError("it does not see what the driver wrote there")
     probes.write(f"{spec.fit_id}-{worker}", b"")
     return folder

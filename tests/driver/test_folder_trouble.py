@@ -15,6 +15,7 @@ from elastic import CheckpointError, ElasticError
 from elastic.rundir import lease
 from elastic.rundir.history import History
 from elastic.rundir.storage import Folder
+from elastic.rundir.writer import RunWriter
 from tests.support.faults import (
     around_checkpoint_files,
     between_writes,
@@ -120,6 +121,14 @@ def test_files_that_are_lost_during_a_run_are_written_again(fit, baseline, monke
     for name in ("tensorboard", "run.json", "events.jsonl"):
         assert name in warnings(result)
     assert pq.read_table(f"{result.path}/history") == result.history
+    assert not events(result, "eviction")
+
+
+def test_a_worker_that_comes_before_a_lost_probe_is_back_is_not_refused(fit, baseline, monkeypatch):
+    monkeypatch.setattr(RunWriter, "renew_probe", lambda writer: None)
+    lose = between_writes(lambda run: shutil.rmtree(run / lease.PROBES))
+    result = fit(Noisy(), 1, {4: [lose, save, kill(0)]}, **RUN)
+    assert_same_bits(result, baseline)
     assert not events(result, "eviction")
 
 
