@@ -17,6 +17,7 @@ _READERS = (
     "elastic.data.batches",
     "elastic.data.loader",
     "elastic.data.iterables",
+    "elastic.data.copies",
     "elastic.data.digest",
     "elastic.data.opener",
     "elastic.data.packed",

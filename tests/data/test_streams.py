@@ -4,7 +4,7 @@ import itertools
 import json
 import operator
 import random
-from collections import Counter
+from collections import Counter, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -398,6 +398,15 @@ def test_a_tokenizer_without_python_frames_is_blamed_and_not_the_trainer(configu
     task = Numbers(lambda: Packed([{}], 4, tokenize=operator.itemgetter("ids")))
     with pytest.raises(TaskError, match="The Task raised"):
         local(configure, task, train=TRAIN)
+
+
+def test_a_record_that_cannot_be_copied_is_blamed_and_not_the_trainer(configure):
+    class Pair(namedtuple("Pair", "n double")):
+        def __new__(cls, n):
+            return super().__new__(cls, n, 2 * n)
+
+    with pytest.raises(TaskError, match="The Task raised"):
+        local(configure, Numbers(lambda: map(Pair, range(SIZE))), train=TRAIN)
 
 
 def test_check_takes_streams_and_names_a_state_that_cannot_be_saved(configure):
