@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
+from elastic.protocol.records import is_evaluated
 from elastic.rundir import checkpoints
 from elastic.rundir.history import read_history
+from elastic.rundir.rows import between, evaluated, rows_of
 from elastic.rundir.storage import Folder, is_uri
+from elastic.rundir.text import printable
 
 if TYPE_CHECKING:
     from elastic.trainer import ElasticTrainer
@@ -32,10 +35,21 @@ class Callback:
     """Set by `fit()` before the first call."""
 
     def on_step(self, record: dict[str, Any]) -> None:
-        """`record` is a row of `result.history`."""
+        """`record` is a row of `result.history`, without the metrics that the step lacks."""
 
     def on_event(self, event: Event) -> None:
         """`event` is an item of `result.events`."""
+
+
+def _choices(record: dict[str, Any]) -> str:
+    names = [
+        printable(name)
+        for name, value in record.items()
+        if name.startswith("eval_") and isinstance(value, int | float) and not math.isnan(value)
+    ]
+    if not names:
+        return "It has no number to judge by: return one from eval_metrics()."
+    return f"Choose one of: {', '.join(names)}."
 
 
 class _MetricCallback(Callback):
@@ -46,32 +60,55 @@ class _MetricCallback(Callback):
             raise ConfigError(f"{type(self).__name__}: mode is {mode!r}. Give 'min' or 'max'.")
         self.metric = metric
         self.mode = mode
+        self._is_first = True
+        """Whether it has yet to see an evaluation."""
 
     def _cost(self, value: float) -> float:
         return value if self.mode == "min" else -value
 
     def _value(self, record: dict[str, Any]) -> float | None:
         """The metric's value in `record`, or None if no evaluation ran at that step."""
-        if record.get("eval_loss") is None:
+        if not is_evaluated(record):
             return None
-        if record.get(self.metric) is None:
-            known = ", ".join(
-                n for n, v in record.items() if n.startswith("eval_") and v is not None
+        if problem := self._problem(record):
+            raise ConfigError(f"{type(self).__name__}: {problem}. {_choices(record)}")
+        value = record[self.metric]
+        if self._is_first and math.isnan(value):
+            self.trainer._warn(
+                f"{type(self).__name__}: {self.metric!r} is NaN at step {record['step']}, which "
+                "never counts as better. So is the loss of an evaluation that only predicts. "
+                f"{_choices(record)}"
             )
-            raise ConfigError(
-                f"{type(self).__name__}: the evaluation at step {record['step']} has no "
-                f"{self.metric!r}. Choose one of: {known}."
-            )
-        return record[self.metric]
+        self._is_first = False
+        return value
 
-    def _stored(self, up_to: int) -> dict[int, float]:
-        """The metric by step, from the stored history up to step `up_to`."""
-        history = read_history(self._run())
-        if not {"eval_loss", self.metric} <= set(history.column_names):
-            return {}
-        rows = history.filter(history["eval_loss"].is_valid()).to_pylist()
-        rows = [row for row in rows if row["step"] <= up_to and row[self.metric] is not None]
-        return {row["step"]: row[self.metric] for row in rows}
+    def _problem(self, record: dict[str, Any]) -> str | None:
+        """Why this evaluation cannot be judged."""
+        value = record.get(self.metric)
+        if value is None:
+            return f"the evaluation at step {record['step']} has no {self.metric!r}"
+        if isinstance(value, str):
+            return f"{self.metric!r} is text at step {record['step']}, and not a number"
+        return None
+
+    def _evaluations(self, up_to: int) -> list[dict[str, Any]]:
+        """The stored history's, up to step `up_to`."""
+        return rows_of(evaluated(between(read_history(self._run()), 0, up_to)))
+
+    def _values_of(self, rows: list[dict[str, Any]]) -> dict[int, float]:
+        return {row["step"]: row[self.metric] for row in rows if not self._problem(row)}
+
+    def _resume(self, step: int) -> dict[int, float]:
+        """The metric by step, for a run that goes on after `step`."""
+        rows = self._evaluations(step)
+        values = self._values_of(rows)
+        # No error, since the Task may give the metric from now on. But no step may be left.
+        if rows and not values:
+            self.trainer._warn(
+                f"{type(self).__name__} cannot use the evaluations so far: "
+                f"{self._problem(rows[-1])}. {_choices(rows[-1])}"
+            )
+        return values
 
     def _run(self) -> Folder:
         path = self.trainer.path
@@ -111,7 +148,7 @@ class EarlyStopping(_MetricCallback):
         if event.kind in ("start", "rollback"):
             self._values = {step: v for step, v in self._values.items() if step <= event.step}
         elif event.kind == "resume":
-            self._values = self._stored(event.step)
+            self._values = self._resume(event.step)
             self._stop_if_stale()
 
     def on_step(self, record: dict[str, Any]) -> None:
@@ -124,7 +161,7 @@ class EarlyStopping(_MetricCallback):
         best = math.inf
         stale = 0
         for step, value in self._values.items():
-            # An evaluation at the end of an earlier, shorter fit() must not use up patience.
+            # Others must not use up patience, such as the last of an earlier, shorter fit().
             if step % every == 0:
                 better = self._cost(value) < best - self.min_delta
                 best, stale = (self._cost(value), 0) if better else (best, stale + 1)
@@ -152,7 +189,7 @@ class KeepBest(_MetricCallback):
         if event.kind == "resume":
             self._recall(event.step)
             # The last fit() may have ended between saving this step and copying it.
-            value = self._stored(event.step).get(event.step)
+            value = self._resume(event.step).get(event.step)
             if value is not None and self._is_better(value):
                 with self._going_on(event.step):
                     saved = checkpoints.newest_whole(self._run() / "checkpoints", lambda *_: None)
@@ -195,7 +232,8 @@ class KeepBest(_MetricCallback):
                 value = float(score["value"]) if is_ours else None
             except (FileNotFoundError, ValueError, KeyError, TypeError):
                 self.trainer._warn(f"{folder / 'score.json'} is damaged. KeepBest uses the history")
-                value = self._stored(max(resumed, name.step)).get(name.step)
+                rows = self._evaluations(max(resumed, name.step))
+                value = self._values_of(rows).get(name.step)
                 if value is None:
                     self._unscored.add(str(name))
             if value is not None:

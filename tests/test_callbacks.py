@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic import ConfigError, EarlyStopping, KeepBest, load_weights
+from elastic import ConfigError, EarlyStopping, KeepBest, Loss, load_weights
 from elastic.rundir.storage import Folder
 from tests.state.test_s3 import bucket  # noqa: F401
 from tests.support.faults import Fault, Script, die, events, until
@@ -134,3 +134,19 @@ def test_mistakes_are_named(run, configure):
         KeepBest(mode="best")
     with pytest.raises(ConfigError, match="patience is 0"):
         EarlyStopping(patience=0)
+
+
+def test_a_training_metric_named_like_a_sets_loss_is_no_evaluation(configure):
+    class Alike(Scored):
+        def loss(self, model, batch):
+            return Loss(value := super().loss(model, batch), metrics={"eval_own_loss": value})
+
+    config = configure(train={"steps": 9, "eval_every_steps": 2})
+    stopper = EarlyStopping("eval_score", patience=1)
+    assert LocalTrainer(Alike(scores=SCORES[2:]), config, [stopper]).fit().metrics["step"] == 4
+
+
+def test_a_first_evaluation_that_is_nan_is_warned_of(run):
+    (warning,) = events(run([math.nan, math.nan], KeepBest("eval_score")), "warning")
+    assert "'eval_score' is NaN at step 1" in warning.message
+    assert warning.message.endswith("Choose one of: eval_loss.")

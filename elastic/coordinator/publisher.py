@@ -11,7 +11,7 @@ from elastic.coordinator.throughput import ThroughputMeter
 from elastic.events import Event, Kind
 from elastic.membership.ledger import Ledger
 from elastic.protocol.inbox import Stored
-from elastic.protocol.records import StepMark, StepRecord
+from elastic.protocol.records import StepMark, StepRecord, is_evaluated
 from elastic.rundir.writer import RunWriter
 from elastic.util.credentials import without_credentials
 
@@ -77,7 +77,7 @@ class Publisher:
             self._journal.then(partial(self._writer.add_rows, rows))
             self.feed.add_rows(rows)
         for record in records:
-            if "eval_loss" in record.row:
+            if is_evaluated(record.row):
                 self._record.evaluated = StepMark(lineage, record.step)
             self._measure(record)
         if self.ledger.mark.step - self._record.stored.step > 2 * _MOST_UNSTORED:

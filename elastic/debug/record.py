@@ -14,6 +14,7 @@ from elastic.rundir import checkpoints
 from elastic.rundir.fork import finished
 from elastic.rundir.history import read_events, read_history
 from elastic.rundir.lease import read_run
+from elastic.rundir.rows import evaluated
 from elastic.rundir.settings import Span, read_spans
 from elastic.rundir.storage import Folder
 from elastic.rundir.writer import storage_errors
@@ -57,8 +58,7 @@ class RunRecord:
         step = pc.field("step")
         rows = history.filter((step > self.start) & (step <= self.step))
         self.rows = {r["step"]: r for r in rows.select(["step", "loss", "grad_norm"]).to_pylist()}
-        scores = rows["eval_loss"].to_pylist() if "eval_loss" in rows.column_names else []
-        self.evaluated = {s for s, loss in zip(self.rows, scores, strict=False) if loss is not None}
+        self.evaluated = set(evaluated(rows)["step"].to_pylist())
         self.events = read_events(run)
         self._all_spans = read_spans(run)
         earlier = [span for span in self._all_spans if span.first_step <= self.start + 1]

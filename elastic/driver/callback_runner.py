@@ -14,6 +14,7 @@ from elastic.driver.client import Delivery, Outgoing, Served
 from elastic.events import Event
 from elastic.protocol.driver import Item
 from elastic.protocol.membership import End, Stop
+from elastic.protocol.records import is_evaluated
 from elastic.report.text import printable
 from elastic.util.interrupts import is_forced
 
@@ -140,7 +141,7 @@ class CallbackRunner:
                 for callback in self._callbacks:
                     callback.on_step(dict(content))
                 self._backlog_s -= time.monotonic() - began
-        is_evaluation = not isinstance(content, Event) and "eval_loss" in content
+        is_evaluation = not isinstance(content, Event) and is_evaluated(content)
         # Quick callbacks would else wake the client's thread at every step.
         if is_evaluation or self._queue.empty() or time.monotonic() - self._told_at > _TELL_S:
             self._told_at = time.monotonic()

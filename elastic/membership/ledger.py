@@ -1,9 +1,10 @@
 """How finished steps reach the history: once each, in order, and from one lineage only."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from elastic.protocol.records import StepMark, StepRecord
+from elastic.protocol.records import StepMark, StepRecord, as_evaluation
 
 
 @dataclass
@@ -32,10 +33,10 @@ class Outbox:
         record = StepRecord(step, generation, {"step": step}, complete=False, evaluation_only=True)
         self.records.append(record)
 
-    def add_evaluation(self, columns: dict[str, float]) -> None:
+    def add_evaluation(self, columns: Mapping[str, float | str]) -> None:
         if self.owes_evaluation:
             last = self.records[-1]
-            self.records[-1] = replace(last, row=last.row | columns, complete=True)
+            self.records[-1] = replace(last, row=last.row | as_evaluation(columns), complete=True)
 
     def give_up_evaluation(self) -> None:
         """The run ends, so the last step's row goes out as it is."""

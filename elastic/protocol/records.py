@@ -1,7 +1,31 @@
 """How finished steps and checkpoints are identified and reported."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+HAS_EVALUATION = "has_evaluation"
+"""The column that marks an evaluation without an `eval_loss`, as one of named sets is.
+
+The other columns cannot tell, since a training metric may have any name but `eval_loss`.
+"""
+EVALUATION_MARKS = ("eval_loss", HAS_EVALUATION)
+
+
+def is_evaluated(row: Mapping[str, Any]) -> bool:
+    """Whether this row of the history has an evaluation."""
+    return any(row.get(mark) is not None for mark in EVALUATION_MARKS)
+
+
+def as_evaluation(columns: Mapping[str, float | str]) -> dict[str, Any]:
+    """What an evaluation's columns add to a row, the same for callbacks as in the history."""
+    added = {k: storable(v) if isinstance(v, str) else v for k, v in columns.items()}
+    return added if is_evaluated(added) else added | {HAS_EVALUATION: True}
+
+
+def storable(text: str) -> str:
+    """`text` with its lone surrogates escaped, since UTF-8 has no place for them."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True)

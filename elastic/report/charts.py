@@ -1,7 +1,7 @@
 """The report's charts, as SVG whose size does not grow with the number of steps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -23,6 +23,15 @@ Ticks = list[tuple[float, str]]
 
 def text(words: object) -> str:
     return escape(printable(str(words)))
+
+
+@dataclass(frozen=True)
+class Dots:
+    """One evaluation set's values of a metric."""
+
+    name: str
+    style: str
+    values: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -74,11 +83,11 @@ class Plot:
         )
 
 
-def curve(label: str, steps: np.ndarray, values: np.ndarray, evaluated: np.ndarray) -> str:
+def curve(label: str, steps: np.ndarray, values: np.ndarray, evaluated: Sequence[Dots]) -> str:
     """A chart of `values` as a line and `evaluated` as dots. NaN marks a step without a value."""
     x, low, mean, high = _buckets(steps, values)
-    dots_x, _, dots, _ = _buckets(steps, evaluated)
-    seen = np.concatenate([low, high, dots])
+    buckets = [_buckets(steps, each.values, POINTS // len(evaluated)) for each in evaluated]
+    seen = np.concatenate([low, high, *(means for _, _, means, _ in buckets)])
     if not len(seen):
         return '<p class="empty">No finite values.</p>'
     bottom = float(seen.min())
@@ -86,19 +95,21 @@ def curve(label: str, steps: np.ndarray, values: np.ndarray, evaluated: np.ndarr
     # One spike would flatten everything else on a linear scale.
     log = bottom > 0 and top > 30 * float(np.median(seen))
     if log:
-        low, mean, high, dots_y = (np.log10(part) for part in (low, mean, high, dots))
+        low, mean, high = (np.log10(part) for part in (low, mean, high))
         bottom, top = math.floor(math.log10(bottom)), math.ceil(math.log10(top))
         y_ticks = _ticks(bottom, top, lambda power: number(10.0**power), finest=1)
     else:
         margin = max((top - bottom) * 0.05, abs(top) * 0.01) or 1
-        dots_y, bottom, top = dots, bottom - margin, top + margin
+        bottom, top = bottom - margin, top + margin
         y_ticks = _ticks(bottom, top, number)
     plot = Plot(540, 200, (0, float(steps[-1])), (bottom, top))
     band = f"{plot.points(x, low)} {plot.points(x[::-1], high[::-1])}"
     line = f"{plot.points(x, mean)} {plot.points(x[-1:], mean[-1:])}"  # so a lone point shows
     marks = [f'<polygon class="band" points="{band}"/><polyline class="line" points="{line}"/>']
-    for step, y, value in zip(dots_x, dots_y, dots, strict=True):
-        marks.append(plot.dot("evaluation", step, y, 3.2, f"step {step:,.0f}: {number(value)}"))
+    for each, (dots_x, _, dots, _) in zip(evaluated, buckets, strict=True):
+        for step, y, value in zip(dots_x, np.log10(dots) if log else dots, dots, strict=True):
+            tip = f"{each.name}, step {step:,.0f}: {number(value)}"
+            marks.append(plot.dot(each.style, step, y, 3.2, tip))
     return plot.svg(label, _ticks(0, plot.x_range[1], number, finest=1), y_ticks, marks)
 
 
@@ -156,11 +167,11 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
     return plot.svg(f"up to {count(lanes, 'worker')}", _time_ticks(timeline), [], bars + dots)
 
 
-def _buckets(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The (step, lowest, mean, highest) of at most `POINTS` buckets, so that no spike is lost."""
+def _buckets(steps: np.ndarray, values: np.ndarray, most: int = POINTS) -> tuple[np.ndarray, ...]:
+    """The (step, lowest, mean, highest) of up to `most` buckets, so that no spike is lost."""
     finite = np.isfinite(values)
     steps, values = steps[finite], np.clip(values[finite], -1e100, 1e100)
-    starts = np.arange(0, len(values), max(1, math.ceil(len(values) / POINTS)))
+    starts = np.arange(0, len(values), max(1, math.ceil(len(values) / max(1, most))))
     sizes = np.diff(starts, append=len(values))
     return (
         np.add.reduceat(steps, starts) / sizes,

@@ -3,6 +3,7 @@
 import shlex
 import time
 from collections import Counter
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 import yaml
 
 from elastic.events import Event
-from elastic.report import charts
+from elastic.report import charts, evaluations, samples
 from elastic.report.charts import text
 from elastic.report.spikes import spikes
 from elastic.report.text import count, duration, number
@@ -24,6 +25,8 @@ from elastic.util.credentials import without_credentials
 
 _MOST_EVENTS = 1000
 _MOST_METRICS = 24
+_MOST_TEXTS = 12
+_COLORS = 8
 _STATES = {"finish": "finished", "stop": "stopped", "failure": "failed"}
 _USES = {
     "steps": "steps and evaluations",
@@ -49,19 +52,23 @@ def render(run: Folder) -> str:
     state, error = _state(run, events)
     batch_size = _batch_size(config)
     marks = {"join": "join", "death": "death or eviction", "leave": "leave", "stalls": "stall"}
+    curves = evaluations.curves(history)
+    first = [_curve(history, name, curves) for name in ("loss", "grad_norm")]
+    further = [_curve(history, name, curves) for name in _metrics(curves)]
     body = [
         f'<h1>{text(run.name)} <span class="state {state}">{state}</span></h1>',
         f'<pre class="error">{_lines(error)}</pre>' if error else "",
-        _figures(history, events, timeline),
-        f'<div class="pair">{_curve(history, "loss")}{_curve(history, "grad_norm")}</div>',
+        _figures(history, events, timeline, curves.get("loss", {})),
+        f'<div class="pair">{"".join(first)}</div>',
         _spikes(run, history),
-        _card("Workers", charts.workers(timeline, events), _legend(marks)),
+        _card("Workers", charts.workers(timeline, events), _legend(marks.items())),
         _card(
             "Samples a second" if batch_size else "Steps a second",
             charts.throughput(timeline, batch_size or 1),
         ),
         _card("Where the wall time went", _wall_time(timeline)),
-        f'<div class="pair">{"".join(_curve(history, name) for name in _metrics(history))}</div>',
+        f'<div class="pair">{"".join(further)}</div>',
+        _texts(history),
         _card("Events", _event_table(events, timeline)),
         _card("Config", f"<pre>{_lines(config)}</pre>") if config else "",
     ]
@@ -96,7 +103,7 @@ def _batch_size(config: str) -> int | None:
 
 def _column(history: pa.Table, name: str) -> np.ndarray:
     """A column as floats, with NaN where it has no value."""
-    if name not in history.column_names:
+    if name not in history.column_names or history[name].type == pa.string():
         return np.full(len(history), np.nan)
     return history[name].cast(pa.float64()).to_numpy()
 
@@ -106,13 +113,15 @@ def _last(history: pa.Table, name: str) -> str | None:
     return number(values[-1].as_py()) if len(values) else None
 
 
-def _figures(history: pa.Table, events: list[Event], timeline: Timeline) -> str:
+def _figures(
+    history: pa.Table, events: list[Event], timeline: Timeline, losses: dict[str, str]
+) -> str:
     kinds = Counter(event.kind for event in events)
     seconds = timeline.wall_time()
     figures: dict[str, Any] = {
         "steps": f"{len(history):,}",
         "last loss": _last(history, "loss"),
-        "last eval_loss": _last(history, "eval_loss"),
+        **{f"last {column}": _last(history, column) for column in losses.values()},
         "wall time": duration(timeline.total_s),
         "workers lost": kinds["death"] + kinds["eviction"],
         "in stalls": duration(seconds["stalls"]),
@@ -120,24 +129,39 @@ def _figures(history: pa.Table, events: list[Event], timeline: Timeline) -> str:
         "resumes": kinds["resume"] or None,
         "steps skipped": int(np.nansum(_column(history, "skipped"))) or None,
     }
-    cells = [f"<div><b>{v}</b>{name}</div>" for name, v in figures.items() if v is not None]
+    cells = [f"<div><b>{v}</b>{text(name)}</div>" for name, v in figures.items() if v is not None]
     return f'<div class="figures">{"".join(cells)}</div>'
 
 
-def _metrics(history: pa.Table) -> list[str]:
-    """The names of the curves beyond loss and norm. A metric and its `eval_` twin share one."""
-    names = [name.removeprefix("eval_") for name in history.column_names if name not in COLUMNS]
-    names.sort(key=lambda name: name.startswith("data_"))  # a Mixture's many columns go last
+def _metrics(curves: dict[str, dict[str, str]]) -> list[str]:
+    """The names of the curves beyond loss and norm."""
+    names = sorted(curves, key=lambda name: name.startswith("data_"))  # a Mixture's many go last
     return [name for name in dict.fromkeys(["lr", *names]) if name != "loss"][:_MOST_METRICS]
 
 
-def _curve(history: pa.Table, name: str) -> str:
+def _curve(history: pa.Table, name: str, curves: dict[str, dict[str, str]]) -> str:
+    """A metric in training, and in the evaluation of each set."""
     title = {"loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}.get(name, name)
-    steps, values, evaluated = (_column(history, n) for n in ("step", name, f"eval_{name}"))
-    notes = _legend({"evaluation": "evaluation"}) if np.isfinite(evaluated).any() else ""
+    steps, values = (_column(history, n) for n in ("step", name))
+    sets = list(dict.fromkeys(each for by_set in curves.values() for each in by_set))
+    evaluated = []
+    for each, column in curves.get(name, {}).items():
+        color = sets.index(each) % _COLORS  # the same in every chart
+        style = f"evaluation set-{color}" if color else "evaluation"
+        if np.isfinite(scores := _column(history, column)).any():
+            evaluated.append(charts.Dots(each or "evaluation", style, scores))
+    notes = _legend((dots.style, dots.name) for dots in evaluated) if evaluated else ""
     if name in COLUMNS and (bad := int((~np.isfinite(values)).sum())):
         notes += f'<span class="legend">not finite at {count(bad, "step")}</span>'
     return _card(f"{title} by step", charts.curve(title, steps, values, evaluated), notes)
+
+
+def _texts(history: pa.Table) -> str:
+    names = samples.text_columns(history)
+    cards = [_card(name, samples.by_step(history, name)) for name in names[:_MOST_TEXTS]]
+    if more := len(names) - len(cards):
+        cards.append(f'<p class="empty">The history has {count(more, "more text column")}.</p>')
+    return "".join(cards)
 
 
 def _spikes(run: Folder, history: pa.Table) -> str:
@@ -168,7 +192,7 @@ def _wall_time(timeline: Timeline) -> str:
         f'<i class="{use}" style="width:{share:.3%}"></i>' for use, share in shares.items()
     )
     names = {use: f"{_USES[use]} {duration(seconds[use])} ({shares[use]:.1%})" for use in shares}
-    return f'<div class="stack">{bar}</div>{_legend(names)}'
+    return f'<div class="stack">{bar}</div>{_legend(names.items())}'
 
 
 def _event_table(events: list[Event], timeline: Timeline) -> str:
@@ -189,8 +213,8 @@ def _card(title: str, content: str, notes: str = "") -> str:
     return f"<section><header><h2>{text(title)}</h2>{notes}</header>{content}</section>"
 
 
-def _legend(names: dict[str, str]) -> str:
-    keys = [f'<span><i class="{style}"></i>{name}</span>' for style, name in names.items()]
+def _legend(names: Iterable[tuple[str, str]]) -> str:
+    keys = [f'<span><i class="{style}"></i>{text(name)}</span>' for style, name in names]
     return f'<span class="legend">{"".join(keys)}</span>'
 
 

@@ -18,6 +18,7 @@ from rich.text import Text
 from elastic.callbacks import Callback
 from elastic.errors import ElasticError
 from elastic.events import Event
+from elastic.protocol.records import is_evaluated
 from elastic.report.text import count, duration, number, printable
 from elastic.status import RunStatus
 
@@ -29,6 +30,7 @@ _STYLES = {
 _ENDS = ("finish", "stop", "failure")
 # Joins and deaths say what a regroup would, a rebalance is routine, and fit() raises a failure.
 _HIDDEN = ("regroup", "rebalance", "failure")
+_MOST_CHARACTERS = 40
 
 
 class ProgressDisplay(Callback):
@@ -73,7 +75,7 @@ class ProgressDisplay(Callback):
     def on_step(self, record: dict[str, Any]) -> None:
         self._time(record["step"], record["time"])
         self._unprinted = record
-        if record.get("eval_loss") is not None:
+        if is_evaluated(record):
             due = self._due("evaluation", self._interval_s / 5)
         else:
             due = not self._live and self._due("step", self._interval_s)
@@ -117,9 +119,12 @@ class ProgressDisplay(Callback):
         parts = self._figures(
             record["step"], record["loss"], record["workers"], self._latest_status()
         )
-        for name, value in record.items():
-            if name.startswith("eval_") and value is not None:
-                parts.append(f"{name} {number(value)}")
+        scores = {k: v for k, v in record.items() if k.startswith("eval_") and v is not None}
+        parts += [f"{k} {number(v)}" for k, v in scores.items() if not isinstance(v, str)]
+        for name, value in scores.items():
+            if isinstance(value, str):
+                cut = "..." * (len(value) > _MOST_CHARACTERS)
+                parts.append(f'{name} "{value[:_MOST_CHARACTERS]}"{cut}')
         self._print("  ".join(parts))
 
     def _print(self, line: str, style: str = "") -> None:

@@ -1,14 +1,8 @@
 """Numbers and users' text, fit for people to read."""
 
-import re
+from elastic.rundir.text import printable
 
-# Control characters, and the marks that reorder or break a line.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """`text` as one line, with control characters escaped so that a terminal cannot obey them."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+__all__ = ["count", "duration", "number", "printable"]
 
 
 def duration(seconds: float) -> str:

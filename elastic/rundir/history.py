@@ -8,7 +8,17 @@ import pyarrow as pa
 from elastic.rundir.event_log import EventLog, read_events
 from elastic.rundir.history_parts import Parts, part_of, read_parts
 from elastic.rundir.origin import first_step
-from elastic.rundir.rows import COLUMNS, between, holes, in_order, joined, last_step, table_of
+from elastic.rundir.rows import (
+    COLUMNS,
+    between,
+    evaluation_columns,
+    holes,
+    in_order,
+    joined,
+    last_step,
+    rows_of,
+    table_of,
+)
 from elastic.rundir.storage import Folder
 from elastic.rundir.upkeep import Warnings
 
@@ -89,12 +99,10 @@ class History:
         if not table or last_step(table) != evaluation["step"]:
             return None
         before = table.slice(0, len(table) - 1)
-        (last,) = table.slice(len(before)).to_pylist()
-        # A training metric may have such a name too. It shows in rows without an evaluation.
-        plain = table.filter(table["eval_loss"].is_null()) if "eval_loss" in last else table
-        stale = [k for k in last if k.startswith("eval_") and plain[k].null_count == len(plain)]
-        row = {k: v for k, v in last.items() if k not in stale} | evaluation
-        unused = [k for k in last if k not in row and before[k].null_count == len(before)]
+        scores = evaluation_columns(table)
+        (last,) = rows_of(table.slice(len(before)).drop_columns(scores))
+        row = last | evaluation
+        unused = [name for name in scores if before[name].null_count == len(before)]
         self._table = joined([before.drop_columns(unused), table_of([row])])
         self._parts.changed_from(row["step"])
         return row

@@ -77,7 +77,7 @@ class Parts:
         self._warnings = warnings
         self._sizes: dict[str, int | None] = {name: found.sizes[name] for name in found.intact}
         """The files that are ours to replace. None while a write or a deletion is in doubt."""
-        self._columns = {name: part.column_names for name, part in found.intact.items()}
+        self._schemas = {name: part.schema for name, part in found.intact.items()}
         """Those of the parts that need not be written again."""
         self._damaged = set(found.damaged)
         self._unmovable: set[str] = set()
@@ -85,7 +85,7 @@ class Parts:
             self._warn_of_stray(name)
 
     def changed_from(self, step: int) -> None:
-        self._columns = {k: v for k, v in self._columns.items() if k < part_of(step)}
+        self._schemas = {k: v for k, v in self._schemas.items() if k < part_of(step)}
 
     def store(self, table: pa.Table) -> None:
         self._inspect(sizes(self._folder))
@@ -94,7 +94,8 @@ class Parts:
         self._delete([name for name in unwanted if _BY_STEP.fullmatch(name)])
         for name, part in wanted.items():
             # Readers of the folder take its columns from the first part, so all parts have all.
-            if self._columns.get(name) != table.column_names:
+            stored = self._schemas.get(name)
+            if stored is None or not stored.equals(table.schema):
                 self._write(name, part)
         self._delete([name for name in unwanted if _BY_POSITION.fullmatch(name)])
 
@@ -128,7 +129,7 @@ class Parts:
 
     def _forget(self, name: str) -> None:
         self._sizes[name] = None
-        self._columns.pop(name, None)
+        self._schemas.pop(name, None)
 
     def _write(self, name: str, part: pa.Table) -> None:
         sink = pa.BufferOutputStream()
@@ -137,7 +138,7 @@ class Parts:
         self._forget(name)
         self._folder.write(name, data)
         self._sizes[name] = len(data)
-        self._columns[name] = part.column_names
+        self._schemas[name] = part.schema
 
     def _delete(self, names: list[str]) -> None:
         for name in names:
@@ -161,8 +162,8 @@ def _decoded(name: str, data: bytes | None) -> pa.Table | None:
     # The bytes are in memory, so here an OSError is one of the format, not of the store.
     with contextlib.suppress(OSError, ValueError, KeyError, pa.ArrowException):
         file = pq.ParquetFile(pa.BufferReader(data or b""), page_checksum_verification=True)
-        part = file.read()
-        part = part.cast(rows.schema_of(part.column_names))
+        part = rows.typed(file.read())
+        part.validate(full=True)  # text that is not UTF-8 would fail whoever reads it
         if not part or part["step"].null_count:
             return None
         part = rows.in_order(part)

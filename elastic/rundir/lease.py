@@ -19,7 +19,8 @@ from elastic.rundir.retries import is_passing, limited, retrying
 from elastic.rundir.storage import Folder
 from elastic.util.processes import ProcessId
 
-FORMAT = 2
+FORMAT = 3
+"""From 3 on the history may hold text, which earlier releases would take for damage."""
 PROBES = ".probes"
 """The folder in which workers find the launch's id, and show that they can write."""
 BEAT_S = 4.0

@@ -4,6 +4,7 @@ TensorBoard's own package supplies the messages and their framing, since tensorb
 writer both import torch. Its file writers can neither truncate nor write through pyarrow.
 """
 
+import html
 import io
 import os
 import re
@@ -13,14 +14,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from elastic.rundir.rows import between
+from elastic.protocol.records import HAS_EVALUATION
+from elastic.rundir.rows import between, rows_of
 from elastic.rundir.storage import Folder
+from elastic.rundir.text import excerpt
 from elastic.rundir.upkeep import Warnings, content, sizes
 
 # Object stores cannot append, so there the newest part is written again as it grows.
 PART_BYTES = 1 << 20
 CATCH_UP_ROWS = 10_000
 """A flush takes at most this many rows from the history, so that no checkpoint waits long."""
+MOST_CHARACTERS = 100_000
+"""Of one text. TensorBoard takes a record's checksum in pure Python, while checkpoints wait."""
+# Markdown leaves a <pre> alone, but for code fences and tabs.
+_AS_ENTITIES = {ord(character): f"&#{ord(character)};" for character in "`~\t"}
 _PART = re.compile(r"events\.out\.tfevents\.(\d+)\.from-step-(\d+)")
 
 
@@ -81,7 +88,7 @@ class TensorBoardLog:
         if self._rows and self._written < due:
             missing = between(self._rows(), self._written, due)
             for batch in missing.slice(0, most_rows).to_batches(CATCH_UP_ROWS):
-                self._write([_encoded(row) for row in batch.to_pylist()])
+                self._write([_encoded(row) for row in rows_of(batch)])
             if most_rows is not None and len(missing) > most_rows:
                 return
         self._write(self._pending)
@@ -176,13 +183,26 @@ def _first_step(name: str) -> int:
 
 
 def _encoded(row: dict[str, Any]) -> tuple[int, bytes]:
-    scalars = [
+    values = [
         # A tag must be valid UTF-8, which a lone surrogate is not.
-        {"tag": name.encode(errors="replace"), "simple_value": float(value)}
+        _value(name.encode(errors="replace"), value)
         for name, value in row.items()
-        if value is not None and name not in ("step", "time")
+        if value is not None and name not in ("step", "time", HAS_EVALUATION)
     ]
-    return row["step"], _record(wall_time=row["time"], step=row["step"], summary={"value": scalars})
+    return row["step"], _record(wall_time=row["time"], step=row["step"], summary={"value": values})
+
+
+def _value(tag: bytes, value: float | str) -> dict[str, Any]:
+    if not isinstance(value, str):
+        return {"tag": tag, "simple_value": float(value)}
+    # The text plugin renders HTML, with Markdown or without. This shows literally in both.
+    literal = html.escape(excerpt(value, MOST_CHARACTERS), quote=False).translate(_AS_ENTITIES)
+    block = f"<pre><code>{literal}</code></pre>"
+    return {
+        "tag": tag + b"/text_summary",  # a tag has one plugin, and the metric may be a number too
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {"dtype": "DT_STRING", "string_val": [block.encode()]},
+    }
 
 
 def _records_up_to(data: bytes, step: int) -> Iterator[tuple[int, bytes]]:

@@ -21,7 +21,7 @@ from elastic.protocol.worker import BuildSummary, CheckpointPart
 from elastic.rundir.files import STORAGE_ERRORS, RunFiles, storage_errors, storage_limit_s
 from elastic.rundir.keeper import CheckpointKeeper
 from elastic.rundir.lease import BEAT_S, PROBES, Claim, Lease, State
-from elastic.rundir.rows import COLUMNS, between, last_step
+from elastic.rundir.rows import between, last_step, rows_of
 from elastic.rundir.settings import Span, deciding_keys
 from elastic.rundir.storage import Folder
 from elastic.util.credentials import without_credentials
@@ -193,8 +193,7 @@ class RunWriter:
         """Flushed rows, as the workers sent them. None until the folder has been read."""
         if self._table is None:
             return None
-        rows = between(self._table, after, last).to_pylist()
-        return [{k: v for k, v in row.items() if v is not None or k in COLUMNS} for row in rows]
+        return rows_of(between(self._table, after, last))
 
     # Checkpoints
 

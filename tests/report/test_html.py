@@ -13,10 +13,13 @@ import pytest
 
 from elastic import Event
 from elastic.cli import main
+from elastic.protocol.records import as_evaluation
+from elastic.report import evaluations
 from elastic.report.html import write_report
 from elastic.report.timeline import Timeline
 from elastic.rundir.history import History
 from elastic.rundir.lease import Lease
+from elastic.rundir.rows import table_of
 from elastic.rundir.storage import Folder
 
 HOSTILE = "\"'></title></svg><script>document.write('ran')</script><img src=x>"
@@ -148,6 +151,52 @@ def test_users_text_stays_text(hostile_run):
     assert not {"script", "img"} & {tag for tag, _ in page.elements}
     assert page.text.count(HOSTILE) == 6
     assert "secret" not in page.source
+
+
+def page_with(path, rows):
+    history = History(run := Folder.at(path))
+    history.add({"step": step, "loss": 1.0, "time": 1.0, **row} for step, row in enumerate(rows, 1))
+    history.flush()
+    return page_of(run)
+
+
+def test_each_set_has_its_dots_in_the_chart_of_the_loss(tmp_path):
+    scores = as_evaluation({"eval_val_loss": 2.0, f"eval_{HOSTILE}_loss": 3.0})
+    page = page_with(tmp_path, [{}, scores])
+    chart = Page(page.source.partition("Gradient norm")[0])
+    assert [style for tag, style in chart.elements if tag == "circle"] == [
+        "evaluation",
+        "evaluation set-1",
+    ]
+    assert "val, step 2: 2" in chart.text and f"{HOSTILE}, step 2: 3" in chart.text
+    assert "2last eval_val_loss" in chart.text
+    assert not {"script", "img"} & {tag for tag, _ in page.elements}
+
+
+def test_a_sets_name_is_told_from_a_metrics():
+    trained = {"step": 1, "aux_loss": 1.0, "eval_own_loss": 1.0}
+    columns = {f"eval_{s}_{m}": 1.0 for s in ("wiki", "wiki_clean") for m in ("loss", "aux_loss")}
+    assert evaluations.curves(table_of([trained, trained | as_evaluation(columns)])) == {
+        "aux_loss": {"wiki": "eval_wiki_aux_loss", "wiki_clean": "eval_wiki_clean_aux_loss"},
+        "own_loss": {"": "eval_own_loss"},
+        "loss": {"wiki": "eval_wiki_loss", "wiki_clean": "eval_wiki_clean_loss"},
+    }
+
+
+def test_an_evaluations_text_is_shown_by_step_and_stays_text(tmp_path):
+    values = [f"{HOSTILE}\n\tb\x00\x1b\udc80", "", 0.5, "newest"]
+    page = page_with(tmp_path, [{"eval_loss": math.nan, "eval_x": value} for value in values])
+    assert f"step 4\nneweststep 2Empty.step 1\n{HOSTILE}\n\tb\\x00\\x1b\\udc80" in page.text
+    assert "evaluation, step 3: 0.5" in page.text
+    assert not {"script", "img"} & {tag for tag, _ in page.elements}
+
+
+def test_much_text_makes_a_small_page_that_says_what_it_leaves_out(tmp_path):
+    row = {"eval_loss": 1.0} | {f"eval_{number}": "a" * 20_000 for number in range(14)}
+    page = page_with(tmp_path, [row] * 30)
+    assert len(page.source) < 330_000
+    for words in ("step 30\n", "step 1\n", "8 of 30 steps", "10,000 of 20,000", "2 more text"):
+        assert words in page.text
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from elastic import ElasticError, Event
+from elastic.protocol.records import as_evaluation
 from elastic.report.progress import ProgressDisplay
 from elastic.status import RunStatus, WorkerInfo
 
@@ -83,6 +84,16 @@ def test_users_text_stays_text(kind):
         display.on_step(record(1, **{"eval_loss": 1.0, "eval_\x1b[2J": 2.0}))
     assert "[/red] :smile: \\x1b]0;title\\x07\\rover\\x9b" in stream.getvalue()
     assert "eval_\\x1b[2J 2" in stream.getvalue()
+
+
+@pytest.mark.parametrize("kind", [io.StringIO, Terminal])
+def test_an_evaluation_shows_each_sets_loss_and_the_start_of_its_text(kind):
+    scores = {"eval_a_loss": 1.0, "eval_a_say": "\x1b[2J\n\x00" + "b" * 999, "eval_\x9b_loss": 2.0}
+    with display_on(stream := kind()) as display:
+        display.on_step(record(1))
+        display.on_step(record(2, **as_evaluation(scores)))
+        line = rf'eval_a_loss 1  eval_\x9b_loss 2  eval_a_say "\x1b[2J\n\x00{"b" * 34}"...'
+        assert line in stream.getvalue()
 
 
 def test_a_closed_pipe_does_not_end_the_run():

@@ -8,11 +8,14 @@ import pytest
 from pyarrow import fs
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugins.text.text_plugin import text_array_to_html
+from tensorboard.util.tensor_util import make_ndarray
 
 from elastic.rundir import tensorboard
 from elastic.rundir.rows import table_of
 from elastic.rundir.storage import Folder
 from elastic.rundir.tensorboard import TensorBoardLog
+from tests.report.test_html import HOSTILE, Page
 
 
 @pytest.fixture(params=["local", "uri"])
@@ -67,6 +70,45 @@ def test_every_column_is_a_scalar(run, folder):
     assert watched(reader, "workers") == [(2**40, 3)]
     assert watched(reader, "é" * 99) == [(2**40, -math.inf)]
     assert reader.Tensors("skipped")[0].wall_time == 5.0
+
+
+def shown_texts(folder, tag, markdown=True):
+    """By step, what TensorBoard's text plugin gives a browser."""
+    reader = reader_of(folder).Reload()
+    assert tag in reader.PluginTagToContent("text")
+    return {
+        event.step: Page(text_array_to_html(make_ndarray(event.tensor_proto), markdown))
+        for event in reader.Tensors(tag)
+    }
+
+
+@pytest.mark.parametrize("markdown", [True, False])
+def test_text_is_shown_literally(tmp_path, markdown):
+    marked = "# a\n\n**b** [c](d) ![e](f)\n```\ng\n```\n~~~\nh\n~~~\n\n\ti &amp; </pre>\n|j|\n|-|"
+    same = [HOSTILE, marked, "", "\né\U0001f600\n"]
+    expected = dict(zip(same, same, strict=True)) | {"\x00\x1b\udc80": r"\x00\x1b\udc80"}
+    log = TensorBoardLog(Folder.at(tmp_path))
+    log.add([{"step": step, "time": 1.0, "eval_x": text} for step, text in enumerate(expected, 1)])
+    log.close()
+    pages = shown_texts(tmp_path / "tensorboard", "eval_x/text_summary", markdown).values()
+    assert [page.text for page in pages] == list(expected.values())
+    assert all(page.elements == [("pre", None), ("code", None)] for page in pages)
+
+
+def test_text_is_cut_rolled_back_and_written_again_beside_numbers(run, folder, monkeypatch):
+    monkeypatch.setattr(tensorboard, "MOST_CHARACTERS", 2000)
+    values = ["a" * 3000, 0.5, "b", "undone"]
+    history = [{"step": step, "time": 1.0, "eval_x": x} for step, x in enumerate(values, 1)]
+    log = TensorBoardLog(run, lambda: table_of(history))
+    log.add(history)
+    log.flush()
+    min(folder.iterdir()).unlink()
+    log.truncate(3)
+    log.close()
+    texts = {step: page.text for step, page in shown_texts(folder, "eval_x/text_summary").items()}
+    note = "[2,000 of 3,000 characters. The history has them all.]"
+    assert texts == {1: f"{'a' * 2000}\n{note}", 3: "b"}
+    assert watched(reader_of(folder), "eval_x") == [(2, 0.5)]
 
 
 def test_a_name_that_is_not_valid_text_is_written_all_the_same(run, folder):
