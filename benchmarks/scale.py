@@ -73,17 +73,7 @@ def reduction(workers: int) -> tuple[int, float, float]:
 def vote(workers: int) -> tuple[int, int]:
     """The rounds of a vote, and the bytes that one worker sends in it."""
     losses = {index: LossStats(8.0, 1.5, {}) for index in range(2)}
-    ballot = Ballot(
-        losses=losses,
-        used=2**300 - 1,
-        norms=[1.0],
-        buffers=None,
-        redo=False,
-        compute_s=0.1,
-        step_s=0.1,
-        time=0.1,
-        request=BoundaryRequest(),
-    )
+    ballot = Ballot.blank(BoundaryRequest())._replace(losses=losses, used=2**300 - 1, norms=[1.0])
     size = len(pickle.dumps([ballot]))
     rounds = math.ceil(math.log2(workers))
     return rounds, sum(max(FRAME, min(2**r, workers - 2**r) * size) for r in range(rounds))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from elastic.result import Result
     from elastic.state.loading import load_weights
     from elastic.step.clip import clip_grad_norm_
-    from elastic.task import Loss, Progress, Task
+    from elastic.task import JointTask, Loss, Progress, Schedule, Task
     from elastic.trainer import ElasticTrainer
 
 __all__ = [
@@ -33,10 +33,12 @@ __all__ = [
     "ElasticError",
     "ElasticTrainer",
     "Event",
+    "JointTask",
     "KeepBest",
     "Loss",
     "Progress",
     "Result",
+    "Schedule",
     "Task",
     "TaskError",
     "clip_grad_norm_",
@@ -61,7 +63,7 @@ _HOMES = {
     "result": ["Result"],
     "state.loading": ["load_weights"],
     "step.clip": ["clip_grad_norm_"],
-    "task": ["Loss", "Progress", "Task"],
+    "task": ["JointTask", "Loss", "Progress", "Schedule", "Task"],
     "trainer": ["ElasticTrainer"],
 }
 

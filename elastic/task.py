@@ -1,12 +1,12 @@
-"""What a user writes: a Task, and the Loss that it returns."""
+"""What a user writes: a Task, and the Loss and the Schedule that it returns."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from elastic.errors import TaskError
 
@@ -21,14 +21,43 @@ if TYPE_CHECKING:
 class Loss:
     """A micro-batch's loss, with what else `Task.loss` has to say about it."""
 
-    value: torch.Tensor
-    """A scalar: the mean over `weight` items."""
+    value: torch.Tensor | Sequence[torch.Tensor | None] | None
+    """A scalar: the mean over `weight` items. Or a list with one for each optimizer, where None
+    lets that optimizer sit the step out. An evaluation that only predicts may give None."""
     weight: float | torch.Tensor | None = None
     """How many items the mean is over (tokens, say). By default, the number of samples."""
     metrics: Mapping[str, Any] | None = None
     """Scalars for the history, averaged with the same weights."""
     outputs: Mapping[str, Any] | None = None
     """Tensors or lists for `Task.eval_metrics`, joined along their first dimension."""
+    sums: Mapping[str, Any] | None = None
+    """Tensors to add over the step's micro-batches, for `self.progress.sums` in `after_update`."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """For `Task.scheduler` to return: a scheduler, and when it steps."""
+
+    scheduler: Any
+    interval: Literal["step", "epoch", "eval"]
+    """After each update of its optimizer, each epoch, or each `train.eval_every_steps`."""
+    metric: str | None = None
+    """A column of the history, whose latest value is passed to the scheduler's `step()`."""
+
+
+class MissingSum(KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote it
+
+
+class StepSums(dict[str, Any]):
+    """`Progress.sums`, which explains a missing key."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingSum(
+            f"self.progress.sums has no {name!r}, only {list(self)}. It is filled for "
+            "after_update() alone, with the keys of this step's Loss.sums."
+        )
 
 
 @dataclass(frozen=True)
@@ -47,6 +76,10 @@ class Progress:
     """True in a throw-away pass. Keep such passes out of your logs, but compute the same."""
     steps_per_epoch: int | None = None
     """None where it cannot be known, or the data has no epochs."""
+    dataset: str | None = None
+    """The name of the set under evaluation, if `eval_dataset()` gives several."""
+    sums: Mapping[str, Any] = field(default_factory=StepSums, compare=False)
+    """In `after_update`: `Loss.sums`, added over all of the step's micro-batches."""
 
 
 class Task:
@@ -76,7 +109,7 @@ class Task:
         """Runs first, once on each worker: load a tokenizer or a frozen teacher."""
 
     def scheduler(self, optimizer: Any) -> Any:
-        """A scheduler for this optimizer, or None. It steps once for each update."""
+        """A scheduler for this optimizer, which steps once an update; a `Schedule`; or None."""
         return None
 
     def collate(self, samples: list[Any]) -> Any:
@@ -89,11 +122,11 @@ class Task:
         """Runs on every worker after each update, without gradients: update an EMA here."""
 
     def eval_dataset(self) -> Any:
-        """Samples to score with `loss`, in eval mode and without gradients, or None."""
+        """Samples to score in eval mode and without gradients, a dict of named sets, or None."""
         return None
 
     def eval_metrics(self, outputs: dict[str, Any]) -> Mapping[str, Any]:
-        """Metrics of all `Loss.outputs` of an evaluation, joined in dataset order."""
+        """Numbers or text, from all `Loss.outputs` of an evaluation set in dataset order."""
         return {}
 
     def parallelize(self, model: Any, mesh: DeviceMesh) -> nn.Module:
@@ -126,6 +159,26 @@ class Task:
         set_progress(self, progress)
 
 
+class JointTask(Task):
+    """A Task whose loss is over the whole global batch, such as a contrastive one.
+
+    It has `embed` and `joint_loss` in place of `loss`. Each micro-batch is embedded twice under one
+    seed, first without gradients, so that only one micro-batch's activations are in memory.
+    """
+
+    def embed(self, model: Any, batch: Any) -> torch.Tensor | Mapping[str, torch.Tensor]:
+        """All that `joint_loss` needs of one micro-batch, labels included."""
+        raise NotImplementedError
+
+    def joint_loss(self, model: Any, embeddings: Any) -> torch.Tensor | Loss:
+        """The loss of the global batch, whose embeddings are joined along their first dimension."""
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
+        """The loss of `batch` taken as a whole global batch, for a unit test or a plain loop."""
+        return self.joint_loss(model, self.embed(model, batch))
+
+
 def set_progress(task: Task, progress: Progress | None) -> None:
     # Through __dict__, so that a frozen dataclass can be a Task.
     if progress is None:
@@ -145,9 +198,9 @@ def showing(task: Task, progress: Progress | None) -> Iterator[None]:
         set_progress(task, before)
 
 
-def overrides(task: Task, method: str) -> bool:
+def overrides(task: Task, method: str, base: type[Task] = Task) -> bool:
     """Whether the Task has its own `method`, and not the default."""
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+    return getattr(getattr(task, method), "__func__", None) is not getattr(base, method)
 
 
 def is_function(value: Any) -> bool:

@@ -14,6 +14,11 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def whole(tensor: Any) -> Any:
+    """A sharded tensor gathered, which its siblings must do too; any other as it is."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
 def local(tensor: Any) -> torch.Tensor:
     """The part of `tensor` that this worker holds, detached and sharing its memory."""
     tensor = tensor.detach()

@@ -89,6 +89,6 @@ def _start(source: Source) -> None:
 
 
 def _load(batch_id: MicroBatchId, epoch: int, picks: bytes) -> bytes:
-    _source.announce(batch_id.step, batch_id.training, epoch=epoch)
+    _source.announce(batch_id.step, batch_id.training, epoch=epoch, dataset=batch_id.dataset)
     # Pickled here: multiprocessing would pass each tensor as a shared-memory descriptor.
     return pickling.dumps(_source.load(batch_id, picks=pickle.loads(picks)))

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from elastic.util.environment import environment
 from elastic.util.seeds import derive, seed_all
 
 Path = tuple[str, ...]
-"""The names of the Mixtures' sources that lead to a part of the data."""
+"""The names of the evaluation set and the Mixtures' sources that lead to a part of the data."""
 _SPARE_COPIES = 3
 """Of each iterable: what its start takes, so that a Mixture's sources share the calls."""
 _UNSPLIT = {"RANK": "0", "WORLD_SIZE": "1"}
@@ -55,7 +55,8 @@ class Opener:
         seed_all(self._seed, self._method)
         with showing(self._task, None), self.host.serving(), opening_data():
             data = getattr(self._task, self._method)()
-        for path, source in leaves(data):
+        parts = named_sets(data) if self._method == "eval_dataset" else {(): data}
+        for path, source in (leaf for at, part in parts.items() for leaf in leaves(part, at)):
             if is_iterable(source):
                 unread = self._unread.setdefault(path, [])
                 unread[_SPARE_COPIES - 1 :] = [source]
@@ -69,7 +70,7 @@ class Opener:
             with self.host.serving(), opening_data():
                 dataset = as_indexable(data, self._method, self._fit_id, _subscripts(path))
                 if len(dataset) == 0:
-                    raise TaskError(f"{self._name(path)} returned no samples: its length is 0.")
+                    raise TaskError(f"{self.name(path)} returned no samples: its length is 0.")
                 seed = self._shuffle_seed(path)
                 permutation: Permutation = (
                     dataset.permutation(seed, batch)
@@ -84,7 +85,7 @@ class Opener:
         """A new stream of `data`, a part of `self.data`. It has read nothing yet."""
         if isinstance(data, Planned):
             raise TaskError(
-                f"{self._name(path)} has a Planned inside other data. A plan makes whole steps, so "
+                f"{self.name(path)} has a Planned inside other data. A plan makes whole steps, so "
                 "it goes around everything else: Planned(Mixture(...), plan)."
             )
         if isinstance(data, Mixture):
@@ -120,7 +121,7 @@ class Opener:
         dataset, permutation = self.open_indexed(data, path)
         return ", ".join(filter(None, [described(dataset), permutation.description]))
 
-    def _name(self, path: Path) -> str:
+    def name(self, path: Path) -> str:
         return f"{self._method}(){_subscripts(path)}"
 
     def _shuffle_seed(self, path: Path) -> int | None:
@@ -131,7 +132,7 @@ class Opener:
     def _origin(self, path: Path, purpose: str) -> Origin:
         reading = partial(self._reading, (purpose, self._method, *path))
         fresh = partial(self._fresh, path)
-        return Origin(self._name(path), fresh, reading, self.host, self.progress.training)
+        return Origin(self.name(path), fresh, reading, self.host, self.progress.training)
 
     @contextlib.contextmanager
     def _reading(self, label: Path, epoch: int, number: int) -> Iterator[None]:
@@ -150,7 +151,7 @@ class Opener:
         if not self._unread[path]:
             self._call()
         if not self._unread[path]:
-            raise TaskError(f"{self._name(path)} was an iterable, and in a second call it is not.")
+            raise TaskError(f"{self.name(path)} was an iterable, and in a second call it is not.")
         source = self._unread[path].pop(0)
         first, state = self._first.get(path, (None, None))
         if source is first:  # the Task may have kept it from setup()
@@ -165,6 +166,23 @@ def described(dataset: Any) -> str:
 
 def is_streamed(data: Any) -> bool:
     return isinstance(data, Mixture | Packed) or is_iterable(data)
+
+
+def named_sets(data: Any) -> dict[Path, Any]:
+    """The sets that `eval_dataset()` has returned. A lone one has the empty path."""
+    if data is None:
+        return {}
+    if not isinstance(data, Mapping) or (data and not isinstance(next(iter(data)), str)):
+        return {(): data}
+    if not data:
+        raise TaskError("eval_dataset() returned an empty dict. Return None for no evaluation.")
+    for name in data:
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise TaskError(
+                f"eval_dataset() calls a set {name!r}. Its name goes into the history's columns, "
+                "so use printable text."
+            )
+    return {(name,): each for name, each in data.items()}
 
 
 def leaves(data: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -127,6 +127,9 @@ class StepSampler:
     def ends_after(self, step: int, epochs: int) -> bool:
         return self.steps_per_epoch is not None and step >= epochs * self.steps_per_epoch
 
+    def ends_epoch(self, step: int) -> bool:
+        return self.steps_per_epoch is not None and step % self.steps_per_epoch == 0
+
     def follow(self, step: int, cursor: dict[str, Any] | None) -> None:
         """Take note of the last finished step, and of the cursor with which it ended."""
 

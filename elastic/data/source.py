@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from elastic.config import Config
+from elastic.data.eval_sets import open_sets
 from elastic.data.host import Host
-from elastic.data.opener import Opener, described, is_streamed, source_names
+from elastic.data.opener import Opener, is_streamed, source_names
 from elastic.data.planned import Plan, Planned, PlannedSampler
 from elastic.data.reader import StepReader
 from elastic.data.records import fetch, resolve
 from elastic.data.sampler import Picks, Sampler, StepSampler, steps_per_epoch
-from elastic.data.spooled import Spooled
 from elastic.data.stream_sampler import StreamSampler
-from elastic.errors import ConfigError, TaskError
-from elastic.task import Progress, Task, set_progress
+from elastic.errors import ConfigError
+from elastic.task import JointTask, Progress, Task, set_progress
 from elastic.util.seeds import seed_all
 
 
@@ -25,6 +25,8 @@ class MicroBatchId(NamedTuple):
     step: int
     micro_batch: int
     training: bool = True
+    dataset: str | None = None
+    """The evaluation set's name."""
 
     def seed(self, run_seed: int, purpose: str) -> None:
         """Seed the global generators for this micro-batch's "load" or "loss"."""
@@ -42,6 +44,7 @@ class Source:
         train = self._train = config.train
         opener = Opener(task, "dataset", config, fit_id, host)
         self.sampler = self._sampler(opener)
+        self.has_epochs = not (isinstance(opener.data, Planned) or source_names(opener.data))
         self.indexed = opener.indexed
         """The datasets whose samples are fetched by index. A Mixture may have several."""
         datasets = [each.dataset for each in self.indexed]
@@ -53,7 +56,7 @@ class Source:
         """False if `total_steps` is unknown, or only follows from what an iterable claims."""
         if train.epochs and self.sampler.steps_per_epoch:
             self.total_steps = train.epochs * self.sampler.steps_per_epoch
-        self.descriptions = {"dataset()": opener.describe(opener.data), "eval_dataset()": "none"}
+        self.descriptions = {"dataset()": opener.describe(opener.data)}
         """What a joiner and a resume must have too."""
         opener.progress = Progress(
             0, 0, self.total_steps, True, False, self.sampler.steps_per_epoch
@@ -61,11 +64,16 @@ class Source:
 
         evaluation = Opener(task, "eval_dataset", config, fit_id, host)
         evaluation.progress = replace(opener.progress, training=False)
-        self.eval_dataset: Any = None
-        self.eval_sampler: Sampler | None = None
-        if evaluation.data is not None:
-            self._open_evaluation(evaluation, fit_id)
-        elif train.eval_every_steps:
+        batch = train.global_batch_size if isinstance(task, JointTask) else train.micro_batch_size
+        self.eval_sets = open_sets(evaluation, batch, train.micro_batch_size, fit_id)
+        """By name. A lone set has the name None."""
+        sets = {name: each.dataset for name, each in self.eval_sets.items()}
+        self.eval_dataset: Any = sets.get(None, sets or None)
+        """Those as one object, for the search for hidden state."""
+        self.descriptions["eval_dataset()"] = (
+            "; ".join(each.describe() for each in self.eval_sets.values()) or "none"
+        )
+        if train.eval_every_steps and not self.eval_sets:
             raise ConfigError(
                 "train.eval_every_steps is set, but the Task has no eval_dataset(). "
                 "Add that method, or remove the setting."
@@ -106,24 +114,6 @@ class Source:
             )
         return sampler
 
-    def _open_evaluation(self, opener: Opener, fit_id: str) -> None:
-        data = opener.data
-        if isinstance(data, Planned) or source_names(data):
-            raise TaskError(
-                "eval_dataset() has a Mixture or a Planned, and those never end. An evaluation "
-                "scores each sample once: return the data itself, or chain its sources."
-            )
-        permutation = None
-        if is_streamed(data):
-            self.eval_dataset = Spooled(opener, fit_id)
-        else:
-            self.eval_dataset, permutation = opener.open_indexed(data)
-        size = len(self.eval_dataset)
-        self.eval_sampler = Sampler(
-            size, size, self._train.micro_batch_size, permutation=permutation
-        )
-        self.descriptions["eval_dataset()"] = described(self.eval_dataset)
-
     def ends_after(self, step: int) -> bool:
         """Whether the run is over once `step` is. Of a stream, ask only about steps it has read."""
         if self._train.steps is not None:
@@ -131,7 +121,12 @@ class Source:
         return self.sampler.ends_after(step, self._train.epochs or 0)
 
     def announce(
-        self, step: int, training: bool = True, rehearsal: bool = False, epoch: int | None = None
+        self,
+        step: int,
+        training: bool = True,
+        rehearsal: bool = False,
+        epoch: int | None = None,
+        dataset: str | None = None,
     ) -> None:
         """Set `Task.progress` to this step."""
         progress = Progress(
@@ -141,21 +136,32 @@ class Source:
             training=training,
             rehearsal=rehearsal,
             steps_per_epoch=self.sampler.steps_per_epoch,
+            dataset=dataset,
         )
         set_progress(self._task, progress)
 
     def picks(self, batch_id: MicroBatchId) -> Picks:
-        if batch_id.training or self.eval_sampler is None:
+        if batch_id.training:
             return self.sampler.picks(batch_id.step, batch_id.micro_batch)
-        return self.eval_sampler.picks(1, batch_id.micro_batch)
+        return self.eval_sets[batch_id.dataset].picks(batch_id.micro_batch)
 
-    def samples(self, picks: Picks, training: bool = True) -> list[Any]:
+    def micro_batches(self, step: int) -> list[MicroBatchId]:
+        return [MicroBatchId(step, index) for index in range(self.sampler.micro_batches(step))]
+
+    def batch_size(self, batch_id: MicroBatchId) -> int:
+        """The samples of the step, or the evaluation set's batch, that this is a part of."""
+        if batch_id.training:
+            return self.sampler.batch_size(batch_id.step)
+        return self.eval_sets[batch_id.dataset].batch_size(batch_id.micro_batch)
+
+    def samples(self, picks: Picks, training: bool = True, name: str | None = None) -> list[Any]:
         if picks.draws is not None:
             return resolve(picks.draws, self.indexed)
-        if training or self.eval_sampler is None:
+        if training:
             dataset, permutation = self.indexed[0]
         else:
-            dataset, permutation = self.eval_dataset, self.eval_sampler.permutation
+            eval_set = self.eval_sets[name]
+            dataset, permutation = eval_set.dataset, eval_set.sampler.permutation
         if picks.positions is not None:
             permutation.prefetch(picks.epoch, picks.positions)
         return fetch(dataset, picks.indices)
@@ -169,7 +175,8 @@ class Source:
         """
         picks = picks or self.picks(batch_id)
         batch_id.seed(self._seed, purpose)
-        return self._task.collate(self.samples(picks, batch_id.training)), len(picks.indices)
+        samples = self.samples(picks, batch_id.training, batch_id.dataset)
+        return self._task.collate(samples), len(picks.indices)
 
 
 def _stated_length(data: Any) -> int:

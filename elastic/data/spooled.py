@@ -9,6 +9,7 @@ from typing import Any
 from elastic.data.digest import digest
 from elastic.data.iterables import CHUNK
 from elastic.data.opener import Opener
+from elastic.data.opener import Path as DataPath
 from elastic.data.records import resolve
 from elastic.errors import TaskError
 from elastic.ray_backend import pickling
@@ -19,13 +20,13 @@ MOST_BYTES = 10 << 30
 
 
 class Spooled:
-    """The samples of `opener.data`. Workers that give the same `fit_id` share the file."""
+    """The samples of `data`, at `path` in `opener.data`. Workers of one `fit_id` share the file."""
 
-    def __init__(self, opener: Opener, fit_id: str) -> None:
+    def __init__(self, opener: Opener, data: Any, path: DataPath, fit_id: str) -> None:
         def fill(folder: str, _scratch: str) -> None:
-            _write(opener, Path(folder))
+            _write(opener, data, path, Path(folder))
 
-        with cache.entry(["evaluation", fit_id], None, fill, temporary=True) as folder:
+        with cache.entry(["evaluation", fit_id, *path], None, fill, temporary=True) as folder:
             self.elastic_fingerprint = Path(folder, "fingerprint").read_text()
             self._offsets = array("q", Path(folder, "offsets").read_bytes())
             with Path(folder, "samples").open("rb") as file:
@@ -38,8 +39,8 @@ class Spooled:
         return pickle.loads(self._samples[self._offsets[index] : self._offsets[index + 1]])
 
 
-def _write(opener: Opener, folder: Path) -> None:
-    stream = opener.stream(opener.data)
+def _write(opener: Opener, data: Any, path: DataPath, folder: Path) -> None:
+    stream = opener.stream(data, path)
     offsets = array("q", [0])
     content = ""
     with (folder / "samples").open("wb") as file:
@@ -50,8 +51,8 @@ def _write(opener: Opener, folder: Path) -> None:
                 offsets.append(offsets[-1] + file.write(pickling.dumps(sample)))
             if len(offsets) - 1 > MOST_SAMPLES or offsets[-1] > MOST_BYTES:
                 raise TaskError(
-                    f"eval_dataset() has no index, and goes on past {MOST_SAMPLES:,} samples or "
-                    f"{MOST_BYTES >> 30} GiB. It must end: take a part of it, or use "
+                    f"{opener.name(path)} has no index, and goes on past {MOST_SAMPLES:,} samples "
+                    f"or {MOST_BYTES >> 30} GiB. It must end: take a part of it, or use "
                     "elastic.data.Shards."
                 )
     (folder / "offsets").write_bytes(offsets.tobytes())

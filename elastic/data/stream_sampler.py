@@ -121,9 +121,16 @@ class StreamSampler(StepSampler):
         return (step - 1) % len(self._first) + 1
 
     def ends_after(self, step: int, epochs: int) -> bool:
-        held = self._held.get(step)
-        cursor = self._cursor if step == self._step else held and held.end.cursor
+        cursor = self._cursor_after(step)
         return bool(cursor and cursor["ends_epoch"] and cursor["epoch"] + 1 >= epochs)
+
+    def ends_epoch(self, step: int) -> bool:
+        cursor = self._cursor_after(step)
+        return bool(cursor and cursor["ends_epoch"])
+
+    def _cursor_after(self, step: int) -> Cursor | None:
+        held = self._held.get(step)
+        return self._cursor if step == self._step else held.end.cursor if held else None
 
     def epoch(self, step: int) -> int:
         if batch := self._held.get(step) or self._first.get(step):

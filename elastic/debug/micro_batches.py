@@ -10,10 +10,12 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from elastic.data.source import MicroBatchId
+from elastic.step.backward import take_gradient
 from elastic.step.clip import chunk_norm, read_norm, total_norm
-from elastic.step.compute import forward, run_backward
+from elastic.step.compute import forward
 from elastic.step.context import StepContext
-from elastic.step.loss_weight import split
+from elastic.step.joint import JointBatch, embed_ahead
+from elastic.task import JointTask
 
 _STEEPER = 5.0
 """A gradient so many times that of the highest loss is worse than that loss."""
@@ -26,8 +28,10 @@ class MicroBatch:
     indices: list[int]
     """Its samples' places in `Task.dataset()`. Data without an index numbers them as they come."""
     loss: float
+    """For a JointTask, that of the global batch."""
     grad_norm: float
-    """The norm of the gradient of its own `loss`: unscaled, unweighted and before clipping."""
+    """The norm of the gradient of its own `loss`: unscaled, unweighted and before clipping. For a
+    JointTask, of its part of the step's gradient."""
     weight: float
     batch: Any = field(repr=False, compare=False)
     """As `Task.collate` made it, with the same random augmentations."""
@@ -42,28 +46,46 @@ def examine(context: StepContext) -> tuple[list[MicroBatch], MicroBatch]:
     """
     step = context.state.step + 1
     context.prepare_next_step()
-    batch_ids = [MicroBatchId(step, i) for i in range(context.source.sampler.micro_batches(step))]
+    context.gradients.stop_streaming()  # a shared weight's gradient may come in parts
+    batch_ids = context.source.micro_batches(step)
+    if isinstance(context.task, JointTask):
+        return _examine_joint(context, batch_ids)
     found = []
     for batch_id in batch_ids:
-        try:
+        with _naming_samples(context, batch_id):
             found.append(_measure(context, batch_id))
-        except Exception as error:
-            error.add_note(_culprits(context, batch_id, error))
-            raise
     index = _worst(found)
     with contextlib.suppress(Exception):  # a contrastive loss, say, needs several samples
         found[index] = replace(found[index], sample_losses=_alone(context, batch_ids[index]))
     return found, found[index]
 
 
-def _measure(context: StepContext, batch_id: MicroBatchId) -> MicroBatch:
+def _examine_joint(
+    context: StepContext, batch_ids: list[MicroBatchId]
+) -> tuple[list[MicroBatch], MicroBatch]:
+    """All have the one loss. The worst has embeddings that are not finite, or the steepest part."""
+    parts = []
+    for batch_id in batch_ids:
+        with _naming_samples(context, batch_id), _without_trace(context):
+            parts.append(embed_ahead(context, batch_id, context.source.load(batch_id)[0]))
+    joint = JointBatch(context, batch_ids[0], parts)
+    joint.differentiate()
+    found = [_measure(context, batch_id, joint) for batch_id in batch_ids]
+    for each, part in zip(found, parts, strict=True):
+        if not all(tensor.isfinite().all() for tensor in part.values()):
+            return found, each
+    return found, max(found, key=lambda each: (not math.isfinite(each.grad_norm), each.grad_norm))
+
+
+def _measure(
+    context: StepContext, batch_id: MicroBatchId, joint: JointBatch | None = None
+) -> MicroBatch:
     source = context.source
     with _without_trace(context):
-        loss = forward(context, batch_id, *source.load(batch_id))
-        stats = loss.read()
-        factor = float(split(stats.weight)[0])  # as in the step, so that fp16 overflows alike
-        run_backward(context, loss, factor)
-        norm = _gradient_norm(context) / context.state.loss_scale.scale / (factor or 1)
+        loss = forward(context, batch_id, *source.load(batch_id), joint)
+        stats = joint.stats if joint else loss.read()
+        take_gradient(context, loss)  # as in the step, so that fp16 overflows alike
+        norm = _gradient_norm(context) / context.state.loss_scale.scale / (float(loss.weight) or 1)
     return MicroBatch(
         indices=source.picks(batch_id).indices,
         loss=stats.loss,
@@ -75,9 +97,17 @@ def _measure(context: StepContext, batch_id: MicroBatchId) -> MicroBatch:
 
 def _gradient_norm(context: StepContext) -> float:
     order = context.config.train.clip_norm_type
-    gradients = [p.grad for p in context.state.optimizers.parameters.values() if p.grad is not None]
-    chunks = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    chunks = [chunk for chunk, _ in context.gradients.totals()]
     return total_norm([read_norm(chunk_norm(c, order), c, order) for c in chunks], order)
+
+
+@contextlib.contextmanager
+def _naming_samples(context: StepContext, batch_id: MicroBatchId) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(_culprits(context, batch_id, error))
+        raise
 
 
 def _worst(found: list[MicroBatch]) -> int:

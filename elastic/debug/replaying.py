@@ -15,9 +15,10 @@ from elastic.debug.record import RunRecord
 from elastic.driver.preflight import checked_task
 from elastic.errors import CheckpointError, ConfigError
 from elastic.result import Result
+from elastic.rundir.checkpoints import owes_evaluation
 from elastic.rundir.settings import Span
 from elastic.state.snapshot import capture, install
-from elastic.step.evaluate import evaluate
+from elastic.step.evaluate import evaluate_step
 from elastic.task import Task, overrides
 from elastic.worker.solo import Solo, open_solo
 
@@ -101,11 +102,14 @@ class Replayer:
             differences.require_same_model(self._record, solo.context)
             try:
                 solo.restore(checkpoint)
+                is_owed = owes_evaluation(checkpoint)
             except OSError as error:
                 raise CheckpointError(
                     f"Cannot read {checkpoint}: {error}. A live run may have pruned it just now: "
                     "replay again, to start from an earlier checkpoint or the seed."
                 ) from None
+            if is_owed and solo.context.state.optimizers.schedules.metrics:
+                evaluate_step(solo.context, solo.groups)  # as the run's resume did
 
     def _keep_state(self, solo: Solo) -> None:
         snapshot = capture(solo.context.state)
@@ -116,12 +120,15 @@ class Replayer:
         self._carried = (copy.deepcopy(snapshot.tree), parts)
 
     def _advance(self, solo: Solo, last_step: int) -> None:
-        while solo.context.state.step < last_step:
+        context = solo.context
+        schedules = context.state.optimizers.schedules
+        while context.state.step < last_step:
             step = self._step(solo)["step"]
-            # eval_metrics() may change the state, as by stepping a ReduceLROnPlateau.
-            scores = overrides(solo.task, "eval_metrics") and solo.context.source.eval_sampler
-            if scores and step in self._record.evaluated:
-                evaluate(solo.context, solo.groups)
+            # Besides a Schedule, eval_metrics() itself may change the state.
+            may_matter = overrides(solo.task, "eval_metrics") and step in self._record.evaluated
+            is_awaited = schedules.awaiting_evaluation(context.intervals_ending(step))
+            if context.source.eval_sets and (may_matter or is_awaited):
+                evaluate_step(context, solo.groups)
 
     def _step(self, solo: Solo) -> dict[str, Any]:
         step = solo.context.state.step + 1

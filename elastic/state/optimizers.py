@@ -14,8 +14,12 @@ from elastic.state.gradient_aliases import copy_kept_gradients
 from elastic.state.learning_rate import check_scalable, scaled_rates
 from elastic.state.optimizer_modes import evaluation_weights, switched, with_modes
 from elastic.state.pinned import HostBlock
+from elastic.state.schedules import Schedules
 from elastic.state.wrappers import members as members
 from elastic.state.wrappers import with_wrapped
+
+EVERY = -1
+"""The bit set with all bits: every optimizer, or every parameter."""
 
 
 class Optimizers:
@@ -26,7 +30,7 @@ class Optimizers:
         self.all = list(optimizers)
         self.family = with_wrapped(optimizers)
         """`all`, and after them the optimizers that those wrap."""
-        self.schedulers: list[Any] = []
+        self.schedules = Schedules()
         self.task_schedulers: list[Any] = []
         """Schedulers that the Task keeps on itself, and steps by itself."""
         self._lr_scale = lr_scale
@@ -71,23 +75,30 @@ class Optimizers:
                 }
 
     @property
+    def schedulers(self) -> list[Any]:
+        """Those that `Task.scheduler` has returned."""
+        return [entry.schedule.scheduler for entry in self.schedules.entries]
+
+    def names_by_optimizer(self) -> list[set[str]]:
+        return [{self.names[tensor] for tensor in members(each)} for each in self.all]
+
+    @property
     def lr(self) -> float:
         """The rate of the first group, as the next update uses it."""
         return float((self.all[0].param_groups[0].get("lr") or 0.0) * self._lr_scale)
 
-    def step(self) -> None:
-        """Use the parameters' gradients, then advance the schedules."""
+    def step(self, stepping: int = EVERY) -> None:
+        """Use the parameters' gradients. `stepping` has a bit for each optimizer that does."""
         self._gradients_to_host()
         with scaled_rates(self.family, self._lr_scale):
-            for optimizer in self.all:
-                optimizer.step()
+            for index, optimizer in enumerate(self.all):
+                if stepping >> index & 1:
+                    optimizer.step()
         copy_kept_gradients(self.family)
         for parameter, copy in self._copies.items():
             if copy.grad is not None:
                 local(parameter).copy_(local(copy), non_blocking=True)
                 copy.grad = None
-        for scheduler in self.schedulers:
-            scheduler.step()
 
     def switched(self) -> list[torch.Tensor]:
         """The parameters whose values `evaluation_weights` may change."""

@@ -58,6 +58,8 @@ class TrainState:
         }
         """Joins, checkpoints and audits walk these in order. The names are keys of `state.json`,
         and a part that an older checkpoint lacks stays as it was built."""
+        if optimizers.schedules.metrics:
+            self.parts["schedule_metrics"] = optimizers.schedules
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

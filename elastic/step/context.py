@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,7 +10,7 @@ from elastic.config import Config
 from elastic.data.loader import Loader
 from elastic.protocol.phases import PhaseTracker
 from elastic.state.train_state import TrainState
-from elastic.step.loss_stats import Attempt
+from elastic.step.loss_stats import Attempt, LossStats
 from elastic.step.reduce.accumulator import GradientAccumulator
 from elastic.step.reduce.reducer import GradientReducer
 from elastic.step.reduce.sparse import sparse_parameters
@@ -54,6 +54,8 @@ class StepContext:
         """The model was built without values, which a snapshot is to bring."""
         self.attempt: Attempt | None = None
         """The step under way. If a peer is lost before any sum is changed, a part of it is kept."""
+        self.scores: dict[tuple[str | None, int], tuple[LossStats, dict[str, Any]]] = {}
+        """The evaluation under way, by set and batch. It is kept if a peer is lost."""
         self.held: tuple[int, int] | None = None
         """(generation, step) of a reduced gradient that awaits its verdict."""
         self.last_verdict: Verdict | None = None
@@ -66,6 +68,17 @@ class StepContext:
         """The parameters for which the buckets are laid out."""
         self.gradients = self._new_accumulator()
         self.reducer = GradientReducer(self.gradients, self.mesh)
+        self.bits_by_optimizer = self._bits_by_optimizer()
+        """Which of those parameters each optimizer holds."""
+        self._warned: set[str] = set()
+
+    def _bits_by_optimizer(self) -> list[int]:
+        optimizers = self.state.optimizers
+        trained = [name for name, p in optimizers.parameters.items() if p.requires_grad]
+        return [
+            sum(1 << index for index, name in enumerate(trained) if name in own)
+            for own in optimizers.names_by_optimizer()
+        ]
 
     def _new_accumulator(self) -> GradientAccumulator:
         optimizers = self.state.optimizers
@@ -84,6 +97,24 @@ class StepContext:
 
     def leaves_of_step(self, step: int) -> int:
         return self.leaves(self.source.sampler.micro_batches(step))
+
+    def intervals_ending(self, step: int) -> set[str]:
+        """Those of a `Schedule`'s "epoch" and "eval" that end with this step."""
+        every = self.config.train.eval_every_steps
+        ends = {"epoch": self.source.sampler.ends_epoch(step), "eval": every and step % every == 0}
+        return {interval for interval, ended in ends.items() if ended}
+
+    def evaluates_after(self, step: int) -> bool:
+        if step == 0 or not self.source.eval_sets:
+            return False
+        ending = self.intervals_ending(step)
+        awaited = self.state.optimizers.schedules.awaiting_evaluation(ending)
+        return "eval" in ending or bool(awaited) or self.source.ends_after(step)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self.source.host.warn(message)
 
     def note_versions(self) -> None:
         self.versions = {name: p._version for name, p in self.state.parameters.items()}
@@ -105,6 +136,7 @@ class StepContext:
             del self.gradients, self.reducer  # the old buffers go before the new ones come
             self.gradients = self._new_accumulator()
             self.reducer = GradientReducer(self.gradients, self.mesh)
+            self.bits_by_optimizer = self._bits_by_optimizer()
 
     def reset(self) -> None:
         """Call it once a snapshot has replaced the state: no earlier attempt fits that."""
@@ -112,6 +144,7 @@ class StepContext:
         self.versions = {}
         self.last_verdict = None
         self.attempt = None
+        self.scores = {}
         self.drop_held()
         self.refresh()
         self.source.sampler.follow(self.state.step, self.state.cursor)

@@ -1,101 +1,186 @@
-"""Scoring the evaluation set: each sample once, with the same result on any number of workers."""
+"""Scoring the evaluation sets: each sample once, with the same result on any number of workers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from elastic.comm.generation import GenerationGroups
-from elastic.comm.shards import is_sharded
+from elastic.data.eval_sets import EvalSet
+from elastic.data.source import MicroBatchId
 from elastic.errors import TaskError
-from elastic.step.compute import forward_passes, micro_batch_ids
+from elastic.step.compute import forward
 from elastic.step.context import StepContext
+from elastic.step.eval_outputs import checked_metrics, joined, metrics_of, on_cpu
+from elastic.step.joint import gather_embeddings
 from elastic.step.load_balance import balanced_shares
-from elastic.step.loss_stats import mean, scalars
-from elastic.task import overrides
-from elastic.util.seeds import seed_all
+from elastic.step.loss_stats import PendingLoss, mean
+from elastic.step.passes import Turn, deal, loaded, resharding
+from elastic.task import JointTask, overrides
+
+_ROUND = 32
+"""Micro-batches for each worker between two chances to pause."""
+BetweenRounds = Callable[[int, int], bool]
+"""Hears how many micro-batches are scored, and of how many. Returns True to ask for a pause."""
+
+
+@dataclass(frozen=True)
+class Scored:
+    columns: dict[str, float | str]
+    outputs: dict[str, Any]
+    """`Loss.outputs` in dataset order, by set if those have names. Empty unless they were kept."""
+
+
+def evaluate_step(context: StepContext, groups: GenerationGroups) -> dict[str, Any]:
+    """The `eval_*` columns of the last finished step, which its schedules take note of."""
+    scored = evaluate(context, groups)
+    assert scored is not None
+    ending = context.intervals_ending(context.state.step)
+    context.state.optimizers.schedules.note_evaluation(scored.columns, ending)
+    return scored.columns
 
 
 @torch.no_grad()
-def evaluate(context: StepContext, groups: GenerationGroups) -> dict[str, float]:
-    """The `eval_*` columns of the last finished step. All members call it together."""
-    assert context.source.eval_sampler is not None
-    count = context.source.eval_sampler.micro_batches(1)
-    share = balanced_shares(context.leaves(count), (1.0,) * groups.size)[groups.rank]
-    wants_outputs = overrides(context.task, "eval_metrics")
-    context.source.announce(context.state.step, training=False)
-    own = {}
-    with context.state.evaluating():
-        wanted = micro_batch_ids(context, context.state.step, share, count, training=False)
-        for _, index, loss in forward_passes(context, share, wanted):
+def evaluate(
+    context: StepContext,
+    groups: GenerationGroups,
+    keep_outputs: bool = False,
+    between_rounds: BetweenRounds | None = None,
+) -> Scored | None:
+    """Score the state of the last finished step. All members call it together.
+
+    None if any member has asked for a pause. After that, or `GroupBroken`, the next call goes on
+    with the scores that any member still has.
+    """
+    wants_outputs = keep_outputs or overrides(context.task, "eval_metrics")
+    _pool_scores(context, groups)
+    columns: dict[str, float | str] = {}
+    outputs: dict[Any, Any] = {}
+    for name, eval_set in context.source.eval_sets.items():
+        context.source.announce(context.state.step, training=False, dataset=name)
+        context.phases.enter("evaluate")
+        with context.state.evaluating(), resharding(context):
+            if not _score_set(context, groups, eval_set, wants_outputs, between_rounds):
+                return None
+        context.phases.enter("evaluate")
+        scores = [context.scores[name, batch] for batch in range(eval_set.batches)]
+        total = mean(stats for stats, _ in scores)
+        parts = [part for _, part in scores]
+        if keep_outputs:
+            outputs[name] = joined(parts)
+        results = {"loss": total.loss, **total.metrics, **_metrics(context, name, parts)}
+        own = {eval_set.prefix + key: value for key, value in results.items()}
+        if shared := own.keys() & columns.keys():
+            raise TaskError(
+                f"Two evaluation sets would share the column {min(shared)}. Rename one."
+            )
+        columns |= own
+    context.scores = {}
+    return Scored(columns, outputs.get(None, outputs))
+
+
+def _metrics(
+    context: StepContext, name: str | None, parts: list[dict[str, Any]]
+) -> dict[str, float | str]:
+    if not overrides(context.task, "eval_metrics"):
+        return {}
+    compute_metrics = partial(metrics_of, context, parts)
+    if context.search:
+        context.search.before_metrics(compute_metrics, name)
+    context.phases.enter("evaluate")
+    return checked_metrics(compute_metrics())
+
+
+def _pool_scores(context: StepContext, groups: GenerationGroups) -> None:
+    """Give all members the scores that some have kept. The first that has one sends it."""
+    context.phases.enter("vote")
+    held = [keys for replica in groups.vote(set(context.scores)) for keys in replica]
+    if any(keys != held[0] for keys in held):
+        before = held[: groups.rank * context.mesh.size + context.mesh.position]
+        own = set(context.scores) - set.intersection(*held) - set().union(*before)
+        _share(context, groups, list(own))
+
+
+def _share(
+    context: StepContext,
+    groups: GenerationGroups,
+    keys: Sequence[tuple[str | None, int]],
+    pause: bool = False,
+) -> bool:
+    """Send these scores to all members. Returns whether any of those asks for a pause."""
+    context.phases.enter("vote")
+    replicas = groups.vote(({key: context.scores[key] for key in keys}, pause))
+    ballots = [ballot for replica in replicas for ballot in replica]
+    for scores, _ in ballots:
+        context.scores |= scores
+    return any(asks for _, asks in ballots)
+
+
+def _score_set(
+    context: StepContext,
+    groups: GenerationGroups,
+    eval_set: EvalSet,
+    wants_outputs: bool,
+    between_rounds: BetweenRounds | None,
+) -> bool:
+    """Fill `context.scores` with this set's. False if the members pause first."""
+    missing = [b for b in range(eval_set.batches) if (eval_set.name, b) not in context.scores]
+    size = eval_set.batches
+    if between_rounds:
+        size = -(-_ROUND * groups.size * context.mesh.shard // len(eval_set.micro_batches(0)))
+    score = _score_global_batches if isinstance(context.task, JointTask) else _score_micro_batches
+    for start in range(0, len(missing), size):
+        batches = missing[start : start + size]
+        own = []
+        for batch, loss in score(context, groups, eval_set, batches):
             outputs = on_cpu(loss.outputs or {}) if wants_outputs else {}
-            if index is not None and context.mesh.tensor_rank == 0:
-                own[index] = (loss.read(), outputs)
+            if batch is not None and context.mesh.tensor_rank == 0:
+                own.append((eval_set.name, batch))
+                context.scores[own[-1]] = (loss.read(), outputs)
             if context.mesh.size == 1:
                 groups.control.check()
-        if context.sharding:
-            context.sharding.reshard()
-    context.phases.enter("vote")
-    scored = {
-        i: score for replica in groups.vote(own) for part in replica for i, score in part.items()
-    }
-    context.phases.enter("evaluate")
-    total = mean(scored[index][0] for index in range(count))
-    results = {"loss": total.loss, **total.metrics}
-    if wants_outputs:
-        compute_metrics = partial(metrics_of, context, [scored[i][1] for i in range(count)])
-        if context.search:
-            context.search.before_metrics(compute_metrics)
-        context.phases.enter("evaluate")
-        results |= checked_metrics(compute_metrics())
-    return {f"eval_{name}": value for name, value in results.items()}
+        pause = between_rounds and between_rounds(*_progress(context, eval_set, batches[-1]))
+        if _share(context, groups, own, bool(pause)):
+            return False
+    return True
 
 
-def metrics_of(context: StepContext, outputs: list[dict[str, Any]]) -> Mapping[str, Any]:
-    """`Task.eval_metrics` of these micro-batches' outputs, under its seed."""
-    seed_all(context.config.run.seed, "eval_metrics")
-    return context.task.eval_metrics(_joined(outputs))
+def _progress(context: StepContext, current: EvalSet, batch: int) -> tuple[int, int]:
+    """The micro-batches up to this batch of the `current` set, and those of all sets."""
+    sets = context.source.eval_sets
+    counts = [each.micro_batches(each.batches - 1).stop for each in sets.values()]
+    return sum(counts[: list(sets).index(current.name)]) + current.micro_batches(batch).stop, sum(
+        counts
+    )
 
 
-def checked_metrics(metrics: object) -> dict[str, float]:
-    if not isinstance(metrics, Mapping):
-        raise TaskError(f"eval_metrics() returned {type(metrics).__name__}, not a dict.")
-    return scalars(metrics, "eval_metrics()")
+def _score_micro_batches(
+    context: StepContext, groups: GenerationGroups, eval_set: EvalSet, batches: list[int]
+) -> Iterator[tuple[int | None, PendingLoss]]:
+    """Yields this worker's losses, each with its batch, or with None if a sibling reports it."""
+    _, turns = _turns(context, groups, eval_set, batches)
+    for turn, batch, samples in loaded(context, turns):
+        loss = forward(context, turn.batch_id, batch, samples)
+        yield turn.batch_id.micro_batch if turn.is_own else None, loss
 
 
-def on_cpu(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    def moved(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(moved, value))
-        if isinstance(value, Mapping):
-            return on_cpu(value)
-        if not isinstance(value, torch.Tensor):
-            return value
-        whole: Any = value
-        # Pickling a view would send all the memory behind it, so this is always a copy.
-        return (whole.full_tensor() if is_sharded(value) else value).to("cpu", copy=True)
-
-    return {name: moved(value) for name, value in outputs.items()}
+def _score_global_batches(
+    context: StepContext, groups: GenerationGroups, eval_set: EvalSet, batches: list[int]
+) -> Iterator[tuple[int | None, PendingLoss]]:
+    """The same for a JointTask: all members embed each batch, and the first replica scores it."""
+    for batch in batches:
+        batch_ids, turns = _turns(context, groups, eval_set, eval_set.micro_batches(batch))
+        joint = gather_embeddings(context, groups, batch_ids, turns)
+        if groups.rank == 0:
+            yield batch if context.mesh.position == 0 else None, joint.loss()
 
 
-def _joined(outputs: list[dict[str, Any]]) -> dict[str, Any]:
-    joined: dict[str, Any] = {}
-    for name in dict.fromkeys(name for each in outputs for name in each):
-        parts = [each[name] for each in outputs if name in each]
-        try:
-            if isinstance(parts[0], torch.Tensor):
-                joined[name] = torch.cat([torch.atleast_1d(part) for part in parts])
-            elif isinstance(parts[0], np.ndarray):
-                joined[name] = np.concatenate([np.atleast_1d(part) for part in parts])
-            elif isinstance(parts[0], list | tuple):
-                joined[name] = [item for part in parts for item in part]
-            else:
-                joined[name] = parts
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise TaskError(
-                f"Loss.outputs[{name!r}] cannot be joined along its first dimension: {error} "
-                "Pad it to one shape, or return a list."
-            ) from None
-    return joined
+def _turns(
+    context: StepContext, groups: GenerationGroups, eval_set: EvalSet, micro_batches: Sequence[int]
+) -> tuple[list[MicroBatchId], list[Turn]]:
+    step = context.state.step
+    batch_ids = [MicroBatchId(step, index, False, eval_set.name) for index in micro_batches]
+    shares = balanced_shares(context.leaves(len(batch_ids)), (1.0,) * groups.size)
+    return batch_ids, deal(context, batch_ids, shares[groups.rank])

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from elastic.comm.shards import is_sharded
+from elastic.comm.shards import whole
 from elastic.errors import TaskError
+from elastic.state.optimizers import EVERY
 from elastic.step.loss_weight import Number
+from elastic.step.sums import PartialSums, Sums, checked_sums
 from elastic.task import Loss
 
 RESERVED = {"step", "epoch", "loss", "grad_norm", "lr", "skipped", "workers", "time", "eval_loss"}
@@ -27,14 +29,22 @@ class PendingLoss(NamedTuple):
     """A micro-batch's `Loss`, perhaps still on the device, where reading it would mean waiting."""
 
     weight: Number
-    value: torch.Tensor
+    value: torch.Tensor | None
+    """For the history. None for a part of a joint loss, which micro-batch 0 reports."""
+    terms: list[torch.Tensor | None]
+    """What backward starts from: one for all optimizers, or with `is_list` one for each."""
+    is_list: bool
+    stepping: int
+    """The bits of the optimizers that have a term."""
     metrics: Mapping[str, Any]
     outputs: Mapping[str, Any] | None
+    sums: Sums
 
     def detached(self) -> "PendingLoss":
-        return self._replace(value=self.value.detach(), outputs=None)
+        return self._replace(terms=[], outputs=None, sums={})
 
     def read(self) -> LossStats:
+        assert self.value is not None
         return LossStats(
             _valid(float(self.weight)), self.value.item(), scalars(self.metrics, "Loss.metrics")
         )
@@ -49,49 +59,78 @@ class Attempt:
     """The bits of the parameters that each micro-batch gave a gradient."""
     buffers: list[torch.Tensor] | None = None
     """The model's buffers as micro-batch 0 left them, if this worker ran it."""
+    sums: PartialSums = field(default_factory=PartialSums)
 
     def only(self, micro_batches: range) -> "Attempt":
+        """Not for an attempt with `sums`, which cannot be taken apart."""
         return Attempt(
-            {index: self.losses[index] for index in micro_batches},
+            {index: loss for index, loss in self.losses.items() if index in micro_batches},
             {index: self.used[index] for index in micro_batches},
             self.buffers if 0 in micro_batches else None,
         )
 
 
-def checked_loss(returned: Any, samples: int) -> PendingLoss:
-    loss = returned if isinstance(returned, Loss) else Loss(returned)
-    value: Any = loss.value
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-        what = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
-        raise TaskError(
-            f"loss() returned {what}. Return a floating-point scalar Tensor, or "
-            "elastic.Loss(value, weight, metrics) around one."
-        )
-    if value.numel() != 1:
-        raise TaskError(
-            f"loss() returned a tensor of shape {tuple(value.shape)}, not a scalar. "
-            "Return the mean over the micro-batch: loss.mean()."
-        )
-    for name in ("metrics", "outputs"):
+def checked_loss(
+    returned: Any, samples: int, optimizers: int, training: bool, method: str = "loss()"
+) -> PendingLoss:
+    """`returned` is from the Task's `method`, and the Task has so many `optimizers`."""
+    loss = returned if isinstance(returned, Loss) else Loss(_term(returned, method))
+    for name in ("metrics", "outputs", "sums"):
         if not isinstance(getattr(loss, name), Mapping | None):
             raise TaskError(
                 f"Loss.{name} must be a dict, not {type(getattr(loss, name)).__name__}."
             )
-    metrics = {
-        name: number.detach() if isinstance(number, torch.Tensor) else number
-        for name, number in (loss.metrics or {}).items()
-    }
-    weight = _weight(samples if loss.weight is None else loss.weight)
-    return PendingLoss(weight, _whole(value), metrics, loss.outputs)
+    is_list = isinstance(loss.value, list | tuple)
+    terms: list[torch.Tensor | None]
+    if isinstance(loss.value, list | tuple):
+        if len(loss.value) != optimizers:
+            raise TaskError(
+                f"{method} returned a list of {len(loss.value)} losses, and optimizer() has made "
+                f"{optimizers}. Give one loss, or None, for each optimizer, in their order."
+            )
+        terms = [None if each is None else _term(each, method) for each in loss.value]
+        given = [term.detach().double().reshape(()) for term in terms if term is not None]
+        value = sum(given, torch.zeros((), dtype=torch.float64))
+    else:
+        only_predicts = loss.value is None and not training
+        term = torch.tensor(math.nan) if only_predicts else _term(loss.value, method)
+        terms = [term]
+        value = term.detach()
+    present = sum(1 << index for index, term in enumerate(terms) if term is not None)
+    return PendingLoss(
+        weight=_weight(samples if loss.weight is None else loss.weight),
+        value=value,
+        terms=terms,
+        is_list=is_list,
+        stepping=present if is_list else EVERY,
+        metrics={
+            name: number.detach() if isinstance(number, torch.Tensor) else number
+            for name, number in (loss.metrics or {}).items()
+        },
+        outputs=loss.outputs,
+        sums=checked_sums(loss.sums or {}) if training else {},
+    )
 
 
-def _whole(value: Any) -> Any:
-    return value.full_tensor() if is_sharded(value) else value
+def _term(value: Any, method: str) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        what = value.dtype if isinstance(value, torch.Tensor) else type(value).__name__
+        raise TaskError(
+            f"{method} returned {what}. Return a floating-point scalar Tensor, or "
+            "elastic.Loss(value, weight, metrics) around one, or around a list with one for each "
+            "optimizer."
+        )
+    if value.numel() != 1:
+        raise TaskError(
+            f"{method} returned a tensor of shape {tuple(value.shape)}, not a scalar. "
+            "Return the mean over the batch: loss.mean()."
+        )
+    return whole(value)
 
 
 def _weight(weight: Any) -> Number:
     if isinstance(weight, torch.Tensor) and not weight.is_cpu and weight.numel() == 1:
-        return _whole(weight.detach()).reshape(())
+        return whole(weight.detach()).reshape(())
     return _valid(_scalar(weight, "Loss.weight"))
 
 

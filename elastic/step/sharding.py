@@ -85,8 +85,8 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 class Sharding:
     """Takes over the collectives of FSDP2's modules, and notes which parameters a leaf uses.
 
-    For each leaf, all siblings go through `forward_pass`. To train they then call `begin_leaf`, run
-    backward, and call `read_gradient`.
+    For each leaf, all siblings go through `forward_pass`. To train they then call `begin_backward`,
+    run backward, and call `read_gradient` and `unused_bits`: once for each of the leaf's losses.
     """
 
     def __init__(self, model: nn.Module, mesh: Mesh, precision: str) -> None:
@@ -186,15 +186,11 @@ class Sharding:
         if gradient is not None:
             self._used.add(key)
 
-    def begin_leaf(self, power: Number) -> Number:
-        """Call it before a leaf's backward. Returns the power that the caller has yet to apply.
-
-        Shard ranks have different weights, so each applies its own before their parts are summed.
-        """
+    def begin_backward(self, power: Number) -> None:
+        """Shard ranks have different weights, so each applies its `power` before their sum."""
         self._used.clear()
         self._power = power
         self._backward_open = True
-        return 1.0 if self._mesh.shard > 1 else power
 
     def unused_bits(self, slots: Sequence[Slot]) -> int:
         self._end_backward()

@@ -9,7 +9,7 @@ worker commits by itself, to the same bits as the others.
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,14 +17,17 @@ import torch
 from elastic.comm.generation import GenerationGroups
 from elastic.data.iterables import REPEATABLE
 from elastic.errors import TaskError
+from elastic.step.advice import advise
 from elastic.step.clip import chunk_norm, clip_factor, read_norm
 from elastic.step.compute import compute
 from elastic.step.context import StepContext
+from elastic.step.joint import prepare_joint
 from elastic.step.load_balance import LoadBalancer
 from elastic.step.loss_stats import Attempt
 from elastic.step.stopwatch import Stopwatch
+from elastic.step.sums import Sums
 from elastic.step.vote import Ballot, BoundaryRequest, Verdict, count_ballots
-from elastic.task import overrides
+from elastic.task import StepSums, overrides, showing
 from elastic.util.seeds import seed_all
 
 
@@ -63,8 +66,11 @@ def train_step(
         shares = balancer.shares(context.leaves_of_step(step))
 
         # 1. Compute this worker's micro-batches. Buckets start to go out during the last backward.
+        #    A JointTask's members first exchange their embeddings.
+        context.note_versions()
+        joint = prepare_joint(context, groups, step, shares[groups.rank])
         stopwatch = Stopwatch(context.mesh.device)
-        attempt = compute(context, groups, step, shares)
+        attempt = compute(context, groups, step, shares, joint)
         stopwatch.stop()
 
         # 2. Reduce the gradients, bucket by bucket, in an order that follows from the model alone.
@@ -87,12 +93,20 @@ def train_step(
         )
     before_commit()
     context.phases.enter("update")
-    row = _history_row(context, verdict, data.columns)  # before the schedulers change the rate
+    row = _history_row(context, verdict, data.columns)
+    schedules = state.optimizers.schedules
+    due = schedules.due(0 if verdict.skipped else verdict.stepping, context.intervals_ending(step))
     if verdict.skipped:
         _require_progress(context, verdict)
+    else:
+        schedules.require_metrics(due, row)
     context.is_sound = False
+    seed_all(context.config.run.seed, "update", step)
+    schedules.follow_evaluation()
+    row["lr"] = state.optimizers.lr
     if verdict.skipped:
         _skip(context, verdict)
+        schedules.advance(due, {})
     else:
         # 5. Unscale once, normalise and clip by the mesh-global norm, all in one pass over each
         #    gradient, however many optimizers there are. Then clip by value.
@@ -104,21 +118,23 @@ def train_step(
                 chunk.clamp_(-train.clip_value, train.clip_value)
 
         # 6. Step the optimizers, the schedulers and the loss scale.
-        seed_all(context.config.run.seed, "update", step)
         context.gradients.attach(verdict.used)
-        state.optimizers.step()
+        state.optimizers.step(verdict.stepping)
+        schedules.advance(due, row)
         state.clear_gradients()
         state.loss_scale.advance()
         state.skips = 0
         state.buffers.apply(verdict.buffers[context.mesh.tensor_rank])
-        _after_update(context, step)
+        _after_update(context, verdict)
 
     state.step = step
     state.cursor = data.cursor
     context.source.sampler.follow(step, data.cursor)
     context.last_verdict = verdict
     context.held = None
+    context.scores = {}
     context.is_sound = True
+    advise(context, groups, verdict)
     return FinishedStep(verdict, row)
 
 
@@ -147,15 +163,21 @@ def _ballot(
     boundary_request: Callable[[], BoundaryRequest],
 ) -> Ballot:
     losses = {index: loss.read() for index, loss in attempt.losses.items()}
-    used = 0
-    for index, stats in losses.items():
-        used |= attempt.used[index] if stats.weight else 0
+    weightless = {index for index, stats in losses.items() if not stats.weight}
+    used = stepping = 0
+    for index in attempt.used.keys() - weightless:
+        used |= attempt.used[index]
+    for index in losses.keys() - weightless:
+        stepping |= attempt.losses[index].stepping
+    speaks = context.mesh.tensor_rank == 0
     buffers = None
     if attempt.buffers is not None:
         buffers = context.state.buffers.changes(attempt.buffers) if losses[0].weight else {}
     return Ballot(
-        losses=losses if context.mesh.tensor_rank == 0 else {},
+        losses=losses if speaks else {},
         used=used,
+        stepping=stepping,
+        sums=attempt.sums.on_cpu() if speaks else {},
         norms=norms,
         buffers=buffers,
         data=digests,
@@ -189,7 +211,7 @@ def _history_row(context: StepContext, verdict: Verdict, data: dict[str, float])
         "epoch": context.source.sampler.epoch(verdict.step),
         "loss": verdict.stats.loss,
         "grad_norm": verdict.norm,
-        "lr": context.state.optimizers.lr,
+        "lr": None,  # known once the schedules have followed the last evaluation
         "skipped": verdict.skipped,
         "workers": verdict.workers,
         "time": verdict.time,
@@ -198,11 +220,18 @@ def _history_row(context: StepContext, verdict: Verdict, data: dict[str, float])
     }
 
 
-def _after_update(context: StepContext, step: int) -> None:
+def call_after_update(context: StepContext, sums: Sums) -> None:
+    task = context.task
+    # Copies, since the verdict may yet go to a peer.
+    copies = StepSums({key: each.to(context.mesh.device, copy=True) for key, each in sums.items()})
+    with torch.no_grad(), showing(task, replace(task.progress, sums=copies)):
+        task.after_update(context.state.model)
+
+
+def _after_update(context: StepContext, verdict: Verdict) -> None:
     if custom := overrides(context.task, "after_update"):
-        with torch.no_grad():
-            context.task.after_update(context.state.model)
-    context.structure.check(step)
+        call_after_update(context, verdict.sums)
+    context.structure.check(verdict.step)
     if custom:
         context.refresh()
 

@@ -16,7 +16,21 @@ from elastic.errors import ConfigError, TaskError
 from elastic.state.exclusion import is_excluded
 from elastic.state.optimizers import Optimizers
 from elastic.state.wrappers import is_optimizer, members
-from elastic.task import Task, overrides
+from elastic.task import JointTask, Task, overrides
+
+
+def check_joint_methods(task: Task) -> None:
+    if not isinstance(task, JointTask):
+        return
+    kind = type(task).__name__
+    for name in ("embed", "joint_loss"):
+        if not overrides(task, name, JointTask):
+            raise TaskError(f"{kind} has no {name}() method. Every JointTask needs one.")
+    if overrides(task, "loss", JointTask):
+        raise TaskError(
+            f"{kind} is a JointTask, so its loss() would never be called. Move that code into "
+            "embed() and joint_loss(), or subclass elastic.Task."
+        )
 
 
 def checked_model(model: Any) -> nn.Module:
@@ -118,25 +132,13 @@ def checked_optimizers(made: Any, model: nn.Module, mesh: Mesh) -> list[Optimize
     return optimizers
 
 
-def checked_scheduler(scheduler: Any) -> Any:
-    kind = type(scheduler).__name__
-    if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
-        raise TaskError(f"scheduler() returned {kind}. Return a torch LRScheduler, or None.")
-    if _needs_argument(scheduler.step):
-        raise TaskError(
-            f"{kind}.step() needs a metric, and a scheduler here steps once an update, without "
-            "one. Use a schedule over self.progress.total_steps, such as CosineAnnealingLR."
-        )
-    return scheduler
-
-
 def _needs_closure(optimizer: Optimizer) -> bool:
     # A scheduler replaces the instance's `step` by a function with a wrong signature.
     steps = (optimizer.step, partial(type(optimizer).step, optimizer))
-    return all(map(_needs_argument, steps)) or isinstance(optimizer, torch.optim.LBFGS)
+    return all(map(needs_argument, steps)) or isinstance(optimizer, torch.optim.LBFGS)
 
 
-def _needs_argument(method: Any) -> bool:
+def needs_argument(method: Any) -> bool:
     try:
         inspect.signature(method).bind()
     except TypeError:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from elastic.state.buffers import Changes
 from elastic.step.clip import total_norm
 from elastic.step.loss_stats import LossStats, mean
+from elastic.step.sums import Sums, SumsBySubtree, total_sums
 
 
 class BoundaryRequest(NamedTuple):
@@ -35,6 +36,10 @@ class Ballot(NamedTuple):
     """The losses of its micro-batches, by index."""
     used: int
     """The bits of the parameters that got a gradient."""
+    stepping: int
+    """The bits of the optimizers that got a loss."""
+    sums: SumsBySubtree
+    """Its micro-batches' `Loss.sums`."""
     norms: list[float]
     """The norms of its chunks of the reduced gradient, still scaled and weighted."""
     buffers: Changes | None
@@ -54,6 +59,8 @@ class Ballot(NamedTuple):
         return Ballot(
             losses={},
             used=0,
+            stepping=0,
+            sums={},
             norms=[],
             buffers=None,
             data={},
@@ -76,6 +83,8 @@ class Verdict:
     norm: float
     """The norm of the unscaled mean gradient. It is not finite after an overflow anywhere."""
     used: int
+    stepping: int
+    sums: Sums
     buffers: list[Changes]
     """The changed buffers, by tensor rank."""
     disputed: str
@@ -102,10 +111,11 @@ def count_ballots(
     """Every member counts the same ballots, in the same order, to the same verdict."""
     ballots = [ballot for replica in replicas for ballot in replica]
     losses: dict[int, LossStats] = {}
-    used = 0
+    used = stepping = 0
     for ballot in ballots:
         losses |= ballot.losses
         used |= ballot.used
+        stepping |= ballot.stepping
     stats = mean(losses[index] for index in sorted(losses))
     norm = total_norm([norm for ballot in ballots for norm in ballot.norms], norm_type)
     return Verdict(
@@ -115,6 +125,8 @@ def count_ballots(
         stats=stats,
         norm=norm / loss_scale / stats.weight if stats.weight else 0.0,
         used=used,
+        stepping=stepping,
+        sums=total_sums([[ballot.sums for ballot in replica] for replica in replicas]),
         buffers=[ballot.buffers for ballot in ballots if ballot.buffers is not None],
         disputed=_disputed([ballot.data for ballot in ballots]),
         redo=any(ballot.redo for ballot in ballots),

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from elastic.config import Config, ConfigSource, load_config
 from elastic.coordinator.admission import content_differs
-from elastic.data.sampler import Sampler
 from elastic.driver import preflight
 from elastic.errors import CheckpointError, ElasticError, TaskError
 from elastic.rundir import checkpoints
@@ -103,16 +102,17 @@ def _refuse(search: HiddenStateSearch) -> None:
 
 def _evaluate(solo: Solo) -> None:
     source = solo.context.source
-    if (whole := source.eval_sampler) is None:
-        return
-    micro_batch = solo.spec.config.train.micro_batch_size
-    if (size := max(_EVAL_SAMPLES, 2 * micro_batch)) < whole.size:
-        source.eval_sampler = Sampler(whole.size, size, micro_batch, shuffle_seed=0)
+    whole = source.eval_sets
+    source.eval_sets = {name: each.sample(_EVAL_SAMPLES) for name, each in whole.items()}
+    scored = None
+    if any(source.eval_sets[name] is not each for name, each in whole.items()):
         with contextlib.suppress(Exception):  # eval_metrics() may need every sample, in order
-            evaluate(solo.context, solo.groups)
-            return
-    source.eval_sampler = whole
-    evaluate(solo.context, solo.groups)
+            scored = evaluate(solo.context, solo.groups)
+    source.eval_sets = whole
+    solo.context.scores = {}
+    if whole and (scored := scored or evaluate(solo.context, solo.groups)):
+        schedules = solo.context.state.optimizers.schedules
+        schedules.note_evaluation(scored.columns, ending=("epoch", "eval"))  # checks their metrics
 
 
 def _save(solo: Solo, checkpoint: Folder) -> None:

@@ -19,8 +19,9 @@ def seed_all(seed: int, *place: int | str) -> None:
     """Seed torch, numpy and `random` from the run's seed and a label.
 
     A label is a Task method's name ("model"), ("load", step, micro_batch), ("loss", step,
-    micro_batch), ("update", step) or ("reset_parameters", module). Evaluation uses step 0. Changing
-    a label changes the results of existing runs.
+    micro_batch), ("joint_loss", step, its first micro_batch), ("update", step) or
+    ("reset_parameters", module). Evaluation uses step 0. Changing a label changes the results of
+    existing runs.
     """
     value = derive(seed, *place)
     # Not torch.manual_seed, which formats a traceback for every backend that is not in use.

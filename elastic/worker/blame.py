@@ -5,7 +5,7 @@ import re
 import sys
 import traceback
 
-from elastic.task import Task
+from elastic.task import JointTask
 
 _PLUMBING = ("numpy", "pyarrow", "safetensors", "xxhash", "psutil", "fsspec", "torch.distributed")
 """Libraries that this package calls for its own ends. Their frames say nothing either way."""
@@ -19,6 +19,7 @@ _READERS = (
     "elastic.data.iterables",
     "elastic.data.copies",
     "elastic.data.digest",
+    "elastic.data.eval_sets",
     "elastic.data.opener",
     "elastic.data.packed",
     "elastic.data.planned",
@@ -29,6 +30,10 @@ _READERS = (
     "elastic.step.loss_stats",
     "elastic.step.loss_weight",
     "elastic.step.evaluate",
+    "elastic.step.eval_outputs",
+    "elastic.step.joint",
+    "elastic.step.schedule_checks",
+    "elastic.step.sums",
     "elastic.step.task_checks",
 )
 """They index and convert whatever the Task returns, which may fail without a frame of its own."""
@@ -62,7 +67,7 @@ def is_our_bug(error: BaseException) -> bool:
 def _is_called_on_the_tasks_behalf(function: str) -> bool:
     """Whether it is a method of a Task, or of what a Task makes."""
     theirs = ("step", "zero_grad", "state_dict", "load_state_dict", "train", "eval", "<lambda>")
-    return function in theirs or (hasattr(Task, function) and not function.startswith("_"))
+    return function in theirs or (hasattr(JointTask, function) and not function.startswith("_"))
 
 
 def _is_neutral(module: str) -> bool:

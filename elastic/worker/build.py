@@ -20,10 +20,14 @@ from elastic.state.optimizers import Optimizers
 from elastic.state.snapshot import capture
 from elastic.state.train_state import TrainState
 from elastic.step import task_checks
-from elastic.step.compute import forward_passes, micro_batch_ids, run_backward
+from elastic.step.backward import take_gradient
+from elastic.step.compute import forward
 from elastic.step.context import StepContext
+from elastic.step.joint import embed_ahead
+from elastic.step.passes import deal, loaded
 from elastic.step.precision import initial_loss_scale
-from elastic.task import Task, method_of
+from elastic.step.schedule_checks import checked_schedule
+from elastic.task import JointTask, Task, method_of
 from elastic.util.seeds import seed_all
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.materialize import Blueprint, ties
@@ -35,6 +39,7 @@ def build(
     """Siblings call it together. Each of the Task's methods runs under a seed of its own."""
     config = spec.config
     seed = spec.config.run.seed
+    task_checks.check_joint_methods(task)
     loader.source.sampler.follow(0, None)
     _check_cursor(loader.source)
     loader.source.announce(0)
@@ -69,10 +74,11 @@ def build(
     made = task_checks.checked_optimizers(method_of(task, "optimizer")(model), model, mesh)
     optimizers = Optimizers(model, made, config.train.offload_optimizer, config.train.lr_scale)
     modes.keep_untrained([p for p in optimizers.parameters.values() if p.requires_grad])
-    for optimizer in made:
+    for index, optimizer in enumerate(made):
         seed_all(seed, "scheduler")
         if (scheduler := method_of(task, "scheduler")(optimizer)) is not None:
-            optimizers.schedulers.append(task_checks.checked_scheduler(scheduler))
+            schedule = checked_schedule(scheduler, loader.source, config.train)
+            optimizers.schedules.add(schedule, index, optimizer, is_bare=schedule is not scheduler)
     optimizers.task_schedulers += _own_schedulers(task, optimizers)
     state = TrainState(model, optimizers, initial_loss_scale(config.train.precision), mesh)
     context = StepContext(state, task, config, loader, sharding, mailbox.phases)
@@ -101,10 +107,10 @@ def _own_schedulers(task: Task, optimizers: Optimizers) -> list[Any]:
 def _initialize(
     model: nn.Module, source: str, blueprint: Blueprint | None, mailbox: Mailbox
 ) -> None:
-    loaded = initialize(model, source)
+    found = initialize(model, source)
     if blueprint:
-        blueprint.check(loaded)
-    if missing := [key for key in model.state_dict() if key not in loaded]:
+        blueprint.check(found)
+    if missing := [key for key in model.state_dict() if key not in found]:
         message = (
             f"run.init_from lacks {len(missing)} of the model's keys, such as {missing[0]}. "
             "They stay as model() made them"
@@ -118,11 +124,13 @@ def _compile(context: StepContext) -> None:
     phases = context.phases
     context.phases = PhaseTracker()  # the worker stays in "build", with its longer time limit
     context.source.announce(1, rehearsal=True)
-    count = context.source.sampler.micro_batches(1)
-    wanted = micro_batch_ids(context, 1, range(1), count, training=True)
-    for _, _, loss in forward_passes(context, range(1), wanted):
-        if loss.value.requires_grad:
-            run_backward(context, loss, 1.0)
+    turns = deal(context, context.source.micro_batches(1), range(1))
+    for turn, batch, _ in loaded(context, turns if isinstance(context.task, JointTask) else []):
+        embed_ahead(context, turn.batch_id, batch)
+    for turn, batch, samples in loaded(context, turns):
+        loss = forward(context, turn.batch_id, batch, samples)
+        if all(term is None or term.requires_grad for term in loss.terms):
+            take_gradient(context, loss._replace(weight=1.0))
     context.state.clear_gradients()
     context.phases = phases
 

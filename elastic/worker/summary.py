@@ -37,7 +37,7 @@ def summarize(context: StepContext, hardware: str) -> BuildSummary:
             }
     for index, scheduler in enumerate(optimizers.schedulers):
         hyperparameters |= dict(_settings(scheduler.state_dict(), str(index)))
-    shape["schedulers"] = ", ".join(type(s).__name__ for s in optimizers.schedulers) or "none"
+    shape["schedulers"] = ", ".join(map(str, optimizers.schedules.entries)) or "none"
     digests = context.search.digests if context.search else {}
     return BuildSummary(
         shape, hyperparameters, source.total_steps or 0, hardware, digests, source.knows_length

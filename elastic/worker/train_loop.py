@@ -10,7 +10,7 @@ from elastic.protocol.records import CheckpointId, StepMark, StepRecord
 from elastic.protocol.states import Directive
 from elastic.protocol.worker import CheckpointPart, WorkerEvent, WorkerSpec
 from elastic.step.context import StepContext
-from elastic.step.evaluate import evaluate
+from elastic.step.evaluate import evaluate_step
 from elastic.step.load_balance import LoadBalancer
 from elastic.step.step import train_step
 from elastic.step.vote import BoundaryRequest, Verdict
@@ -82,7 +82,7 @@ class TrainLoop:
                 self._search.findings.suspects_drift = False
             self._search.after_step(self._groups.size)
             request = verdict.request
-            owes_evaluation = self._evaluates(verdict.step)
+            owes_evaluation = self._context.evaluates_after(verdict.step)
 
     def _synchronize(self) -> None:
         """Give every member the same state: the holders', or else a checkpoint's."""
@@ -93,7 +93,8 @@ class TrainLoop:
             step = self._state.step
             outbox = Outbox(plan.lineage, step)
             # At the last step, the evaluation set may be another by now.
-            if (is_owed or self._context.source.ends_after(step)) and self._evaluates(step):
+            is_owed |= self._context.source.ends_after(step)
+            if is_owed and self._context.evaluates_after(step):
                 outbox.evaluate_again(step, plan.generation)
             self._mailbox.adopt(outbox, step, plan.generation)
         if verdict := missed_verdict(self._mailbox, self._context, self._groups):
@@ -142,7 +143,7 @@ class TrainLoop:
                 samples=0 if left_out else self._context.source.sampler.batch_size(verdict.step),
                 seconds=verdict.step_s,
                 pause_s=self._mailbox.pause_s,
-                complete=not self._evaluates(verdict.step),
+                complete=not self._context.evaluates_after(verdict.step),
             )
         )
         self._mailbox.pause_s = self._copy_wait_s
@@ -202,13 +203,14 @@ class TrainLoop:
         began = time.perf_counter()
         step = self._state.step
         if owes_evaluation:
-            columns = evaluate(self._context, self._groups)
+            columns = evaluate_step(self._context, self._groups)
             with self._mailbox.editing_outbox() as outbox:
                 outbox.add_evaluation(columns)
                 outbox.settle(step)
             self._search.before_step()
         self._pass_on_warnings()
-        gated = self._spec.wait_for_callbacks and self._plan.train and self._evaluates(step)
+        gates = self._spec.wait_for_callbacks and self._plan.train
+        gated = gates and self._context.evaluates_after(step)
         while True:  # callbacks may ask for several checkpoints before they let training go on
             if gated:
                 request = self._await_callbacks()
@@ -233,12 +235,6 @@ class TrainLoop:
     def _pass_on_warnings(self) -> None:
         for warning in self._new_warnings() + self._search.findings.new():
             self._mailbox.note(WorkerEvent("warning", warning, step=self._state.step))
-
-    def _evaluates(self, step: int) -> bool:
-        source = self._context.source
-        every = self._spec.config.train.eval_every_steps
-        due = source.ends_after(step) or (every is not None and step % every == 0)
-        return due and step > 0 and source.eval_sampler is not None
 
     def _await_callbacks(self) -> BoundaryRequest:
         """Wait until the callbacks have seen the evaluation, or something else is asked."""

@@ -310,7 +310,7 @@ def test_a_plan_chooses_the_micro_batches():
 def test_an_evaluation_stream_is_read_once_and_must_end(monkeypatch):
     reading = Reading(lambda: numbers, evaluation=lambda: numbers(5))
     assert list(map(reading.source.eval_dataset.__getitem__, range(5))) == list(numbers(5))
-    assert reading.source.eval_sampler.micro_batches(1) == 3
+    assert reading.source.eval_sets[None].batches == 3
     monkeypatch.setattr(spooled, "MOST_SAMPLES", 1000)
     with pytest.raises(TaskError, match="It must end"):
         Reading(lambda: numbers, evaluation=itertools.count)

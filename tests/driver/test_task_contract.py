@@ -66,7 +66,7 @@ BREACHES = {
     "not in the model": {
         "optimizer": lambda self, _: torch.optim.SGD(nn.Linear(1, 1).parameters())
     },
-    "needs a metric.*CosineAnnealingLR": {"scheduler": lambda self, optimizer: plateau(optimizer)},
+    "needs a metric.*Schedule": {"scheduler": lambda self, optimizer: plateau(optimizer)},
     "schedulers/0/lock is a lock": {"scheduler": scheduler_holding_an_object},
     "__len__": {"dataset": lambda self: object()},
     "no samples": {"dataset": lambda self: table(0)},

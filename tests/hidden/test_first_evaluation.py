@@ -160,7 +160,7 @@ def test_what_cannot_be_done_twice_is_done_once(tmp_path):
     with open_solo(MakesAFolder(), CONFIG) as solo:
         assert search.start_search(solo.context).findings.new() == []
         solo.step()
-        assert evaluate(solo.context, solo.groups)["eval_one"] == 1
+        assert evaluate(solo.context, solo.groups).columns["eval_one"] == 1
     assert {"0-True", "1-False"} <= set(os.listdir(tmp_path / "predictions"))
 
 

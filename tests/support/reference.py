@@ -25,7 +25,7 @@ class Reference:
         self.model.zero_grad()
         loss.backward()
         self.losses.append(loss.item())
-        gradients = [parameter.grad for parameter in self.model.parameters()]
+        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
         self.norms.append(torch.nn.utils.get_total_norm(gradients).item())
         for optimizer in self.optimizers:
             optimizer.step()

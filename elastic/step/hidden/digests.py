@@ -26,10 +26,11 @@ def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
     now = as_it_is(context, with_training_state=False)
 
     left: dict[Cell, Any] = {}
+    names = {id(each.dataset): name for name, each in source.eval_sets.items()}
 
     def digest(dataset: Any, indices: list[int]) -> str:
         with undone(context, now, ()):
-            source.announce(1, rehearsal=True)
+            source.announce(1, rehearsal=True, dataset=names.get(id(dataset)))
             seed_all(context.config.run.seed, "check")
             samples = fingerprint(fetch(dataset, indices))
             left.update(read(now.changed()))
@@ -37,11 +38,12 @@ def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
 
     training, evaluation = DATA_ROOTS
     datasets = [(training, each.dataset) for each in source.indexed]
+    datasets += [(evaluation, each.dataset) for each in source.eval_sets.values()]
     digests = {}
     if read_in_order := source.sampler.end(1).digests:
         digests[training] = fingerprint(read_in_order)
-    for name, dataset in [*datasets, (evaluation, source.eval_dataset)]:
-        if dataset is None or is_shards(dataset):  # each of its samples would cost a download
+    for name, dataset in datasets:
+        if is_shards(dataset):  # each of its samples would cost a download
             continue
         last = len(dataset) - 1
         indices = sorted({last * part // (_SAMPLES - 1) for part in range(_SAMPLES)})
@@ -62,13 +64,13 @@ def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
 def eval_batch_varies(context: StepContext) -> bool:
     """Whether two loads in a row differ. Loader processes would keep that from their worker."""
     source = context.source
-    if source.eval_sampler is None:
-        return False
-    batch_id = MicroBatchId(1, 0, training=False)
-    now = as_it_is(context, with_training_state=False)
-    with undone(context, now, ()), contextlib.suppress(Exception):
-        source.announce(1, training=False, rehearsal=True)
-        return fingerprint(source.load(batch_id)) != fingerprint(source.load(batch_id))
+    for name in source.eval_sets:
+        batch_id = MicroBatchId(1, 0, training=False, dataset=name)
+        now = as_it_is(context, with_training_state=False)
+        with undone(context, now, ()), contextlib.suppress(Exception):
+            source.announce(1, training=False, rehearsal=True, dataset=name)
+            if fingerprint(source.load(batch_id)) != fingerprint(source.load(batch_id)):
+                return True
     return False
 
 

@@ -17,21 +17,23 @@ from typing import Any
 import torch
 
 from elastic.comm.generation import ReplicaBroken
+from elastic.data.eval_sets import EvalSet
 from elastic.data.source import MicroBatchId
 from elastic.state.model_state import eval_mode
 from elastic.step.compute import forward
 from elastic.step.context import StepContext
-from elastic.step.evaluate import checked_metrics, metrics_of, on_cpu
+from elastic.step.eval_outputs import checked_metrics, metrics_of, on_cpu
 from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.comparison import Findings
 from elastic.step.hidden.rehearsal import among_siblings, any_sibling, read, undone, write
 from elastic.step.hidden.roots import UPDATE_ROOTS, as_it_is, weights_that_modes_may_change
+from elastic.step.passes import resharding
 from elastic.task import overrides
 from elastic.util.credentials import without_credentials
 
 _FIRST_TRY = 2
 _SECOND_TRY = 16
-"""The most micro-batches that each try scores."""
+"""The most batches that each try scores."""
 _FEW_CLASSES = re.compile(r"(only|least) (one|two|[12]) (class|label)|number of classes", re.I)
 """As scikit-learn words it when a sample of the targets lacks a class."""
 
@@ -48,31 +50,36 @@ class _Failure:
 
 def try_evaluation(context: StepContext, findings: Findings) -> None:
     """Adds a note to `findings` if the evaluation raises. Siblings call it together."""
-    sampler = context.source.eval_sampler
-    if sampler is None:
+    if not context.source.eval_sets:
         return
     if any_sibling(context, any(not c.write for c in weights_that_modes_may_change(context).cells)):
         return  # eval() might merge weights that are too large to be put back
-    count = sampler.micro_batches(1)
+    for eval_set in context.source.eval_sets.values():
+        _try_set(context, eval_set, findings)
+
+
+def _try_set(context: StepContext, eval_set: EvalSet, findings: Findings) -> None:
+    count = eval_set.batches
     first = list(range(min(count, _FIRST_TRY)))
     # At step 0, a Task that writes its predictions to a file for each step overwrites none.
-    failure, left = _try(context, 0, first, len(first))
+    failure, left = _try(context, eval_set, 0, first, len(first))
     if any_sibling(context, left):
-        again, _ = _try(context, 0, first, len(first))
+        again, _ = _try(context, eval_set, 0, first, len(first))
         if again and not (failure and failure.place == again.place):
             write(left)  # it did what cannot be done twice, such as make a folder
             findings.set_aside(left)
     if failure:
         spread = sorted({(count - 1) * i // (_SECOND_TRY - 1) for i in range(_SECOND_TRY)})
-        second, _ = _try(context, 1, spread, count)
+        second, _ = _try(context, eval_set, 1, spread, count)
         if second and not second.excused:
-            findings.notes.append(_message(failure if failure.place == second.place else second))
+            shown = failure if failure.place == second.place else second
+            findings.notes.append(_message(shown, eval_set))
 
 
 def _try(
-    context: StepContext, step: int, indices: list[int], count: int
+    context: StepContext, eval_set: EvalSet, step: int, indices: list[int], count: int
 ) -> tuple[_Failure | None, dict[Cell, Any]]:
-    """Score these micro-batches, and repeat them to make `count`.
+    """Score these batches, and repeat them to make `count`.
 
     Returns the first sibling's failure, and the plain values that the try changed and has put back.
     """
@@ -80,8 +87,12 @@ def _try(
     errors: list[Exception] = []
     with undone(context, now, ()), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # such as that an AUC is undefined on these samples
-        context.source.announce(step, training=False, rehearsal=True)
-        outputs = _score(context, step, indices, errors)
+        context.source.announce(step, training=False, rehearsal=True, dataset=eval_set.name)
+        # One micro-batch stands for a JointTask's batch.
+        firsts = [eval_set.micro_batches(index)[0] for index in indices]
+        outputs = _score(
+            context, [MicroBatchId(step, i, False, eval_set.name) for i in firsts], errors
+        )
         if len(outputs) == len(indices) and overrides(context.task, "eval_metrics"):
             *whole, last = outputs  # only the last may be short
             repeated = [whole[i % len(whole)] for i in range(count - 1)]
@@ -89,20 +100,19 @@ def _try(
                 checked_metrics(metrics_of(context, [*repeated, last]))
         changed = [c for c in now.changed() if not (c.address or c.path.startswith(UPDATE_ROOTS))]
         left = read(cell for cell in changed if cell.write and cell.home)
-    own = _failure(context, errors[0], indices) if errors else None
+    own = _failure(eval_set, errors[0], indices) if errors else None
     return next(filter(None, among_siblings(context, own)), None), left
 
 
 def _score(
-    context: StepContext, step: int, indices: list[int], errors: list[Exception]
+    context: StepContext, batch_ids: list[MicroBatchId], errors: list[Exception]
 ) -> list[dict[str, Any]]:
     """The outputs, up to an error. Siblings take the same samples, so that they raise together."""
     merged = weights_that_modes_may_change(context)
     wants_outputs = overrides(context.task, "eval_metrics")
     outputs = []
-    with eval_mode(context.state.model):
-        for index in indices:
-            batch_id = MicroBatchId(step, index, training=False)
+    with eval_mode(context.state.model), resharding(context):
+        for batch_id in batch_ids:
             with _noting(context, errors):
                 loaded = context.source.load(batch_id)
             if any_sibling(context, errors):
@@ -115,8 +125,6 @@ def _score(
             if any_sibling(context, errors):
                 break
             outputs.append(own)
-        if context.sharding:
-            context.sharding.reshard()
     merged.restore()
     return outputs
 
@@ -141,10 +149,10 @@ def _breaks_the_mesh(context: StepContext, error: Exception) -> bool:
     return in_a_pass or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def _failure(context: StepContext, error: Exception, indices: list[int]) -> _Failure:
-    sampler = context.source.eval_sampler
-    assert sampler is not None
-    samples = sum(len(sampler.samples(1, index)) for index in indices)
+def _failure(eval_set: EvalSet, error: Exception, indices: list[int]) -> _Failure:
+    sampler = eval_set.sampler
+    samples = sum(len(sampler.samples(index + 1, 0)) for index in indices)
+    are_first = indices[-1] < len(indices) and sampler.micro_batches(1) == 1
     ours = ("contextlib", "elastic.step.", "elastic.data.")
     frames = traceback.walk_tb(error.__traceback__)
     theirs = traceback.StackSummary.extract(
@@ -157,14 +165,14 @@ def _failure(context: StepContext, error: Exception, indices: list[int]) -> _Fai
         traceback=without_credentials(re.sub(r" at 0x[0-9a-f]+", "", text)),
         place=(type(error).__name__, *(f"{each.filename}:{each.lineno}" for each in theirs)),
         excused=samples < sampler.size and bool(_FEW_CLASSES.search(str(error))),
-        samples=f"the first {samples}" if indices[-1] < len(indices) else f"{samples} of the",
+        samples=f"the first {samples}" if are_first else f"{samples} of the",
     )
 
 
-def _message(failure: _Failure) -> str:
+def _message(failure: _Failure, eval_set: EvalSet) -> str:
     return (
-        f"The evaluation raised when it was tried on {failure.samples} samples of eval_dataset(), "
-        "with untrained weights. If it fails in earnest, the run will save and end there. If it "
-        "only needs all samples or a trained model, let eval_metrics() return {} while "
-        f"self.progress.rehearsal is true.\n{failure.traceback}"
+        f"The evaluation raised when it was tried on {failure.samples} samples of "
+        f"{eval_set.title}, with untrained weights. If it fails in earnest, the run will save and "
+        "end there. If it only needs all samples or a trained model, let eval_metrics() return {} "
+        f"while self.progress.rehearsal is true.\n{failure.traceback}"
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from elastic.step.hidden.cells import Cell
 from elastic.step.hidden.inventory import DATA_ROOTS
-from elastic.step.hidden.rehearsal import BATCH
+from elastic.step.hidden.rehearsal import BATCH, UPDATE
 
 _NAMED = 4
 _SEEDED = (
@@ -81,4 +81,9 @@ def _advice(cell: Cell, what: str) -> str:
         return "Add it to that object's state_dict() and load_state_dict()"
     if isinstance(cell.noted, bytes):  # a generator's state
         return _SEEDED
+    if what == UPDATE:
+        return (
+            "If loss() counts in it, return the count in Loss.sums, and read self.progress.sums in "
+            "after_update(). Otherwise keep it in the model, in a persistent buffer"
+        )
     return "Keep it in the model, in a persistent buffer, or compute it from self.progress.step"

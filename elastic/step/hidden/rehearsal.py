@@ -3,8 +3,10 @@
 import bdb
 import contextlib
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,14 +14,19 @@ import torch
 from elastic.comm.generation import meet
 from elastic.data.source import MicroBatchId
 from elastic.state.snapshot import capture, digest, install
+from elastic.step.backward import take_gradient
 from elastic.step.clip import chunk_norm
-from elastic.step.compute import add_gradient, forward, micro_batch_ids
+from elastic.step.compute import forward
 from elastic.step.context import StepContext
 from elastic.step.hidden.cells import ABSENT, Cell
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import Inventory
 from elastic.step.hidden.roots import as_it_is, weights_that_modes_may_change
 from elastic.step.loss_stats import LossStats, PendingLoss
+from elastic.step.passes import deal, resharding
+from elastic.step.step import call_after_update
+from elastic.step.sums import total_sums
+from elastic.task import MissingSum
 from elastic.util.seeds import seed_all
 
 Values = Mapping[Cell, Any]
@@ -62,8 +69,7 @@ def any_sibling(context: StepContext, condition: object) -> bool:
 
 def training_batch(context: StepContext, step: int) -> MicroBatchId:
     step = context.source.sampler.stand_in(step)
-    count = context.source.sampler.micro_batches(step)
-    return micro_batch_ids(context, step, range(1), count, training=True)[0]
+    return deal(context, context.source.micro_batches(step), range(1))[0].batch_id
 
 
 @contextlib.contextmanager
@@ -105,7 +111,7 @@ def write(values: Values) -> None:
 class Rehearsal:
     """Runs the first micro-batch of `step`, as often as asked. Siblings do all of it together.
 
-    With `evaluates` it also scores one micro-batch of the evaluation set. With `updates` it also
+    With `evaluates` it also scores one micro-batch of each evaluation set. With `updates` it also
     steps the optimizers and calls `after_update`.
     """
 
@@ -122,7 +128,7 @@ class Rehearsal:
         self._context = context
         self._built = built
         self._step = step
-        self._evaluates = evaluates and context.source.eval_sampler is not None
+        self._evaluates = evaluates and bool(context.source.eval_sets)
         if self._evaluates:
             self._merged = weights_that_modes_may_change(context)
             uncopied = any(cell.write is None for cell in self._merged.cells)
@@ -146,39 +152,44 @@ class Rehearsal:
         outcome = Outcome()
         context.phases.enter("check")
         batch_id = training_batch(context, samples_of or self._step)
+        sets = context.source.eval_sets if self._evaluates else ()
+        evaluated = [MicroBatchId(self._step, 0, training=False, dataset=name) for name in sets]
         with undone(context, self._now, values or ()), self._noting_errors(outcome):
-            context.source.announce(self._step, rehearsal=True)
             # An earlier load shows a dataset that keeps what it once drew for an index.
-            self._load(batch_id, "load", outcome)
-            if self._evaluates:
-                self._load(MicroBatchId(self._step, 0, training=False), "load", outcome)
+            for each in [batch_id, *evaluated]:
+                self._announce(each)
+                self._load(each, "load", outcome)
+            self._announce(batch_id)
             if values is not None:
                 become_joiner(context, values)
             start = {cell: cell.read() for cell in values or () if forgets}
             if not (loaded := self._load(batch_id, "check", outcome)):
                 return outcome
             modes = self._modes()
-            used, weight = self._train(batch_id, loaded, outcome)
+            used, loss = self._train(batch_id, loaded, outcome)
             if values is None and context.mesh.size == 1:
                 self._try_modes_left(batch_id, modes, outcome)
             write(start)
-            if self._evaluates:
-                self._evaluate(outcome)
+            for each in evaluated:
+                self._evaluate(each, outcome)
+            self._announce(batch_id)
             if self._updates:
-                self._update(used, weight, outcome)
+                self._update(used, loss, outcome)
             outcome.moved = read(self._now.changed())
         return outcome
 
+    def _announce(self, batch_id: MicroBatchId) -> None:
+        source = self._context.source
+        source.announce(self._step, batch_id.training, rehearsal=True, dataset=batch_id.dataset)
+
     def _train(
         self, batch_id: MicroBatchId, loaded: tuple[Any, int], outcome: Outcome
-    ) -> tuple[int, float]:
-        """Returns the bits of the parameters that got a gradient, and the loss's weight."""
+    ) -> tuple[int, PendingLoss]:
+        """Returns the bits of the parameters that got a gradient, and the loss."""
         context = self._context
         outcome.digests[BATCH] = fingerprint(loaded[0])
         loss = forward(context, batch_id, *loaded)
-        context.gradients.begin(range(1), 1, again=False)
-        used = add_gradient(context, 0, loss, on_full=None)
-        context.gradients.finish()
+        used = take_gradient(context, loss)
         stats = _note(outcome, LOSS, loss)
         chunks = [chunk for chunk, _ in context.gradients.totals()]
         outcome.digests[GRADIENT] = fingerprint(chunks)
@@ -186,7 +197,7 @@ class Rehearsal:
         outcome.sizes = {LOSS: stats.loss, GRADIENT: norm}
         context.state.buffers.restore()
         outcome.changed = read(self._built.changed())
-        return used, stats.weight
+        return used, loss
 
     def _modes(self) -> dict[str, bool]:
         return {name: each.training for name, each in self._context.state.model.named_modules()}
@@ -203,31 +214,34 @@ class Rehearsal:
             if again.digests[LOSS] != outcome.digests[LOSS]:
                 outcome.switched = f"model.{switched[0]}".rstrip(".")
 
-    def _evaluate(self, outcome: Outcome) -> None:
+    def _evaluate(self, batch_id: MicroBatchId, outcome: Outcome) -> None:
         context = self._context
-        batch_id = MicroBatchId(self._step, 0, training=False)
-        context.source.announce(self._step, training=False, rehearsal=True)
+        self._announce(batch_id)
         if loaded := self._load(batch_id, "check", outcome):
-            with torch.no_grad(), context.state.evaluating():
-                loss = forward(context, batch_id, *loaded)
-                _note(outcome, EVALUATION, loss)
-                if context.sharding:
-                    context.sharding.reshard()
+            with torch.no_grad(), context.state.evaluating(), resharding(context):
+                _note(outcome, EVALUATION, forward(context, batch_id, *loaded))
             self._merged.restore()
             context.state.buffers.restore()
-        context.source.announce(self._step, rehearsal=True)
 
-    def _update(self, used: int, weight: float, outcome: Outcome) -> None:
+    def _update(self, used: int, loss: PendingLoss, outcome: Outcome) -> None:
         context = self._context
         state = context.state
+        # Siblings must step the same optimizers, and see the same sums.
+        own = (loss.stepping, {(0, 1): {name: each.cpu() for name, each in loss.sums.items()}})
+        masks, sums = zip(*among_siblings(context, own), strict=True)
+        stepping = reduce(operator.or_, masks)
         for chunk, _ in context.gradients.totals():
-            chunk.div_((weight or 1.0) * state.loss_scale.scale).nan_to_num_(0.0, 0.0, 0.0)
+            chunk.div_((float(loss.weight) or 1.0) * state.loss_scale.scale).nan_to_num_(
+                0.0, 0.0, 0.0
+            )
         seed_all(context.config.run.seed, "update", self._step)
         context.gradients.attach(used)
-        state.optimizers.step()
+        state.optimizers.step(stepping)
+        schedules = state.optimizers.schedules
+        schedules.advance(schedules.due(stepping, ending=()), row={})
         state.clear_gradients()
-        with torch.no_grad():
-            context.task.after_update(state.model)
+        with contextlib.suppress(MissingSum):  # only other micro-batches may give that one
+            call_after_update(context, total_sums([sums[:: context.mesh.tensor]]))
         outcome.digests[UPDATE] = digest(capture(state))
 
     def _load(
@@ -257,8 +271,11 @@ class Rehearsal:
 
 def _note(outcome: Outcome, name: str, loss: PendingLoss) -> LossStats:
     stats = loss.read()
-    outcome.digests[name] = repr((stats.loss, stats.weight))
-    outcome.digests |= {f"{name}'s metric {k!r}": repr(v) for k, v in stats.metrics.items()}
+    found = {name: repr((stats.loss, stats.weight))}
+    found |= {f"{name}'s metric {k!r}": repr(v) for k, v in stats.metrics.items()}
+    found |= {f"Loss.sums[{k!r}]": fingerprint(v) for k, v in loss.sums.items()}
+    for key, value in found.items():  # each evaluation set adds to the others'
+        outcome.digests[key] = outcome.digests.get(key, "") + value
     return stats
 
 

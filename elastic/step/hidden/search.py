@@ -127,8 +127,8 @@ class HiddenStateSearch:
         if any_sibling(context, always or lost or new or self._owes_update):
             self._search(cells, evaluates=bool(cells))
 
-    def before_metrics(self, compute: Callable[[], Mapping[str, Any]]) -> None:
-        """After an evaluation's micro-batches. `compute` calls `eval_metrics` on their outputs."""
+    def before_metrics(self, compute: Callable[[], Mapping[str, Any]], name: str | None) -> None:
+        """After the batches of the set `name`. `compute` calls `eval_metrics` on their outputs."""
         context = self._context
         cells = [c for c in self._suspects() if not c.path.startswith(DATA_ROOTS + UPDATE_ROOTS)]
         if not any_sibling(context, any(cell.path not in self._scored for cell in cells)):
@@ -139,7 +139,8 @@ class HiddenStateSearch:
         def run(reset: Sequence[Cell] | None) -> Outcome:
             context.phases.enter("check")
             with undone(context, now, reset or ()):
-                context.source.announce(context.state.step, training=False, rehearsal=True)
+                step = context.state.step
+                context.source.announce(step, training=False, rehearsal=True, dataset=name)
                 if reset is not None:
                     become_joiner(context, {cell: cell.noted for cell in reset})
                 try:

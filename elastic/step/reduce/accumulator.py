@@ -17,8 +17,9 @@ from elastic.step.reduce.tree import Subtree, buffers_needed, push
 
 @dataclass
 class _Backward:
-    """One leaf's backward pass, and where its gradients go."""
+    """One leaf's backward passes, and where their gradients go."""
 
+    leaf: int
     level: int
     """The level of the stack that ends up with them."""
     joins: int
@@ -28,6 +29,8 @@ class _Backward:
     missing: dict[Bucket, int]
     """How many gradients each bucket awaits."""
     on_full: Callable[[Bucket], None] | None
+    wanted: int = 0
+    """The bits of the parameters whose gradients the current pass gives. Others are dropped."""
     arrived: set[Slot] = field(default_factory=set)
 
 
@@ -41,6 +44,7 @@ class GradientAccumulator:
     def __init__(
         self, parameters: Sequence[torch.Tensor], sparse: set[int], mesh: Mesh, ordered: bool
     ) -> None:
+        self._parameters = parameters
         marked = [(1 << index, parameter) for index, parameter in enumerate(parameters)]
         self.buckets = lay_out([(bit, p) for bit, p in marked if id(p) not in sparse], mesh)
         self.slots = [slot for bucket in self.buckets for slot in bucket.slots]
@@ -61,6 +65,7 @@ class GradientAccumulator:
         """By level: the leaves that it sums."""
         self._kept: tuple[Subtree, int] | None = None
         """A sum from an interrupted attempt, and the level at which it waits for its turn."""
+        self._leaf: _Backward | None = None
         self._backward: _Backward | None = None
         """The pass that the hooks serve, while it runs."""
         self._hooks = [
@@ -122,18 +127,12 @@ class GradientAccumulator:
         if source != target:
             torch._foreach_copy_(self._flats[target], self._flats[source])
 
-    def add(
-        self,
-        leaf: int,
-        power: Number,
-        run_backward: Callable[[], None],
-        read: Callable[[torch.Tensor], torch.Tensor | None],
-        on_full: Callable[[Bucket], None] | None,
-    ) -> int:
-        """Run one leaf's backward, and add its gradients times `power`.
+    def begin_leaf(
+        self, leaf: int, power: Number, on_full: Callable[[Bucket], None] | None
+    ) -> None:
+        """Then call `add`, so that each parameter is wanted once. Gradients count times `power`.
 
         `on_full` is told of each bucket that has all its gradients while backward still runs.
-        Returns the bits of the parameters that got a gradient.
         """
         self._add_kept(leaf)
         if self.ordered:
@@ -144,7 +143,21 @@ class GradientAccumulator:
             joins = int(leaf != self._share[0])
             level = 0
         missing = {bucket: len(bucket.slots) for bucket in self.buckets}
-        backward = _Backward(level, joins, power, missing, on_full)
+        self._leaf = _Backward(leaf, level, joins, power, missing, on_full)
+
+    def add(
+        self,
+        wanted: int,
+        run_backward: Callable[[], None],
+        read: Callable[[torch.Tensor], torch.Tensor | None],
+    ) -> int:
+        """Run a backward pass of the leaf, and add the gradients of the `wanted` parameters.
+
+        Returns the bits of those that got one.
+        """
+        backward = self._leaf
+        assert backward is not None
+        backward.wanted = wanted
         self._backward = backward if self._streaming else None
         try:
             run_backward()
@@ -153,6 +166,8 @@ class GradientAccumulator:
         used = 0
         with torch.no_grad():
             for slot in self.slots:
+                if not wanted & slot.bit:
+                    continue
                 if slot in backward.arrived:
                     used |= slot.bit
                     continue
@@ -160,12 +175,21 @@ class GradientAccumulator:
                 used |= 0 if gradient is None else slot.bit
                 self._store(backward, slot, gradient)
             for each in self.sparse:
-                used |= each.bit if each.take(leaf, power) else 0
+                if wanted & each.bit and each.take(backward.leaf, backward.power):
+                    used |= each.bit
         return used
+
+    def drop_unwanted(self) -> None:
+        """Clear what the last backward pass has given to the other parameters."""
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def _on_gradient(self, slot: Slot, parameter: torch.Tensor) -> None:
         """Autograd calls it, on a GPU from a thread of its own."""
         if (backward := self._backward) is None or parameter.grad is None:
+            return
+        if not backward.wanted & slot.bit:
+            parameter.grad = None
             return
         if slot in backward.arrived:
             self.arrived_twice = True
@@ -200,6 +224,7 @@ class GradientAccumulator:
 
     def finish(self) -> None:
         """Complete this worker's sums, after its last leaf."""
+        self._leaf = None
         self._add_kept(self._leaves)
         if not self.ordered and not self._share:
             for flat in self._flats[0]:
