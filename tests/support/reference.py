@@ -1,7 +1,7 @@
 """A plain one-process PyTorch loop over the same global batches, and comparisons with it."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -77,14 +77,14 @@ def plain_loop(task, config, accumulate=False, keep_modes=False):
         model.train()
     made = seeded("optimizer", model)
     optimizers = made if isinstance(made, list) else [made]
-    schedulers = [s for optimizer in optimizers if (s := seeded("scheduler", optimizer))]
+    schedulers = [seeded("scheduler", optimizer) for optimizer in optimizers]
     modal = [optimizer for optimizer in optimizers if hasattr(optimizer, "eval")]
     for optimizer in modal:
         optimizer.train()
     reference = Reference(model, optimizers, [], [])
     for step in range(1, steps + 1):
         set_progress(task, Progress(step, sampler.epoch(step), steps, True))
-        total = weights = 0
+        weights, totals, sums = 0, {}, {}  # totals by optimizer, or under None for all of them
         for index in range(sampler.micro_batches(step)):
             seed_all(seed, "load", step, index)
             samples = [dataset[i] for i in sampler.samples(step, index)]
@@ -93,14 +93,27 @@ def plain_loop(task, config, accumulate=False, keep_modes=False):
             loss = task.loss(model, batch)
             loss = loss if isinstance(loss, Loss) else Loss(loss)
             if weight := float(len(samples) if loss.weight is None else loss.weight):
-                total, weights = total + weight * loss.value, weights + weight
+                weights += weight
+                is_list = isinstance(loss.value, list)
+                for key, value in enumerate(loss.value) if is_list else [(None, loss.value)]:
+                    if value is not None:
+                        totals[key] = totals.get(key, 0) + weight * value
+            for name, value in (loss.sums or {}).items():
+                sums[name] = sums.get(name, 0) + torch.as_tensor(value).detach()
         model.zero_grad()
-        (total / weights).backward()
-        reference.losses.append((total / weights).item())
+        for key, total in totals.items():
+            groups = [] if key is None else optimizers[key].param_groups
+            inputs = [parameter for group in groups for parameter in group["params"]]
+            (total / weights).backward(inputs=inputs or None, retain_graph=len(totals) > 1)
+        reference.losses.append((sum(totals.values()) / weights).item())
         reference.norms.append(_clip(model, train))
         seed_all(seed, "update", step)
-        for stepped in optimizers + schedulers:
+        moving = [key for key in range(len(optimizers)) if key in totals or None in totals]
+        for stepped in filter(
+            None, [each[key] for each in (optimizers, schedulers) for key in moving]
+        ):
             stepped.step()
+        set_progress(task, replace(task.progress, sums=sums))
         with torch.no_grad():
             task.after_update(model)
     for optimizer in modal:
