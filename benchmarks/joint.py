@@ -127,8 +127,8 @@ def main() -> int:
                 each = sorted(joint / ordinary for joint, ordinary in rounds)
                 ratios["time"].append(statistics.median(each))
                 print(
-                    f"Dropout {dropout}, {workers} workers: {ratios['time'][-1]:.2f} of an ordinary "
-                    f"step's {rounds[0][1]:.2f} s ({each[0]:.2f} to {each[-1]:.2f})"
+                    f"Dropout {dropout}, {workers} workers: {ratios['time'][-1]:.2f} of an "
+                    f"ordinary step's {rounds[0][1]:.2f} s ({each[0]:.2f} to {each[-1]:.2f})"
                 )
     return int(any(max(ratios[name]) > target for name, target in TARGETS.items()))
 

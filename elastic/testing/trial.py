@@ -11,6 +11,7 @@ from elastic.driver import preflight
 from elastic.errors import CheckpointError, ElasticError, TaskError
 from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder
+from elastic.state.optimizers import EVERY
 from elastic.state.saving import Files, Saver
 from elastic.state.snapshot import capture, digest
 from elastic.step.evaluate import evaluate
@@ -22,6 +23,8 @@ from elastic.worker.summary import summarize
 _STEPS = 4
 _MICRO_BATCHES = 4
 _EVAL_SAMPLES = 64
+_INTERVALS = ("epoch", "eval")
+"""The trial is too short to see these end, so it checks their schedules' metrics by itself."""
 
 
 def check(task: Task, config: ConfigSource) -> None:
@@ -51,12 +54,16 @@ def _try(task: Task, config: Config, checkpoint: Folder) -> None:
     with open_solo(task, config) as solo:
         search = start_search(solo.context)
         built = summarize(solo.context, hardware="")
+        rows = []
         for step in range(1, _STEPS):
             solo.context.prepare_next_step()
             if solo.context.source.ends_after(step):
                 break
-            solo.step()
+            rows.append(solo.step().row)
             search.before_step(always=True)
+        schedules = solo.context.state.optimizers.schedules
+        if rows:
+            schedules.require_metrics(schedules.due(EVERY, _INTERVALS), rows[-1])
         _evaluate(solo)
         search.before_step()
         _refuse(search)
@@ -112,7 +119,7 @@ def _evaluate(solo: Solo) -> None:
     solo.context.scores = {}
     if whole and (scored := scored or evaluate(solo.context, solo.groups)):
         schedules = solo.context.state.optimizers.schedules
-        schedules.note_evaluation(scored.columns, ending=("epoch", "eval"))  # checks their metrics
+        schedules.note_evaluation(scored.columns, _INTERVALS)
 
 
 def _save(solo: Solo, checkpoint: Folder) -> None:

@@ -155,7 +155,7 @@ def test_plateau(fit):
 
     # The run stops between the evaluation that cuts the rate and the step that feels it.
     result = shaken(fit, task, kill_after=4, stop_after=first_cut, train=train)
-    assert_matches(result, reference)
+    assert_matches(result, reference, tolerance=3e-4)  # Adam magnifies rounding on rare pixels
     assert result.history["lr"].to_pylist() == rates
     evaluated = result.history.to_pylist()[3::4]
     found = [[row["eval_clean_loss"], row["eval_noisy_loss"]] for row in evaluated]

@@ -34,7 +34,7 @@ class Queued(Contrastive):
     def joint_loss(self, model, z):
         spread = (z @ model.queue.clone().T).logsumexp(1).mean() + z.var(0).mean()
         pull = (z.mean(0) - model.centers).square().mean()
-        model.queue.copy_(z.detach().mul_(1))  # needs a whole global batch, in a rehearsal too
+        model.queue.copy_(z.detach())  # needs a whole global batch, in a rehearsal too
         return Loss([pull, spread if self.progress.step % 2 else None], sums={"rows": len(z)})
 
     def eval_dataset(self):
@@ -109,8 +109,8 @@ BREACHES = {
     r"\(3, 3\) for one.*\(2, 2\) for another": {"embed": lambda s, m, b: m(b[0]) @ m(b[0]).T},
     r"joint_loss\(\) returned a tensor of shape": {"joint_loss": lambda self, m, e: e["z"]},
     "no trainable parameter": {"joint_loss": lambda self, model, e: e["z"].detach().sum()},
-    "changed the parameter scale": {
-        "joint_loss": lambda self, m, e: (nn.init.ones_(m.scale), e["z"].sum())[1]
+    "changed the parameter centers": {
+        "joint_loss": lambda self, m, e: (nn.init.ones_(m.centers), e["z"].sum())[1]
     },
 }
 

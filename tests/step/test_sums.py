@@ -50,6 +50,7 @@ def summing(make, seen):
         (lambda model, x: len(x), torch.tensor(20)),  # also of a micro-batch without weight
         (lambda model, x: 0.1, torch.tensor(0.7, dtype=torch.float64)),
         (lambda model, x: torch.tensor([True, False]), torch.tensor([7, 0])),
+        (lambda model, x: torch.tensor(200).byte(), torch.tensor(1400)),
         (lambda model, x: torch.tensor(60000).half(), torch.tensor(420000.0)),
         (lambda model, x: model.counts.add_(1), torch.tensor([7, 7, 7])),
     ],

@@ -10,13 +10,15 @@ from elastic.worker.solo import open_solo
 from tests.support.tasks import Block, Regression
 
 TRAIN = {"steps": 6, "global_batch_size": 20, "micro_batch_size": 3}
+EVEN = TRAIN | {"global_batch_size": 18}
+"""For meshes. The last batch of an epoch is short, and has an odd number of micro-batches."""
 
 
-def rows_of(task, steps=1, **train):
+def rows_of(task, count=1, **train):
     """The first rows of a lone worker in this process, and its warnings."""
     train = TRAIN | ({"steps": None} if "epochs" in train else {}) | train
     with open_solo(task, load_config({"train": train})) as solo:
-        return [solo.step().row for _ in range(steps)], solo.warnings()
+        return [solo.step().row for _ in range(count)], solo.warnings()
 
 
 def changed(base, **methods):
@@ -82,7 +84,7 @@ class Players(Encoder):
 
 
 class ActorCritic(Regression):
-    """Both losses run through all parameters. The second rests in odd steps, and in some batches."""
+    """Both losses run through all parameters. The second rests in odd steps and some batches."""
 
     parallelize = split_first_block
 
@@ -112,7 +114,7 @@ class Counting(Regression):
 
     def loss(self, model, batch):
         x, y = batch
-        sums = {"x": (1e3**y * x).sum(0), "rows": len(x), "bytes": torch.tensor(200).byte()}
+        sums = {"x": (1e3**y * x).sum(0), "rows": len(x), "passes": 1}
         if y[0] > 1:
             sums["rare"] = True
         return Loss(F.mse_loss(model(x - model.mean.tanh()).float(), y), sums=sums)
@@ -120,4 +122,4 @@ class Counting(Regression):
     def after_update(self, model):
         sums = self.progress.sums
         model.mean += sums["x"].div_(sums["rows"])
-        model.counts += torch.tensor([sums["rows"], sums["bytes"], sums.get("rare", 0)])
+        model.counts += torch.tensor([sums["rows"], sums["passes"], sums.get("rare", 0)])
