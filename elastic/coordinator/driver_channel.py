@@ -38,6 +38,7 @@ class DriverChannel:
         self._heard = self._record.now
         self._answered = self._record.now
         self._shown = board.version
+        self._has_told_end = False
 
     def released(self) -> StepMark:
         """`Requests.released`."""
@@ -143,13 +144,15 @@ class DriverChannel:
         is_urgent = has_events or (has_rows and record.evaluated.step > fetch.cursor.step)
         has_news = is_open and (is_urgent or (has_rows and waited_s >= self._gather_s))
         items, are_all = feed.after(fetch.cursor) if has_news else ([], not has_rows)
-        if not (items or self._board.version != self._shown or waited_s >= self._rules.beat_s):
+        end = record.end if are_all else None
+        has_changed = self._board.version != self._shown or (end and not self._has_told_end)
+        if not (items or has_changed or waited_s >= self._rules.beat_s):
             return
         status = self._board.status
         version = (self._journal.epoch, self._board.version)
         if fetch.workers_version == version:
             status = replace(status, workers=())
-        end = record.end if are_all else None
+        self._has_told_end = end is not None
         self.answer(answer, d.Update(items, status, version, record.steered, end))
         self._fetch = None
         self._answered = record.now
