@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         TaskError,
     )
     from elastic.events import Event
-    from elastic.result import Result
+    from elastic.result import Evaluation, Result
     from elastic.state.loading import load_weights
     from elastic.step.clip import clip_grad_norm_
     from elastic.task import JointTask, Loss, Progress, Schedule, Task
@@ -32,6 +32,7 @@ __all__ = [
     "EarlyStopping",
     "ElasticError",
     "ElasticTrainer",
+    "Evaluation",
     "Event",
     "JointTask",
     "KeepBest",
@@ -60,7 +61,7 @@ _HOMES = {
         "TaskError",
     ],
     "events": ["Event"],
-    "result": ["Result"],
+    "result": ["Evaluation", "Result"],
     "state.loading": ["load_weights"],
     "step.clip": ["clip_grad_norm_"],
     "task": ["JointTask", "Loss", "Progress", "Schedule", "Task"],

@@ -1,8 +1,9 @@
-"""What `fit()` returns."""
+"""What `fit()` and `evaluate()` return."""
 
 from __future__ import annotations
 
 import copy
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,18 @@ if TYPE_CHECKING:
     from elastic.ray_backend.checkpoint import Checkpoint
     from elastic.rundir.storage import Folder
     from elastic.task import Task
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Evaluation:
+    metrics: dict[str, Any]
+    """The columns that the history would get: `eval_loss` and so on."""
+    outputs: dict[str, Any] = field(repr=False)
+    """All `Loss.outputs`, joined in dataset order. For named sets, one such dict for each name."""
+    step: int
+    """The checkpoint's. 0 for a safetensors file."""
+    checkpoint: str
+    """The one that was scored. A live run may have pruned it since."""
 
 
 class Result:

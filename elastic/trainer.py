@@ -2,27 +2,34 @@
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from elastic.callbacks import Callback
 from elastic.config import ConfigSource, load_config
 from elastic.coordinator.launch import Launch
+from elastic.driver.evaluating import EvaluationSession, weights_source
 from elastic.driver.host import Host, Link
 from elastic.driver.preflight import checked_task, run_location
 from elastic.driver.session import Session
 from elastic.errors import ConfigError, ElasticError
 from elastic.protocol.membership import Notice
-from elastic.result import Result
+from elastic.result import Evaluation, Result
+from elastic.rundir.storage import Folder
 from elastic.status import RunStatus
 from elastic.task import Task
+
+if TYPE_CHECKING:
+    from elastic.ray_backend.checkpoint import Checkpoint
 
 
 class ElasticTrainer:
     """Trains a Task on workers that may come and go.
 
-    All methods but `fit` are for use during `fit()`, from any thread or callback.
+    All methods but `fit` and `evaluate` are for use during those, from any thread or callback.
     """
 
     def __init__(
@@ -37,17 +44,18 @@ class ElasticTrainer:
                     f"callbacks holds {callback!r}. Pass instances of elastic.Callback."
                 )
         self._session: Session | None = None
+        self._last_run: Folder | None = None
 
     def fit(self) -> Result:
         """Train to the end, or until `stop()`. With a `run.name` that exists, resume.
 
         If that run is detached and still training, attach to it.
         """
-        if self._session is not None:
-            raise ElasticError("fit() is already running on this trainer.")
+        self._require_idle()
         if self.config.run.detached:
             self._require_cluster()
         session = self._session = Session(self.config, run_location(self.config), self.callbacks)
+        self._last_run = session.folder
         for callback in self.callbacks:
             callback.trainer = self
         try:
@@ -57,6 +65,30 @@ class ElasticTrainer:
         folder = session.folder
         checkpoint = folder / "checkpoints" / closed.checkpoint if closed.checkpoint else None
         return Result(folder, checkpoint, closed.history, closed.events, self.task, self.config)
+
+    def evaluate(
+        self, checkpoint: "str | os.PathLike[str] | Checkpoint | None" = None
+    ) -> Evaluation:
+        """Score `Task.eval_dataset` with a checkpoint's weights, by default the run's newest.
+
+        `checkpoint` is whatever `run.init_from` takes, `result.checkpoint`, or "best". The run's
+        folder stays as it is, and callbacks are not called.
+        """
+        self._require_idle()
+        source = weights_source(checkpoint, self.config, self._last_run)
+        session = self._session = EvaluationSession(self.config)
+        try:
+            return session.evaluate(self.task, source, self._open_host)
+        finally:
+            self._session = None
+
+    def _require_idle(self) -> None:
+        if self._session is not None:
+            call = "evaluate()" if isinstance(self._session, EvaluationSession) else "fit()"
+            raise ElasticError(
+                f"{call} is already running on this trainer. Wait for its end, or use another "
+                "ElasticTrainer."
+            )
 
     def _require_cluster(self) -> None:
         from elastic.ray_backend.host import require_lasting_cluster
@@ -93,7 +125,7 @@ class ElasticTrainer:
         return self._live().controls.checkpoint(timeout_s)
 
     def stop(self) -> None:
-        """Save at the next step boundary, and let `fit()` return."""
+        """Save at the next step boundary, and let `fit()` return. `evaluate()` raises instead."""
         self._live().controls.stop()
 
     def _warn(self, message: str) -> None:
@@ -103,7 +135,8 @@ class ElasticTrainer:
     def _live(self) -> Session:
         if (session := self._session) is None:
             raise ElasticError(
-                "This works only while fit() runs: call it from a callback or a thread."
+                "This works only while fit() runs, or evaluate(): call it from a callback or a "
+                "thread."
             )
         return session
 

@@ -1,14 +1,11 @@
 """`elastic predict`: a Tabular run's answers for new rows."""
 
-import contextlib
-import csv
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
-from elastic.errors import ConfigError, ElasticError
+from elastic.errors import ConfigError
 from elastic.util.credentials import without_credentials
 
 _BATCH = 1024
@@ -48,10 +45,10 @@ def run(args: Namespace) -> int:
         raise ConfigError(f"{args.output} is the file to read. Give another name for the output.")
 
     import elastic
+    from elastic.commands.output import csv_rows
     from elastic.data import read_table
     from elastic.recipes.tabular_matching import CategoryMatcher
     from elastic.recipes.tabular_model import TabularModel
-    from elastic.report.cells import inert
 
     model = TabularModel.from_state_dict(elastic.load_weights(args.source))
     encoding = model.encoding
@@ -67,18 +64,15 @@ def run(args: Namespace) -> int:
     keep = list(dict.fromkeys(args.keep))
     kept = keep and read_table(args.file, keep, types=dict.fromkeys(keep, "text"), **options)
 
-    def written(*cells: Any) -> list[Any]:
-        return [inert(cell) if isinstance(cell, str) and not args.raw else cell for cell in cells]
-
-    with _writer(args.output) as writer:
-        writer.writerow(written(*keep, "prediction", *["probability"] * bool(encoding.classes)))
+    with csv_rows(args.output, args.raw) as write:
+        write([*keep, "prediction", *["probability"] * bool(encoding.classes)])
         for start in range(0, len(table), _BATCH):
             indices = range(start, min(start + _BATCH, len(table)))
             answers = model.predict([*map(matcher.respelt, table.__getitems__(indices))])
             copied = kept.__getitems__(indices) if kept else [{}] * len(indices)
             for row, answer in zip(copied, answers, strict=True):
                 shown = [f"{answer[1]:.6g}"] if encoding.classes else []
-                writer.writerow(written(*row.values(), answer[0], *shown))
+                write([*row.values(), answer[0], *shown])
     return 0
 
 
@@ -96,31 +90,3 @@ def _read_option(text: str) -> tuple[str, Any]:
         f"--read {text} is not understood. Give format=, encoding=, delimiter=, decimal=, "
         "missing=A,B, names=A,B, header_line=N, footer_rows=N or quotes=false."
     )
-
-
-class _LineFeeds:
-    """Ends each row with LF. Told to do that itself, `csv` would not quote a cell with a CR."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-
-    def write(self, row: str) -> None:
-        self._file.write(row.removesuffix("\r\n") + "\n")
-
-
-@contextlib.contextmanager
-def _writer(path: str | None) -> Iterator[Any]:
-    try:
-        if path:
-            with open(path, "w", encoding="utf-8", newline="") as file:
-                yield csv.writer(_LineFeeds(file))
-        else:
-            yield csv.writer(_LineFeeds(sys.stdout))
-            sys.stdout.flush()
-    except BrokenPipeError:
-        # `| head` has seen enough. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (OSError, UnicodeEncodeError) as error:
-        raise ElasticError(
-            f"Cannot write {path or 'the output'}: {error}. Choose another file with --output."
-        ) from None

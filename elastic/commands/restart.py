@@ -32,10 +32,10 @@ def restart_with_hash_seed(recorded: int | None = None) -> None:
         os.execve(sys.executable, command, {**os.environ, VARIABLE: str(seed)})
 
 
-def recorded_hash_seed(location: str) -> int | None:
+def recorded_hash_seed(location: str | Folder) -> int | None:
     """The seed in a checkpoint's manifest, or in a run's newest. Whoever loads it verifies it."""
     with contextlib.suppress(OSError, ValueError, AttributeError, ElasticError):
-        folder = Folder.at(location)
+        folder = location if isinstance(location, Folder) else Folder.at(location)
         saved = folder / "checkpoints"
         for each in [folder, *(saved / str(name) for name in reversed(checkpoints.names(saved)))]:
             if each.exists(checkpoints.MANIFEST):

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
@@ -16,6 +16,11 @@ def register(subparsers: Any) -> None:
         help="train the Task that a config names",
         description="Train the Task that a config names. The same run.name again resumes.",
     )
+    add_config_arguments(parser)
+    parser.set_defaults(run=run)
+
+
+def add_config_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG.yaml", help="its `task` section names the Task")
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="for example train.steps=500"
@@ -26,18 +31,23 @@ def register(subparsers: Any) -> None:
         choices=["DEBUG", "INFO", "WARNING", "ERROR"],
         help="also write the trainer's log to stderr; DEBUG has each worker's phases",
     )
-    parser.set_defaults(run=run)
 
 
-def run(args: Namespace) -> int:
-    from elastic.commands.target import build_task
+def configured(args: Namespace) -> "Config":
+    """The config that those arguments give. It also sets up the log."""
     from elastic.config import load_config
 
     if args.log_level:
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Ray takes lines of other steps for repeats
         logging.basicConfig()
         logging.getLogger("elastic").setLevel(args.log_level)
-    config = load_config(args.config, args.overrides)
+    return load_config(args.config, args.overrides)
+
+
+def run(args: Namespace) -> int:
+    from elastic.commands.target import build_task
+
+    config = configured(args)
     if config.run.local and os.path.isfile(args.config):  # a pipe cannot be read again
         _take_runs_hash_seed(config)
     task = build_task(config.task)

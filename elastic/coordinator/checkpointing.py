@@ -89,7 +89,7 @@ class Checkpointing:
         parts = self._record.parts.get(name, {})
         if len(parts) == self._replica_size:
             in_order = [parts[position] for position in sorted(parts)]
-            manifest = self._compatibility.for_manifest()
+            manifest = self._compatibility.for_manifest() | {"progress": parts[0].progress}
             self._journal.then(partial(self._writer.commit, in_order, manifest))
 
     def finish(self, outcome: CheckpointOutcome) -> End | None:

@@ -69,13 +69,12 @@ class Closing:
 
     def _close(self, state: EndState, event: Event | None) -> None:
         assert self._closed is not None
-        newest = self._journal.record.newest
+        record = self._journal.record
+        newest = str(record.newest) if record.newest else None
         try:
             self._before_close()
             warnings = self._writer.close(state, event)
             history, events = self._writer.contents()
-            self._closed.set_result(
-                Closed(history, events, str(newest) if newest else None, warnings)
-            )
+            self._closed.set_result(Closed(history, events, newest, warnings, record.scores))
         except Exception as error:
             self._closed.set_result(errors.named(as_end(error).error, as_end(error).message))

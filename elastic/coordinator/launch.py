@@ -17,7 +17,7 @@ from elastic.protocol.membership import (
     Restore,
 )
 from elastic.protocol.records import CheckpointId, StepMark
-from elastic.protocol.worker import CheckpointPart, WorkerSpec
+from elastic.protocol.worker import CheckpointPart, ScoresFile, WorkerSpec
 from elastic.rundir.lease import Claim
 
 
@@ -78,6 +78,11 @@ class RunRecord:
     """The last outcome, if the workers stopped training with that checkpoint."""
     parts: dict[CheckpointId, dict[int, CheckpointPart]] = field(default_factory=dict)
     """Of each checkpoint that has no outcome yet, the parts that are in, by position."""
+
+    # An evaluation alone
+    scored: tuple[int, int] = (0, 0)
+    """The members' newest `WorkerStatus.scored`."""
+    scores: ScoresFile | None = None
 
 
 RunJournal = Journal[RunRecord]

@@ -18,6 +18,7 @@ from elastic.protocol.driver import CoordinatorAway, Request, Save, Steering
 from elastic.protocol.inbox import Call, Fail, Halt, Message, Opened, Trouble
 from elastic.protocol.worker import MustLeave
 from elastic.report.html import write_report
+from elastic.rundir import throw_away
 from elastic.rundir.storage import Folder
 from elastic.rundir.writer import RunWriter
 from elastic.util.preemption import watch_for_notice
@@ -42,9 +43,8 @@ class RunOwner:
         self._folder = Folder.at(launch.spec.folder)
         self._journal = Journal(backend.store, launch.first_record)
         claim = launch.claim(self._journal.epoch, backend.embedded)
-        self._writer = RunWriter(
-            self._folder, launch.recorded, self._inbox.put, claim, write_report
-        )
+        report = (lambda _: None) if launch.spec.evaluation else write_report
+        self._writer = RunWriter(self._folder, launch.recorded, self._inbox.put, claim, report)
         self._writer.note_newest(self._journal.record.newest, launch.damaged)
         self.supervisor = Supervisor(
             launch, self._journal, backend, self._writer, self._inbox, self._end_services
@@ -67,6 +67,8 @@ class RunOwner:
         self._side.submit(self._start_services)
         try:
             self.supervisor.run()
+            if self._launch.spec.evaluation and not self._journal.record.has_driver:
+                throw_away.remove(self._folder)
         finally:
             with self._lock:
                 self._over.set()

@@ -26,8 +26,13 @@ class StatusBoard:
     """The supervisor replaces `status` whole, so that other threads can read it without a lock."""
 
     def __init__(
-        self, record: RunRecord, publisher: Publisher, compatibility: Compatibility
+        self,
+        record: RunRecord,
+        publisher: Publisher,
+        compatibility: Compatibility,
+        only_evaluates: bool,
     ) -> None:
+        self._only_evaluates = only_evaluates
         self._record = record
         self._snapshot = record.snapshot
         self._publisher = publisher
@@ -99,9 +104,13 @@ class StatusBoard:
     def _figures(self) -> dict[str, Any]:
         meter = self._publisher.meter
         summary = self._compatibility.summary
+        step = self._publisher.step
+        total = self._record.last_step or (summary.total_steps if summary else 0)
+        if self._only_evaluates:
+            step, total = self._record.scored
         return {
-            "step": self._publisher.step,
-            "total_steps": self._record.last_step or (summary.total_steps if summary else 0),
+            "step": step,
+            "total_steps": total,
             "loss": meter.loss,
             "samples_per_s": meter.samples_per_s,
             "stall_s": meter.stall_s,

@@ -68,7 +68,7 @@ class Supervisor:
         self._checkpointing = Checkpointing(
             spec.config, journal, writer, publisher, compatibility, decisions
         )
-        self.board = StatusBoard(record, publisher, compatibility)
+        self.board = StatusBoard(record, publisher, compatibility, spec.rules.only_evaluates)
         self._driver = DriverChannel(spec, journal, publisher, self.board)
         self._closing = Closing(journal, writer, before_close)
         self._born = (record.now, record.published)
@@ -255,6 +255,8 @@ class Supervisor:
                 self._scaling.scale_on_request(request.workers)
             case m.Drain():
                 self._drain(request)
+            case m.Stop() if self._spec.rules.only_evaluates:
+                self._end(m.End(), announce=False)  # there is nothing to save
             case m.Stop():
                 self.decisions.add(request)
             case m.Notice():
@@ -273,6 +275,8 @@ class Supervisor:
         # Records go first, so that the history never lacks the steps of a checkpoint.
         for record in self._publisher.publish(heartbeat.lineage, heartbeat.records):
             self._scaling.observe(record, self._record.now)
+        if heartbeat.status.share and heartbeat.status.scored[1]:
+            self._record.scored = heartbeat.status.scored
         self.board.update_figures()
         for note in heartbeat.notes:
             self._read_note(heartbeat.status, note)
@@ -291,6 +295,9 @@ class Supervisor:
                     self._record.last_step = note.name.step
                     self.board.update_figures()
                 self._checkpointing.add_part(note)
+            case w.ScoresFile():
+                self._record.scores = note
+                self._end(m.End(), announce=False)
             case w.MustLeave(with_node=True):
                 self._drain(m.Drain(nodes=frozenset([sender.node])), note.reason)
             case w.MustLeave():

@@ -13,7 +13,7 @@ from elastic.driver.host import Host, Link
 from elastic.driver.task_section import with_task_section
 from elastic.events import Event, Kind
 from elastic.protocol.driver import Driver
-from elastic.protocol.worker import WorkerSpec
+from elastic.protocol.worker import EvaluationSpec, WorkerSpec
 from elastic.report.html import write_report
 from elastic.rundir import checkpoints
 from elastic.rundir.lease import State
@@ -28,12 +28,15 @@ from elastic.util.hash_seed import VARIABLE, wanted_hash_seed
 class Launching:
     """Making one takes the run's folder. Then call `prepare` and `launch`, or `give_up`."""
 
-    def __init__(self, task: Task, config: Config, location: str) -> None:
+    def __init__(
+        self, task: Task, config: Config, location: str, evaluation: EvaluationSpec | None = None
+    ) -> None:
         self.hash_seed: int | None = None
         """The one that the checkpoint or the user asks for, known before the cluster starts."""
         self.is_handed_over = False
         self._config = config
         self._location = location
+        self._evaluation = evaluation
         self._folder = Folder.at(location)
         self._recorded = with_task_section(config, task)
         self._compatibility = Compatibility(task, config)
@@ -55,7 +58,10 @@ class Launching:
             config = preparation.read(partial(pin_init_from, config), Folder.at(source))
         self._config = preflight.with_one_worker(config) if config.run.local else config
         self._generation = preparation.open()
-        self.hash_seed = wanted_hash_seed(resumed[1].get("hash_seed") if resumed else None)
+        recorded = resumed[1].get("hash_seed") if resumed else None
+        self.hash_seed = wanted_hash_seed(
+            self._evaluation.hash_seed if self._evaluation else recorded
+        )
 
     def launch(self, host: Host, task: bytes, driver: Driver) -> tuple[Launch, Link]:
         config = self._config
@@ -64,7 +70,7 @@ class Launching:
         spec = WorkerSpec(
             task=task,
             config=config,
-            rules=preflight.rules(config),
+            rules=replace(preflight.rules(config), only_evaluates=bool(self._evaluation)),
             folder=self._location,
             fit_id=self.fit_id,
             use_gpu=host.use_gpu,
@@ -72,8 +78,9 @@ class Launching:
             directory=os.getcwd(),
             import_path=preflight.import_path(),
             environment=host.environment | {VARIABLE: str(host.hash_seed or 0)},
-            resumes=keeper.newest is not None,
+            resumes=bool(keeper.newest or self._evaluation),
             log_levels=preflight.log_levels(),
+            evaluation=self._evaluation,
         )
         launch = Launch(
             spec=spec,
@@ -99,7 +106,9 @@ class Launching:
         said: list[tuple[Kind, str]] = []
         if (origin := preparation.files.fork.origin) and origin.draft:
             said.append(("fork", origin.describe()))
-        if newest:
+        if self._evaluation:
+            said.append(("start", f"Evaluating {self._evaluation.origin}"))
+        elif newest:
             said.append(("resume", f"Resuming {self._folder} from step {step}"))
         else:
             said.append(("start", f"Starting {self._folder}"))

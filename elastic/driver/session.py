@@ -92,7 +92,8 @@ class Session:
                     if found and self._attach(*found, task):
                         stack.enter_context(connection.pop_all())
                         return
-            self._launch(stack, task, pickled, open_host)
+            launching = Launching(task, self._config, self._location)
+            self._launch(stack, launching, task, pickled, open_host)
 
         return self._run(start)
 
@@ -141,8 +142,15 @@ class Session:
 
     # Starting
 
-    def _launch(self, stack: ExitStack, task: Task, pickled: bytes, open_host: OpenHost) -> None:
-        launching = self._launching = Launching(task, self._config, self._location)
+    def _launch(
+        self,
+        stack: ExitStack,
+        launching: Launching,
+        task: Task,
+        pickled: bytes,
+        open_host: OpenHost,
+    ) -> None:
+        self._launching = launching
         launching.prepare()
         host: Host
         if self._config.run.local:

@@ -58,9 +58,12 @@ class DecisionContext:
         self.state.failures += 1
         self.state.failed_at = self.now
         if self.state.failures > self.rules.max_failures:
+            reached = f"step {self.state.highest_step}"
+            if self.rules.only_evaluates:
+                reached = f"{self.state.most_scored} scored micro-batches"
             message = (
-                f"Giving up after {self.state.failures} failures without getting past step "
-                f"{self.state.highest_step} (faults.max_failures is {self.rules.max_failures}). "
+                f"Giving up after {self.state.failures} failures without getting past {reached} "
+                f"(faults.max_failures is {self.rules.max_failures}). "
                 "If workers are killed for lack of memory, lower train.micro_batch_size. "
                 f"The last failure: {self.state.cause}"
             )

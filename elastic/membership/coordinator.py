@@ -83,6 +83,9 @@ class Coordinator:
                 if item.step > state.highest_step:
                     state.highest_step = item.step
                     state.failures = 0
+                if item.scored[0] > state.most_scored:
+                    state.most_scored = item.scored[0]
+                    state.failures = 0
                 if item.node in state.drained_nodes:
                     state.leaving |= {item.worker}
             case Died() if item.worker in self.roster:

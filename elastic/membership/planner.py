@@ -106,7 +106,7 @@ class Planner:
         if not any(replica.id in holding for replica in wanted):
             # The last copy is leaving. It stays until it has handed over, or saved.
             assert state.plan is not None
-            if wanted or state.saved != state.plan.generation:
+            if wanted or not (self.rules.only_evaluates or state.saved == state.plan.generation):
                 wanted.append(holders[0])
         return wanted, train
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from elastic.errors import ClusterError
 from elastic.events import Event
 from elastic.protocol.membership import Drain, End, Notice, Scale, Stop
+from elastic.protocol.worker import ScoresFile
 from elastic.status import RunStatus
 
 if TYPE_CHECKING:
@@ -150,3 +151,5 @@ class Closed:
     checkpoint: str | None
     warnings: list[Event]
     """Those of `events` that arose in closing."""
+    scores: ScoresFile | None = None
+    """Of an evaluation alone, if it got to its end."""

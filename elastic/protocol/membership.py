@@ -122,6 +122,8 @@ class WorkerStatus:
     """The last generation that the worker has left. Its state stands still until the next."""
     step: int = 0
     """The last finished step."""
+    scored: tuple[int, int] = (0, 0)
+    """In an evaluation alone: how many micro-batches are scored, of how many."""
     share: float = 0.0
     """The replica's part of a step's micro-batches."""
     proven: bool = False
@@ -191,6 +193,8 @@ class Rules:
     hang_timeout_s: float
     startup_timeout_s: float
     max_failures: int
+    only_evaluates: bool = False
+    """No state changes, so none is saved."""
 
     @property
     def beat_s(self) -> float:
@@ -241,8 +245,9 @@ class CoordinatorState:
 
     # Failures
     highest_step: int = 0
+    most_scored: int = 0
     failures: int = 0
-    """How many failures there were since `highest_step` last rose."""
+    """How many failures there were since `highest_step` or `most_scored` last rose."""
     failed_at: float = -math.inf
     cause: str = "a worker was lost"
     """What the last failure was, for the message with which the run gives up."""

@@ -21,6 +21,19 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvaluationSpec:
+    """The weights that an evaluation alone scores. The driver has copied them into its folder."""
+
+    origin: str
+    """Where they came from, without credentials."""
+    file: str | None
+    """The name of a lone safetensors file. None for a checkpoint."""
+    seed: int
+    """That of the run that wrote them. The Task's data and model are built under it."""
+    hash_seed: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
     """All that a worker starts from."""
 
@@ -43,6 +56,13 @@ class WorkerSpec:
     """Variables to put back as the user had them. None unsets one."""
     log_levels: dict[str, int]
     """The levels that the user has set in the driver, by logger."""
+    evaluation: EvaluationSpec | None = None
+    """With this, the workers only evaluate, and `folder` is one to throw away."""
+
+    @property
+    def build_seed(self) -> int:
+        """The seed under which the Task is set up, opens its data and makes its model."""
+        return self.evaluation.seed if self.evaluation else self.config.run.seed
 
 
 @dataclass(frozen=True)
@@ -110,6 +130,8 @@ class CheckpointPart:
     """The run has failed, so this checkpoint replaces no older one."""
     owes_evaluation: bool = False
     """Its step's evaluation was due, and a resume makes up for it."""
+    progress: dict[str, int | None] = field(default_factory=dict)
+    """The fields of its step's `Progress` that follow from the data, for a later evaluation."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each file's size and checksum."""
     failure: str = ""
@@ -143,7 +165,15 @@ class MustLeave:
     with_node: bool = False
 
 
-Note = BuildSummary | CheckpointPart | WorkerEvent | StorageUnusable | MustLeave
+@dataclass(frozen=True)
+class ScoresFile:
+    """An evaluation alone is over, and this file of its folder has the result."""
+
+    name: str
+    sha256: str
+
+
+Note = BuildSummary | CheckpointPart | WorkerEvent | StorageUnusable | MustLeave | ScoresFile
 """A message that the supervisor must get exactly once."""
 
 

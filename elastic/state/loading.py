@@ -17,12 +17,15 @@ from elastic.rundir.pinning import find_pinned
 from elastic.rundir.storage import Folder
 from elastic.state.codec import decode
 from elastic.state.exclusion import check_rebuilt
-from elastic.state.snapshot import MODEL, install
+from elastic.state.snapshot import MODEL, install, layouts
 from elastic.state.stored import for_training, stored_layouts
 from elastic.state.tensor_files import mapped_tensors
 from elastic.state.tensor_ranges import Region, open_regions
 from elastic.state.train_state import TrainState
 from elastic.util.credentials import without_credentials
+
+_OF_THE_MODEL = ("model", "strides", "frozen", "eval_mode", "step")
+"""Entries of `state.json`. Strides, and which parameters are frozen, decide which kernels run."""
 
 
 def read_tensors(
@@ -83,6 +86,19 @@ def restore(state: TrainState, checkpoint: Folder, phases: PhaseTracker) -> None
     install(state, tree, for_training(tree, tensors))
 
 
+def restore_model(state: TrainState, checkpoint: Folder, phases: PhaseTracker) -> None:
+    """Like `restore`, for the model alone, with the weights that are evaluated."""
+    tree = json.loads(checkpoint.read("state.json"))
+    check_rebuilt(state, tree.get("left_out", {}), str(checkpoint), phases)
+    tree = {name: tree[name] for name in _OF_THE_MODEL if name in tree} | {"follows": {}}
+    files = checkpoints.tensor_files(checkpoint, "model")
+    tensors = read_tensors(checkpoint, files, layouts(state, tree))
+    for key, parameter in state.parameters.items():
+        if MODEL + key in tensors and not is_sharded(parameter):
+            _check_shape(key, tensors[MODEL + key].shape, parameter, checkpoint)
+    install(state, tree, tensors)
+
+
 def read_found(
     folder: Folder, files: list[str], like: Mapping[str, torch.Tensor]
 ) -> dict[str, Any]:
@@ -112,16 +128,20 @@ def load_weights(location: str | os.PathLike[str]) -> dict[str, Any]:
     return read_found(*checkpoints.find_weights(location), {})
 
 
-@torch.no_grad()
 def initialize(model: torch.nn.Module, location: str) -> set[str]:
     """`run.init_from`: load weights, and nothing else. Returns the keys that it covered."""
+    return load_into(model, *find_pinned(location), asked_by="run.init_from")
+
+
+@torch.no_grad()
+def load_into(model: torch.nn.Module, folder: Folder, files: list[str], asked_by: str) -> set[str]:
+    """Copy the weights of verified files into the model. Returns the keys that they covered."""
     live = model.state_dict(keep_vars=True)
     tensors = {key: value for key, value in live.items() if isinstance(value, torch.Tensor)}
-    folder, files = find_pinned(location)
     weights = read_found(folder, files, {MODEL + key: t for key, t in tensors.items()})
     if unknown := [key for key in weights if key not in live]:
         raise ConfigError(
-            f"run.init_from: {folder} has {len(unknown)} weights that the model lacks, such as "
+            f"{asked_by}: {folder} has {len(unknown)} weights that the model lacks, such as "
             f"{unknown[0]}. To load a part of them, do so in model() with elastic.load_weights()."
         )
     for key in weights.keys() & tensors.keys():

@@ -1,6 +1,8 @@
 """From a Task to its training state at step 0."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,7 +40,7 @@ def build(
 ) -> StepContext:
     """Siblings call it together. Each of the Task's methods runs under a seed of its own."""
     config = spec.config
-    seed = spec.config.run.seed
+    seed = spec.build_seed
     task_checks.check_joint_methods(task)
     loader.source.sampler.follow(0, None)
     _check_cursor(loader.source)
@@ -81,12 +83,26 @@ def build(
             optimizers.schedules.add(schedule, index, optimizer, is_bare=schedule is not scheduler)
     optimizers.task_schedulers += _own_schedulers(task, optimizers)
     state = TrainState(model, optimizers, initial_loss_scale(config.train.precision), mesh)
-    context = StepContext(state, task, config, loader, sharding, mailbox.phases)
+    with _without_gradients(model) if spec.evaluation else contextlib.nullcontext():
+        context = StepContext(state, task, config, loader, sharding, mailbox.phases)
     context.awaits_weights = bool(blueprint and blueprint.has_blanks and not config.run.init_from)
     capture(state)  # state that cannot be saved should show now, not at the first checkpoint
-    if config.train.compile:
+    if config.train.compile and spec.evaluation:
+        _compile_forward(model)
+    elif config.train.compile:
         _compile(context)
     return context
+
+
+@contextlib.contextmanager
+def _without_gradients(model: nn.Module) -> Iterator[None]:
+    """A `StepContext` made in this block has no buffers for gradients, which outweigh the model."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    yield
+    for parameter in trainable:
+        parameter.requires_grad_(True)
 
 
 def _check_cursor(source: Source) -> None:

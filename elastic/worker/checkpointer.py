@@ -85,7 +85,13 @@ class Checkpointer:
         if not self._wait_for_storage(part):
             return
         snapshot = for_checkpoint(self._context.state)
-        part = replace(part, pause_s=time.perf_counter() - began)
+        source = self._context.source
+        progress = {
+            "epoch": source.sampler.epoch(part.name.step),
+            "total_steps": source.total_steps,
+            "steps_per_epoch": source.sampler.steps_per_epoch,
+        }
+        part = replace(part, progress=progress, pause_s=time.perf_counter() - began)
         self._mailbox.update(saving=part.name)
         self._saver.start(
             snapshot,

@@ -13,6 +13,7 @@ from elastic.protocol.worker import WorkerEvent, WorkerSpec
 from elastic.rundir.storage import Folder
 from elastic.task import Task
 from elastic.util.seeds import seed_all
+from elastic.worker.evaluation_setup import EvaluationSource
 from elastic.worker.mailbox import Mailbox
 
 _CLOSE_S = 0.5
@@ -26,9 +27,11 @@ def set_up(task: Task, spec: WorkerSpec, mailbox: Mailbox, device: torch.device)
         warn=lambda message: mailbox.note(WorkerEvent("warning", message)),
         tick=mailbox.phases.restart_clock,
     )
-    seed_all(spec.config.run.seed, "setup")
+    seed_all(spec.build_seed, "setup")
     with host.serving():
         task.setup(device)
+    if spec.evaluation:
+        return EvaluationSource(task, spec, host)
     return Source(task, spec.config, spec.fit_id, host)
 
 

@@ -45,6 +45,8 @@ def report_failure(mailbox: Mailbox, spec: WorkerSpec, error: BaseException) -> 
     runtime = str(error) if isinstance(error, RuntimeError) else ""
     out_of_memory = isinstance(error, MemoryError) or any(s in runtime for s in _OUT_OF_MEMORY)
     where = f"worker {mailbox.status.worker}, in '{phase}' after step {mailbox.step}"
+    if spec.evaluation:
+        where = f"worker {mailbox.status.worker}, in '{phase}' of evaluate()"
     lack = ""
     if descriptors.ran_out(error):
         lack = f"\n\nWorker {mailbox.status.worker} failed because {descriptors.shortage()}"

@@ -39,6 +39,8 @@ from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.connections import Connections
 from elastic.worker.data_access import Follower, explain_unknown_length, set_up
 from elastic.worker.error_classification import asserted_on_device, lost_sibling, report_failure
+from elastic.worker.evaluation_loop import EvaluationLoop
+from elastic.worker.evaluation_setup import load_for_evaluation
 from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.logs import show_task_logs
 from elastic.worker.mailbox import Mailbox
@@ -201,7 +203,7 @@ class Lifecycle:
                 self._forget(error)
         if mailbox.assignment.ending:
             mesh.abort()
-            context = None if self._is_spoilt else self._context
+            context = None if self._is_spoilt or self._spec.evaluation else self._context
             salvage(mailbox, context, self._checkpointer, self._close_groups)
             mailbox.wait_until(lambda: False)  # for the kill
         mailbox.sends_records = True
@@ -211,8 +213,11 @@ class Lifecycle:
     def _build(self, mesh: Mesh, folder: Folder) -> StepContext:
         self._drop_model()
         context = self._context = build(self._task, self._spec, self._loader, mesh, self._mailbox)
-        start_search(context)
-        self._checkpointer = Checkpointer(context, self._saver, self._mailbox, folder)
+        if self._spec.evaluation:
+            load_for_evaluation(context, self._spec)
+        else:
+            start_search(context)
+            self._checkpointer = Checkpointer(context, self._saver, self._mailbox, folder)
         self._pristine = True
         self._settle_heap()
         return context
@@ -262,24 +267,17 @@ class Lifecycle:
         return plan if goes_on() else None
 
     def _take_part(self, plan: Plan, groups: GenerationGroups, mesh: Mesh, folder: Folder) -> str:
-        """Train in this plan's generation. Returns why it broke, if it did."""
+        """Train or evaluate in this plan's generation. Returns why it broke, if it did."""
         mailbox = self._mailbox
         with mailbox.aborting_when(lambda: mailbox.assignment.aborts, groups.abort):
             try:
                 self._connect(groups)
-                if not plan.holders:
-                    self._start_afresh(groups, mesh, folder)
-                assert self._context and self._checkpointer
-                self._pristine = False
-                self._train_loop()(
-                    self._spec,
-                    mailbox,
-                    self._context,
-                    self._checkpointer,
-                    plan,
-                    groups,
-                    new_warnings=self._kernels.new_warnings if self._kernels else list,
-                ).run()
+                if self._spec.evaluation:
+                    assert self._context
+                    loop = EvaluationLoop(mailbox, self._context, plan, groups, self._new_warnings)
+                    loop.run(folder)
+                else:
+                    self._train(plan, groups, mesh, folder)
             except GroupBroken as error:
                 if isinstance(error, nccl.NcclFailed):
                     message = f"NCCL failed on {mailbox.status.address}: {error}"
@@ -292,6 +290,24 @@ class Lifecycle:
                 groups.withdraw()
                 return str(error)
         return ""
+
+    def _train(self, plan: Plan, groups: GenerationGroups, mesh: Mesh, folder: Folder) -> None:
+        if not plan.holders:
+            self._start_afresh(groups, mesh, folder)
+        assert self._context and self._checkpointer
+        self._pristine = False
+        self._train_loop()(
+            self._spec,
+            self._mailbox,
+            self._context,
+            self._checkpointer,
+            plan,
+            groups,
+            new_warnings=self._new_warnings,
+        ).run()
+
+    def _new_warnings(self) -> list[str]:
+        return self._kernels.new_warnings() if self._kernels else []
 
     def _connect(self, groups: GenerationGroups) -> None:
         mailbox = self._mailbox

@@ -1,0 +1,127 @@
+"""`elastic evaluate`: score a checkpoint with the Task that a config names."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from elastic.commands.train import add_config_arguments, configured
+from elastic.errors import ElasticError
+
+if TYPE_CHECKING:
+    from elastic.result import Evaluation
+    from elastic.status import RunStatus
+    from elastic.trainer import ElasticTrainer
+
+_PROGRESS_S = 5.0
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "evaluate",
+        help="score a checkpoint on a Task's eval_dataset",
+        description="Score a checkpoint on the eval_dataset() of the Task that a config names, and "
+        "print the metrics. The run's folder stays as it is, and the run may be live.",
+    )
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--checkpoint",
+        metavar="PATH",
+        help="a checkpoint, a run's folder, a safetensors file, or `best`; by default the newest "
+        "of run.name",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="write all Loss.outputs to a .csv or .pt file"
+    )
+    parser.add_argument(
+        "--raw",
+        action="store_true",
+        help="write CSV cells as they are, even formulas such as =1+1 and control characters",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: Namespace) -> int:
+    from elastic.commands.output import writing
+    from elastic.commands.outputs_file import check_path, write_outputs
+    from elastic.commands.restart import recorded_hash_seed, restart_with_hash_seed
+    from elastic.commands.target import build_task
+    from elastic.driver.evaluating import weights_source
+    from elastic.trainer import ElasticTrainer
+
+    config = configured(args)
+    if args.output is not None:
+        check_path(args.output)
+    source = weights_source(args.checkpoint, config, last_run=None)
+    if config.run.local and os.path.isfile(args.config):  # a pipe cannot be read again
+        restart_with_hash_seed(recorded_hash_seed(source))
+    # Whatever the Task or Ray prints stays out of the result.
+    with contextlib.redirect_stdout(sys.stderr):
+        trainer = ElasticTrainer(build_task(config.task), config)
+        with _showing_progress(trainer):
+            evaluation = trainer.evaluate(args.checkpoint)
+    with writing(None):
+        print(_as_json(evaluation) if args.json else _as_text(evaluation))
+    if args.output:
+        write_outputs(evaluation.outputs, args.output, args.raw)
+    return 0
+
+
+def _as_json(evaluation: "Evaluation") -> str:
+    metrics = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in evaluation.metrics.items()
+    }
+    content = {"checkpoint": evaluation.checkpoint, "step": evaluation.step, "metrics": metrics}
+    return json.dumps(content)
+
+
+def _as_text(evaluation: "Evaluation") -> str:
+    from elastic.report.text import printable
+
+    shown = {"checkpoint": evaluation.checkpoint, "step": evaluation.step, **evaluation.metrics}
+    width = max(len(printable(name)) for name in shown)
+    lines = []
+    for name, value in shown.items():
+        text = f"{value:.6g}" if isinstance(value, float) else str(value)
+        for number, line in enumerate(text.split("\n")):
+            lines.append(f"{'' if number else printable(name):{width}}  {printable(line)}")
+    encoding = sys.stdout.encoding or "utf-8"
+    return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextlib.contextmanager
+def _showing_progress(trainer: "ElasticTrainer") -> Iterator[None]:
+    """Every few seconds, a line on stderr if anything has changed."""
+    is_over = threading.Event()
+
+    def show() -> None:
+        last = ""
+        while not is_over.wait(_PROGRESS_S):
+            with contextlib.suppress(ElasticError, OSError):
+                if (line := _progress(trainer.status())) != last:
+                    print(line, file=sys.stderr)
+                last = line
+
+    threading.Thread(target=show, name="elastic-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+def _progress(status: "RunStatus") -> str:
+    from elastic.report.text import count, printable
+
+    if status.waiting_for:
+        return f"Waiting: {printable(status.waiting_for).removeprefix('Waiting: ')}"
+    workers = count(sum(w.state in ("training", "leaving") for w in status.workers), "worker")
+    if not status.total_steps:
+        return f"Scoring on {workers}"
+    return f"Scored {status.step:,} of {status.total_steps:,} micro-batches, on {workers}"
