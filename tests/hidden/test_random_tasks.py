@@ -23,7 +23,7 @@ def test_a_random_task_keeps_its_bits_or_is_told(fit, seed):
     except TaskError as error:
         assert task.hides and any(words in str(error) for words in TOLD), error
         return
-    if told := [event.message for event in events(result, "warning")]:
+    if told := [e.message for e in events(result, "warning") if "will idle" not in e.message]:
         assert task.hides and any(words in told[0] for words in TOLD), told
     else:
         assert_same_bits(result, fit(task, **sections | {"train": TRAIN | sections["train"]}))

@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from torch.optim import lr_scheduler
 
@@ -191,3 +194,12 @@ def test_a_bare_scheduler_whose_rate_vanishes_in_the_first_epoch(make, train, wa
     task = changed(Regression, **returning(make))
     _, warnings = rows_of(task, 10, global_batch_size=5, **train)
     assert ['Schedule(scheduler, "epoch")' in each for each in warnings] == [True] * warns
+
+
+def test_a_released_checkpoint_with_a_metric_that_is_yet_to_be_passed_on(local, tmp_path):
+    """The folder is this Task after 4 steps. It stays as it is for good."""
+    shutil.copytree(Path(__file__).parents[1] / "state" / "format-2-schedule", tmp_path / "old")
+    task = Scheduled(interval="eval", metric="eval_loss")
+    result = local(task, "old", eval_every_steps=2)
+    assert events(result, "resume")[0].step == 4
+    assert_follows(result, "eval_loss", range(2, 13, 2))
