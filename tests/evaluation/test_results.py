@@ -127,12 +127,16 @@ def test_the_seed_decides_the_random_draws(trained, evaluate):
         def eval_dataset(self):
             return [(x + torch.randn(8), y) for x, y in table(3)]
 
+        def collate(self, samples):
+            return super().collate(samples)[0], torch.randn(3)
+
         def loss(self, model, batch):
-            return Loss(None, outputs={"data": batch[0], "drawn": torch.randn(3)})
+            return Loss(None, outputs={"data": batch[0], "load": batch[1], "loss": torch.randn(3)})
 
     one, other = (evaluate(Drawing(), trained.path, run={"seed": s, **LOCAL}) for s in (0, 1))
     assert torch.equal(one.outputs["data"], other.outputs["data"])
-    assert not torch.equal(one.outputs["drawn"], other.outputs["drawn"])
+    assert not torch.equal(one.outputs["load"], other.outputs["load"])
+    assert not torch.equal(one.outputs["loss"], other.outputs["loss"])
 
 
 def test_a_sharded_checkpoint_is_evaluated_on_any_mesh(fit, evaluate):
