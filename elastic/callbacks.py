@@ -15,7 +15,7 @@ from elastic.rundir import checkpoints
 from elastic.rundir.history import read_history
 from elastic.rundir.rows import between, evaluated, rows_of
 from elastic.rundir.storage import Folder, is_uri
-from elastic.rundir.text import printable
+from elastic.util.printable import printable
 
 if TYPE_CHECKING:
     from elastic.trainer import ElasticTrainer

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from elastic.report.text import count
-from elastic.rundir.text import excerpt
+from elastic.util.printable import excerpt
 
 _MOST_STEPS = 8
 _NEWEST_CHARACTERS = 10_000

@@ -1,6 +1,6 @@
 """Numbers and users' text, fit for people to read."""
 
-from elastic.rundir.text import printable
+from elastic.util.printable import printable
 
 __all__ = ["count", "duration", "number", "printable"]
 

@@ -17,8 +17,8 @@ import pyarrow as pa
 from elastic.protocol.records import HAS_EVALUATION
 from elastic.rundir.rows import between, rows_of
 from elastic.rundir.storage import Folder
-from elastic.rundir.text import excerpt
 from elastic.rundir.upkeep import Warnings, content, sizes
+from elastic.util.printable import excerpt
 
 # Object stores cannot append, so there the newest part is written again as it grows.
 PART_BYTES = 1 << 20

@@ -9,12 +9,23 @@ import torch
 
 from elastic.comm.shards import whole
 from elastic.errors import TaskError
+from elastic.protocol.records import EVALUATION_MARKS
 from elastic.state.optimizers import EVERY
 from elastic.step.loss_weight import Number
 from elastic.step.sums import PartialSums, Sums, checked_sums
 from elastic.task import Loss
 
-RESERVED = {"step", "epoch", "loss", "grad_norm", "lr", "skipped", "workers", "time", "eval_loss"}
+RESERVED = {
+    "step",
+    "epoch",
+    "loss",
+    "grad_norm",
+    "lr",
+    "skipped",
+    "workers",
+    "time",
+    *EVALUATION_MARKS,
+}
 
 
 class LossStats(NamedTuple):
