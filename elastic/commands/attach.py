@@ -24,10 +24,10 @@ def run(args: Namespace) -> int:
     from elastic.driver.attaching import lasting_launch
     from elastic.driver.session import Session
     from elastic.report.progress import ProgressDisplay
-    from elastic.report.text import printable
     from elastic.rundir.files import storage_errors
     from elastic.rundir.storage import Folder
     from elastic.trainer import find_launch
+    from elastic.util.printable import printable
 
     folder = Folder.at(args.folder)
     with storage_errors(folder):

@@ -83,7 +83,7 @@ def _as_json(evaluation: "Evaluation") -> str:
 
 
 def _as_text(evaluation: "Evaluation") -> str:
-    from elastic.report.text import printable
+    from elastic.util.printable import printable
 
     shown = {"checkpoint": evaluation.checkpoint, "step": evaluation.step, **evaluation.metrics}
     width = max(len(printable(name)) for name in shown)
@@ -117,7 +117,8 @@ def _showing_progress(trainer: "ElasticTrainer") -> Iterator[None]:
 
 
 def _progress(status: "RunStatus") -> str:
-    from elastic.report.text import count, printable
+    from elastic.report.text import count
+    from elastic.util.printable import printable
 
     if status.waiting_for:
         return f"Waiting: {printable(status.waiting_for).removeprefix('Waiting: ')}"

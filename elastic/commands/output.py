@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from elastic.errors import ConfigError, ElasticError
 from elastic.report.cells import inert
-from elastic.report.text import printable
+from elastic.util.printable import printable
 
 _ADVICE = "Choose another file with --output."
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from elastic.commands.output import csv_rows, require_writable, writing
 from elastic.errors import ConfigError, ElasticError
-from elastic.report.text import printable
 from elastic.util.credentials import without_credentials
+from elastic.util.printable import printable
 
 _JSON = (bool, int, float, str, list, tuple, dict, type(None))
 

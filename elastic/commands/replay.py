@@ -14,7 +14,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from elastic.errors import ConfigError
-from elastic.report.text import count, number, printable
+from elastic.report.text import count, number
+from elastic.util.printable import printable
 
 if TYPE_CHECKING:
     from elastic.debug.micro_batches import MicroBatch

@@ -18,8 +18,8 @@ def register(subparsers: Any) -> None:
 
 def run(args: Namespace) -> int:
     from elastic.report.html import write_report
-    from elastic.report.text import printable
     from elastic.rundir.storage import Folder
+    from elastic.util.printable import printable
 
     folder = Folder.at(args.folder)
     try:

@@ -53,9 +53,9 @@ def run(args: Namespace) -> int:
     task = build_task(config.task)
 
     from elastic.report.progress import ProgressDisplay
-    from elastic.report.text import printable
     from elastic.rundir.storage import Folder
     from elastic.trainer import ElasticTrainer
+    from elastic.util.printable import printable
 
     # A live bar would redraw over a debugger's prompt, and take its output.
     with ProgressDisplay(_plain(sys.stdout) if config.run.local else None) as display:

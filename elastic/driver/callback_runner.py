@@ -15,8 +15,8 @@ from elastic.events import Event
 from elastic.protocol.driver import Item
 from elastic.protocol.membership import End, Stop
 from elastic.protocol.records import is_evaluated
-from elastic.report.text import printable
 from elastic.util.interrupts import is_forced
+from elastic.util.printable import printable
 
 logger = logging.getLogger("elastic.driver")
 logger.addHandler(logging.NullHandler())  # silent until the user configures logging

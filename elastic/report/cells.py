@@ -2,7 +2,7 @@
 
 import re
 
-from elastic.report.text import printable
+from elastic.util.printable import printable
 
 # Where the separator is a semicolon, a spreadsheet also starts a cell after one, or on a new line.
 _CELL_BREAK = re.compile(r"(;|\r?\n)")

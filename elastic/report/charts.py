@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from elastic.events import Event
-from elastic.report.text import count, duration, number, printable
+from elastic.report.text import count, duration, number
 from elastic.report.timeline import DEPARTURES, Timeline
+from elastic.util.printable import printable
 
 POINTS = 500
 _LEFT = 58

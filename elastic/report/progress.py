@@ -19,8 +19,9 @@ from elastic.callbacks import Callback
 from elastic.errors import ElasticError
 from elastic.events import Event
 from elastic.protocol.records import is_evaluated
-from elastic.report.text import count, duration, number, printable
+from elastic.report.text import count, duration, number
 from elastic.status import RunStatus
+from elastic.util.printable import printable
 
 _STYLES = {
     **dict.fromkeys(["death", "eviction", "rollback", "drift"], "red"),

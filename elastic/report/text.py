@@ -1,8 +1,4 @@
-"""Numbers and users' text, fit for people to read."""
-
-from elastic.util.printable import printable
-
-__all__ = ["count", "duration", "number", "printable"]
+"""Numbers, fit for people to read."""
 
 
 def duration(seconds: float) -> str:

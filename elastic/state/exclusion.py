@@ -60,7 +60,7 @@ def check_rebuilt(
     """Before a restore: raise unless this new model has the weights that the checkpoint lacks."""
     if problem := mismatch(_magnitudes(state, left_out, phases), left_out, checkpoint):
         raise ConfigError(
-            f"{problem} Resume with the run.init_from and the model() that the run began with."
+            f"{problem} Use the run.init_from and the model() that the run began with."
         )
 
 
