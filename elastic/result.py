@@ -52,7 +52,8 @@ class Result:
         self._config = config
 
     def __repr__(self) -> str:
-        return f"Result(path={self.path!r}, metrics={self.metrics!r})"
+        shown = {k: v[:80] if isinstance(v, str) else v for k, v in self.metrics.items()}
+        return f"Result(path={self.path!r}, metrics={shown!r})"
 
     @property
     def metrics(self) -> dict[str, Any]:

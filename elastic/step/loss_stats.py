@@ -15,17 +15,8 @@ from elastic.step.loss_weight import Number
 from elastic.step.sums import PartialSums, Sums, checked_sums
 from elastic.task import Loss
 
-RESERVED = {
-    "step",
-    "epoch",
-    "loss",
-    "grad_norm",
-    "lr",
-    "skipped",
-    "workers",
-    "time",
-    *EVALUATION_MARKS,
-}
+RESERVED = {"step", "epoch", "loss", "grad_norm", "lr", "skipped", "workers", "time"}
+RESERVED.update(EVALUATION_MARKS)
 
 
 class LossStats(NamedTuple):

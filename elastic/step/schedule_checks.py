@@ -14,7 +14,7 @@ _INTERVALS = ("step", "epoch", "eval")
 _OF_THE_CLUSTER = ("workers", "time")
 
 
-def checked_schedule(made: Any, source: Source, train: TrainConfig) -> Schedule:
+def checked_schedule(made: Any) -> Schedule:
     """`made` is a Schedule, or a bare scheduler, which steps once an update."""
     schedule = made if isinstance(made, Schedule) else Schedule(made, "step")
     _check_scheduler(schedule)
@@ -22,6 +22,11 @@ def checked_schedule(made: Any, source: Source, train: TrainConfig) -> Schedule:
         raise TaskError(
             f"The Schedule's interval is {schedule.interval!r}. Use 'step', 'epoch' or 'eval'."
         )
+    return schedule
+
+
+def check_can_step(schedule: Schedule, source: Source, train: TrainConfig) -> None:
+    """Only for training. An evaluation alone may have other sets than the run had."""
     if schedule.interval == "epoch" and not source.has_epochs:
         raise TaskError(
             "The Schedule steps by epoch, and a Mixture or a Planned has none. Use the interval "
@@ -34,7 +39,6 @@ def checked_schedule(made: Any, source: Source, train: TrainConfig) -> Schedule:
         )
     if schedule.metric is not None:
         _check_metric(schedule, source)
-    return schedule
 
 
 def _check_scheduler(schedule: Schedule) -> None:

@@ -28,7 +28,7 @@ from elastic.step.context import StepContext
 from elastic.step.joint import embed_ahead
 from elastic.step.passes import deal, loaded
 from elastic.step.precision import initial_loss_scale
-from elastic.step.schedule_checks import checked_schedule
+from elastic.step.schedule_checks import check_can_step, checked_schedule
 from elastic.task import JointTask, Task, method_of
 from elastic.util.seeds import seed_all
 from elastic.worker.mailbox import Mailbox
@@ -79,7 +79,9 @@ def build(
     for index, optimizer in enumerate(made):
         seed_all(seed, "scheduler")
         if (scheduler := method_of(task, "scheduler")(optimizer)) is not None:
-            schedule = checked_schedule(scheduler, loader.source, config.train)
+            schedule = checked_schedule(scheduler)
+            if not spec.evaluation:
+                check_can_step(schedule, loader.source, config.train)
             optimizers.schedules.add(schedule, index, optimizer, is_bare=schedule is not scheduler)
     optimizers.task_schedulers += _own_schedulers(task, optimizers)
     state = TrainState(model, optimizers, initial_loss_scale(config.train.precision), mesh)

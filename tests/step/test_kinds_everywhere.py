@@ -1,10 +1,17 @@
 """A joint loss, a loss for each optimizer, and sums: in each precision, on meshes, and replayed."""
 
+import contextlib
+import itertools
+
 import pytest
 import torch
 
 import elastic
 from elastic import ElasticTrainer
+from elastic.comm.group import GroupBroken
+from elastic.config import load_config
+from elastic.state.snapshot import capture, digest
+from elastic.worker.solo import open_solo
 from tests.support.faults import Fault, events, settled
 from tests.support.kinds import EVEN, TRAIN, ActorCritic, Contrastive, Counting
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
@@ -72,7 +79,7 @@ def test_a_mesh_is_the_plain_loop(fit, configure, kind, shard, tensor, precision
     [
         (Contrastive, "vote", 2, 1),  # as the embeddings are exchanged
         (Contrastive, "compute", 6, 1),  # in the second pass
-        (Counting, "compute", 3, 1),
+        pytest.param(Counting, "compute", 3, 1, marks=slow),
         pytest.param(Contrastive, "compute", 1, 2, marks=slow),
         pytest.param(ActorCritic, "compute", 2, 1, marks=slow),
         pytest.param(ActorCritic, "reduce", 1, 2, marks=slow),
@@ -85,6 +92,29 @@ def test_a_kill_within_a_step_keeps_the_bits(fit, undisturbed, kind, phase, nth,
     result = fit(task, (shard, 2 * shard), {2: settled(2 * shard)}, **sections)
     assert_same_bits(result, undisturbed(kind(dropout=0.2), shard, **sections))
     assert not events(result, "rollback")
+
+
+@pytest.mark.parametrize(("kind", "passes"), [(Contrastive, 11), (ActorCritic, 4), (Counting, 4)])
+def test_a_survivor_that_may_keep_a_part_of_its_attempt_gets_the_same_bits(kind, passes):
+    def digest_after(checks):
+        def check():
+            if next(checks, None) == passes:
+                raise GroupBroken("a peer is lost")
+
+        with open_solo(kind(), load_config({"train": TRAIN})) as solo:
+            solo.step()
+            solo.groups.control.check = check
+            with contextlib.suppress(GroupBroken):
+                solo.step()
+            if solo.context.state.step == 1:
+                solo.context.abandon_step()
+                assert solo.context.attempt.used
+                solo.step()
+            return digest(capture(solo.context.state))
+
+    checks = itertools.count()
+    assert digest_after(checks) == digest_after(iter(()))
+    assert next(checks) > passes
 
 
 @slow

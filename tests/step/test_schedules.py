@@ -135,6 +135,14 @@ def test_a_resume_makes_up_for_an_evaluation_that_raised(local):
     assert elastic.replay(task, result, 6).matches
 
 
+def test_a_checkpoint_is_scored_on_other_sets_than_its_schedule_follows(local, configure):
+    kind = {"interval": "eval", "metric": "eval_a_loss"}
+    result = local(changed(Scheduled, **kind, eval_dataset=named), steps=2, eval_every_steps=2)
+    task = changed(Scheduled, **kind, eval_dataset=lambda self: table(4))
+    scored = ElasticTrainer(task, configure(run={"local": True})).evaluate(result.checkpoint)
+    assert scored.metrics == {"eval_loss": result.metrics["eval_a_loss"]}
+
+
 def test_a_resume_refuses_another_interval(local):
     local(Scheduled(interval="step"), "changed", steps=2)
     with pytest.raises(ConfigError, match="was ExponentialLR, and is now ExponentialLR by epoch"):
