@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Goes before every command that starts Ray or a process group, for example to fence it in.
 RUN ?=
+INSTALL := $(BIN)/pip install --quiet
 
 .PHONY: install demo test test-slow test-gpu test-versions lint bench
 
@@ -9,12 +10,12 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt torch
+	$(INSTALL) -c constraints.txt -e .
 	touch $@
 
 .venv/.test-tools: .venv/.installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[lint,test]'
+	$(INSTALL) -c constraints.txt -e '.[lint,test]'
 	touch $@
 
 demo: install
@@ -71,6 +72,6 @@ test-versions-%: .venv-%/.test-tools
 	touch $@
 
 bench: install
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
+	$(INSTALL) -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks.compare --setup
 	$(RUN) $(BIN)/python -m benchmarks.compare $(ARGS)
