@@ -60,6 +60,7 @@ def test_kill_rank_0_then_its_successor(survives):
     assert events(result, "stall")
 
 
+@gloo_on_demand
 def test_a_checkpoint_at_step_0_and_a_join_before_step_1(configure, baseline):
     class StopAtOnce(Script):
         def on_event(self, event):
@@ -175,6 +176,7 @@ def test_a_slow_joiner_and_a_pending_one_disturb_nobody(survives):
     assert len(events(result, "regroup")) == 1
 
 
+@gloo_on_demand
 def test_below_min_workers_the_run_saves_says_so_and_waits(survives):
     def starve(trainer):
         trainer.cluster.resize(0)
@@ -208,6 +210,7 @@ def test_the_wait_for_workers_names_drained_nodes(fit):
     assert len(fit(Noisy(), 1, {4: drain}, train=GATED).history) == 4
 
 
+@gloo_on_demand
 def test_a_spare_steps_in(survives):
     def lose_one(trainer):
         until(lambda: [w.state for w in trainer.status().workers].count("spare") == 1)
@@ -219,6 +222,7 @@ def test_a_spare_steps_in(survives):
 
 
 @pytest.mark.parametrize(("every_steps", "back_to"), [(None, 0), (4, 4)])
+@gloo_on_demand
 def test_when_all_die_the_run_goes_on_from_its_checkpoint(fit, baseline, every_steps, back_to):
     script = Script({6: [saved(4)] * bool(every_steps) + [kill(0, 1)]})
     result = fit(Noisy(), 2, script, train=GATED, checkpoint={"every_steps": every_steps})
@@ -234,6 +238,7 @@ def test_a_stop_whose_last_worker_dies_before_it_has_saved_is_an_error(fit):
         fit(task, 1, {4: lambda trainer: trainer.stop()}, train=GATED)
 
 
+@gloo_on_demand
 def test_a_worker_that_has_trained_builds_anew_to_start_from_the_seed(fit, baseline):
     def bench_one_and_kill_the_other(trainer):
         settled(2)(trainer)
@@ -282,6 +287,7 @@ def test_a_draining_node_is_left_at_a_step_boundary(survives, tmp_path):
 
 
 @pytest.mark.parametrize("capacity", [1, 2], ids=["by-checkpoint", "to-a-spare"])
+@gloo_on_demand
 def test_a_drained_last_copy_is_handed_over(survives, capacity):
     def drain(trainer):
         until(lambda: capacity == 1 or "spare" in [w.state for w in trainer.status().workers])
@@ -313,6 +319,7 @@ def test_requests_that_make_no_sense_are_refused_and_change_nothing(survives):
     survives(Noisy(), (1, 2), {2: ask})
 
 
+@gloo_on_demand
 def test_a_joiner_whose_model_differs_is_refused_by_name(survives):
     class Odd(Noisy):
         def model(self):

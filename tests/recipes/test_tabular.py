@@ -56,7 +56,7 @@ def predicted(capsys, *arguments):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.parametrize("name", ["digits", "wine"])
+@pytest.mark.parametrize("name", [pytest.param("digits", marks=pytest.mark.slow), "wine"])
 def test_the_shipped_config_comes_within_two_points_of_scikit_learn(tmp_path, capsys, name):
     frame, path = getattr(datasets, f"load_{name}")(as_frame=True).frame, tmp_path / "data.csv"
     frame.to_csv(path, index=False)

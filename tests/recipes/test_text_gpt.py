@@ -99,7 +99,7 @@ def test_the_rate_rises_then_falls_to_a_tenth_at_the_last_step():
     assert rates[-1] == pytest.approx(0.1)
 
 
-@pytest.mark.parametrize(("shard", "tensor"), [(1, 2), (2, 2)])
+@pytest.mark.parametrize(("shard", "tensor"), [pytest.param(1, 2, marks=pytest.mark.slow), (2, 2)])
 def test_a_mesh_trains_as_one_process_does(fit, configure, shard, tensor):
     task = TextGPT(argparse.__file__, width=16, context=8, max_eval_samples=5)
     train = {"steps": 4, "global_batch_size": 8, "micro_batch_size": 2, "clip_norm": 1.0}

@@ -17,8 +17,17 @@ from tests.support.tasks import Noisy, Tokens
 TRAIN = {"global_batch_size": 22, "micro_batch_size": 2, "clip_norm": 1.0, "eval_every_steps": 2}
 
 
-@pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("precision", "offload"),
+    [
+        ("fp32", False),
+        ("bf16", True),
+        ("fp16", False),
+        pytest.param("fp32", True, marks=pytest.mark.slow),
+        pytest.param("bf16", False, marks=pytest.mark.slow),
+        pytest.param("fp16", True, marks=pytest.mark.slow),
+    ],
+)
 def test_one_to_four_workers_with_kills_joins_and_a_resume(fit, undisturbed, precision, offload):
     train = TRAIN | {"precision": precision, "offload_optimizer": offload, "steps": 16}
     alone = undisturbed(Noisy(), train=train | {"offload_optimizer": False})

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.support.tasks import Noisy, Regression, Speller, Tokens
 
 TRAIN = {"steps": 6, "global_batch_size": 12, "micro_batch_size": 2, "clip_norm": 2.0}
 EVALUATED = TRAIN | {"steps": 8, "eval_every_steps": 2}
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def mesh(shard, tensor=1):
@@ -35,7 +37,7 @@ def test_a_mesh_trains_to_the_unsharded_reference(
 
 
 @pytest.mark.parametrize(
-    ("shard", "phase"), [(2, "compute"), (2, "reduce"), (2, "vote"), (3, "compute")]
+    ("shard", "phase"), [(2, "compute"), (2, "reduce"), (2, "vote"), slow(3, "compute")]
 )
 def test_a_kill_keeps_the_bits_and_the_other_processes(fit, undisturbed, shard, phase):
     pids = []
@@ -66,7 +68,7 @@ def test_with_no_whole_replica_left_the_run_goes_on_from_its_checkpoint(fit):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [((2, 2), (1, 1)), ((1, 1), (2, 2)), ((3, 1), (1, 2))]
+    ("first", "second"), [((2, 2), (1, 1)), slow((1, 1), (2, 2)), ((3, 1), (1, 2))]
 )
 def test_a_checkpoint_resumes_on_another_mesh(fit, configure, first, second):
     for shape, steps in ((first, 3), (second, 6)):
