@@ -7,6 +7,8 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.libraries import warm_libraries  # noqa: E402, F401
+
 
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and the tests' child processes would inherit that.
@@ -38,11 +40,13 @@ def shared_memory():
 
 
 @pytest.fixture
-def configure(tmp_path, shared_memory):
+def configure(tmp_path, shared_memory, monkeypatch):
     """`configure(workers, train={...}, ...)`: a small run's config, under a new name.
 
     `workers` is a number, or (min, max).
     """
+    # A newcomer that fails is asked for again after this pause. A fork needs no second.
+    monkeypatch.setattr("elastic.membership.newcomers.FIRST_PAUSE_S", 0.05)
     numbers = itertools.count()
 
     def configure(workers=1, **sections):
@@ -95,6 +99,8 @@ def undisturbed(tmp_path_factory):
 def ray_cluster():
     """An embedded Ray that the module's tests share. `ElasticTrainer` finds it."""
     from elastic.ray_backend.connect import embedded_ray
+    from elastic.util.environment import environment
 
-    with embedded_ray(6):
+    # Else Ray starts a process for each CPU at once, and most tests need two or three.
+    with environment({"RAY_prestart_worker_first_driver": "0"}), embedded_ray(6):
         yield

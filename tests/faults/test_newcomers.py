@@ -20,11 +20,6 @@ def shared_memory():
     return True
 
 
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(newcomers, "FIRST_PAUSE_S", 0.05)
-
-
 def grow(trainer):
     trainer.cluster.resize(64)
 

@@ -18,7 +18,7 @@ from elastic.rundir.storage import Folder
 from tests.support.faults import Fault, Script, around_checkpoint_files, events, me, members, until
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
-from tests.support.tasks import GATED, Noisy, Regression, Slow, Tokens
+from tests.support.tasks import GATED, GATED_MESH, Noisy, Regression, Slow, Tokens
 
 NAME = {"name": "run"}
 
@@ -71,9 +71,9 @@ class FailingShards(Raising, Tokens):
     pass
 
 
-def resumed(fit, task, workers=1, **sections):
+def resumed(fit, task, workers=1, train=GATED, **sections):
     task.where = ""
-    return fit(task, workers, run=NAME, train=GATED, **sections)
+    return fit(task, workers, run=NAME, train=train, **sections)
 
 
 @pytest.mark.parametrize(
@@ -99,15 +99,20 @@ def test_the_task_raises(fit, baseline, saved, tmp_path, where, at, workers, on,
 
 @pytest.mark.parametrize(
     ("mesh", "workers", "where"),
-    [({"shard": 2}, 2, "loss"), ({"shard": 2}, 2, "eval loss"), ({"tensor": 2}, 2, "loss")],
+    [
+        ({"shard": 2}, 2, "loss"),
+        pytest.param({"shard": 2}, 2, "eval loss", marks=pytest.mark.slow),
+        ({"tensor": 2}, 2, "loss"),
+    ],
 )
 def test_one_worker_of_a_mesh_raises(fit, undisturbed, saved, mesh, workers, where):
     task = FailingShards(where=where, at=6, on=[1])
     with pytest.raises(TaskError, match=f"in {where}"):
-        fit(task, workers, run=NAME, train=GATED, mesh=mesh)
+        fit(task, workers, run=NAME, train=GATED_MESH, mesh=mesh)
     assert saved() == [5 if where == "loss" else 6]
     assert_same_bits(
-        resumed(fit, task, 2, mesh=mesh), undisturbed(Tokens(), 2, train=GATED, mesh=mesh)
+        resumed(fit, task, 2, GATED_MESH, mesh=mesh),
+        undisturbed(Tokens(), 2, train=GATED_MESH, mesh=mesh),
     )
 
 

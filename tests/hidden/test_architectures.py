@@ -5,7 +5,6 @@ import torch
 
 from elastic.testing import check
 from tests.support.faults import events
-from tests.support.libraries import warm_libraries  # noqa: F401
 from tests.support.shaking import TRAIN, assert_survives_shaking
 from tests.support.tasks import Regression
 

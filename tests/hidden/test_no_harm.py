@@ -13,10 +13,15 @@ TRAIN = {"steps": 70, "global_batch_size": 16, "micro_batch_size": 4}
 OFTEN = {"audit_every_steps": 1, "startup_timeout_s": 20, "max_failures": 0}
 
 
+@pytest.fixture(scope="module")
+def plain(undisturbed, tmp_path_factory):
+    folder = s.write_shards(tmp_path_factory.mktemp("shards"))
+    return undisturbed(s.FromShards(kind=s.Shards, folder=folder), train=TRAIN)
+
+
 @pytest.mark.parametrize("kind", [*s.Shards.__subclasses__(), s.SlotsInALongList, s.SlotsOnDisk])
-def test_a_dataset_with_a_cache_gives_the_same_samples(fit, kind, tmp_path):
+def test_a_dataset_with_a_cache_gives_the_same_samples(fit, plain, kind, tmp_path):
     folder = s.write_shards(tmp_path)
-    plain = fit(s.FromShards(kind=s.Shards, folder=folder), train=TRAIN, run={"name": "plain"})
     result = fit(s.FromShards(kind=kind, folder=folder), train=TRAIN, faults=OFTEN)
 
     assert_same_bits(result, plain)

@@ -13,6 +13,7 @@ SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed
 TOLD = ("depends on the cluster", "drift apart")
 
 
+@pytest.mark.usefixtures("warm_libraries")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_task_keeps_its_bits_or_is_told(fit, seed):
     task, sections, shaking = random_case(seed)

@@ -71,6 +71,7 @@ def test_a_drift_that_is_sure_to_come_ends_the_run_early_and_names_the_buffer(fi
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.usefixtures("warm_libraries")
 def test_a_metric_that_adds_up_in_a_submodule_is_named(fit, workers):
     found = warnings(fit(h.Accuracy(), workers, train=TRAIN))
 

@@ -31,19 +31,21 @@ from tests.support.shaking import TRAIN, assert_survives_shaking
 from tests.support.tasks import Regression
 
 
+@pytest.mark.usefixtures("warm_libraries")
 def test_soaps_strides_travel(fit):
     class Soapy(Regression):
         def model(self):
             return nn.Sequential(nn.Linear(8, 24), nn.Tanh(), nn.Linear(24, 24), nn.Linear(24, 1))
 
         def optimizer(self, model):
-            from pytorch_optimizer import SOAP  # slow, so only where a worker needs it
+            from pytorch_optimizer import SOAP
 
             return SOAP(model.parameters(), precondition_frequency=3)
 
     assert_survives_shaking(fit, Soapy())
 
 
+@pytest.mark.usefixtures("warm_libraries")
 def test_a_rehearsed_update_leaves_no_trace_in_the_objects_of_an_optimizers_state(fit, configure):
     class Preconditioned(Regression):
         def optimizer(self, model):
@@ -65,6 +67,7 @@ class Looking(Regression):
         return Lookahead(torch.optim.RAdam(model.parameters(), 0.02, betas), k=3)
 
 
+@pytest.mark.usefixtures("warm_libraries")
 def test_lookahead_around_an_optimizer_with_omegaconf_betas(fit, configure):
     result = assert_survives_shaking(fit, Looking())
     assert_matches(result, plain_loop(Looking(), configure(train=TRAIN)))

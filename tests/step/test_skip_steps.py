@@ -39,7 +39,8 @@ def test_they_load_nothing_and_equal_steps_without_weight(fit, undisturbed, faul
 
 
 def test_with_loader_processes_and_on_a_mesh(fit):
-    sections = {"mesh": {"shard": 2}, "train": {"micro_batch_size": 2, "loader_workers": 1}}
+    train = {"global_batch_size": 8, "micro_batch_size": 2, "loader_workers": 1}
+    sections = {"mesh": {"shard": 2}, "train": train}
     expected = fit(Weightless(), 2, **sections)
     sections["train"]["skip_steps"] = SKIPPED
 

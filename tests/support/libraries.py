@@ -1,4 +1,4 @@
-"""A second fork server, for Tasks that import scikit-learn, transformers or peft.
+"""A second fork server, for Tasks that import scikit-learn, transformers or what builds on it.
 
 Each worker would spend seconds on those imports. In the first server they would slow down every
 other test's start and forks.
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from elastic.util.environment import environment
+
 _SERVER = forkserver.ForkServer()
 _SERVER.set_forkserver_preload(
     [
@@ -18,6 +20,9 @@ _SERVER.set_forkserver_preload(
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.auto.tokenization_auto",
         "peft",
+        "pytorch_optimizer",
+        "schedulefree",
+        "torchmetrics",
         "tests.support.warm",  # last, since it freezes what has been imported
     ]
 )
@@ -26,6 +31,9 @@ _SERVER.set_forkserver_preload(
 @pytest.fixture
 def warm_libraries(monkeypatch):
     """This test's `LocalTrainer` workers fork from the second server."""
-    with contextlib.chdir(Path(__file__).parents[2]):  # where the server finds `tests`
+    from tests.support.local import LocalCluster
+
+    root = Path(__file__).parents[2]  # where the server finds `tests`
+    with contextlib.chdir(root), environment({"PYTHONHASHSEED": str(LocalCluster.hash_seed)}):
         _SERVER.ensure_running()
     monkeypatch.setattr(forkserver, "connect_to_new_process", _SERVER.connect_to_new_process)

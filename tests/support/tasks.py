@@ -14,6 +14,8 @@ from tests.support.faults import arm
 
 GATED = {"micro_batch_size": 2, "eval_every_steps": 2}
 """A `train` section under which a Script can act at every second step."""
+GATED_MESH = GATED | {"steps": 8, "global_batch_size": 8}
+"""The same with two micro-batches for each of two shards, whose every pass costs collectives."""
 
 
 def table(rows, seed=0):

@@ -3,14 +3,17 @@
 import contextlib
 import gc
 import importlib
+import multiprocessing.popen_forkserver  # noqa: F401
 
+import numpy.ctypeslib  # noqa: F401
 import pytest  # noqa: F401
 import ray.cloudpickle  # noqa: F401
 import torch._dynamo
 import torch.distributed.tensor.parallel  # noqa: F401
 
 import elastic.step.sharding
-import elastic.worker.lifecycle  # noqa: F401
+import elastic.worker.lifecycle
+import elastic.worker.profiling  # noqa: F401
 import tests.support.local
 import tests.support.reference
 import tests.support.tasks  # noqa: F401

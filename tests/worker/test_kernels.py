@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from elastic import ClusterError, Loss, TaskError
 from tests.support.faults import Fault, events, me, settled
 from tests.support.reference import assert_same_bits
-from tests.support.tasks import GATED, Regression, Tokens
+from tests.support.tasks import GATED, GATED_MESH, Regression, Tokens
 
 aten = torch.ops.aten
 SEEN = []
@@ -97,7 +97,7 @@ def test_a_device_side_assert_is_the_tasks_and_costs_no_worker(fit, tmp_path, sa
     assert "evicted" not in next(tmp_path.glob("*/events.jsonl")).read_text()
 
 
-def test_a_context_that_a_dead_siblings_garbage_broke_costs_only_that_process(fit):
+def test_a_context_that_a_dead_siblings_garbage_broke_costs_only_that_process(fit, undisturbed):
     class Poisoned(Tokens):
         def model(self):
             from elastic.comm.mesh import Mesh
@@ -109,10 +109,10 @@ def test_a_context_that_a_dead_siblings_garbage_broke_costs_only_that_process(fi
                 Mesh.close = close
             return super().model()
 
-    sections = {"train": GATED, "mesh": {"shard": 2}}
+    sections = {"train": GATED_MESH, "mesh": {"shard": 2}}
     result = fit(Poisoned(faults=[Fault(1, 3, "compute")]), 2, **sections)
     assert [event.worker for event in events(result, "eviction")] == [0]
-    assert_same_bits(result, fit(Tokens(), 2, **sections))
+    assert_same_bits(result, undisturbed(Tokens(), 2, **sections))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that finds no GPU")

@@ -1,1 +1,0 @@
-from tests.support.libraries import warm_libraries  # noqa: F401
