@@ -122,4 +122,4 @@ class Counting(Regression):
     def after_update(self, model):
         sums = self.progress.sums
         model.mean += sums["x"].div_(sums["rows"])
-        model.counts += torch.tensor([sums["rows"], sums["passes"], sums.get("rare", 0)])
+        model.counts += model.counts.new_tensor([sums["rows"], sums["passes"], sums.get("rare", 0)])
