@@ -47,7 +47,7 @@ GPU_PYTHON ?= $(if $(wildcard .venv/.test-tools),$(BIN)/python,$(PYTHON))
 DEVICE ?= cuda
 REPORTS ?= build/gpu
 GPU_PART_1 := tests/gpu/test_one_worker.py
-GPU_PART_2 := tests/gpu/test_several_workers.py tests/comm/test_groups.py
+GPU_PART_2 := tests/gpu/test_several_workers.py tests/gpu/test_kinds.py tests/comm/test_groups.py
 GPU_PART_3 := tests/gpu/test_aborts.py
 
 test-gpu:
