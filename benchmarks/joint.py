@@ -3,13 +3,15 @@
     python -m benchmarks.joint
 
 Both train the same two transformer towers on 16 micro-batches. The ordinary Task takes the same
-loss within each micro-batch. It exits with 1 if a ratio is over its target.
+loss within each micro-batch. Beside them stands what a second forward pass costs in plain
+PyTorch. It exits with 1 if a ratio is over its target.
 """
 
 import json
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +94,22 @@ def step_seconds(task: Task, workers: int, folder: str) -> float:
     return statistics.median(ends[step] - ends[step - 1] for step in range(WARM_UP, STEPS))
 
 
+def plain_ratio(dropout: float) -> float:
+    """Two forward passes and a backward one, against one of each, on one thread."""
+    torch.set_num_threads(1)
+    model, batch = Towers(dropout), torch.randint(1000, (2, MICRO_BATCH, TOKENS))
+    ratios = []
+    for _ in range(ROUNDS * MICRO_BATCHES):
+        start = time.perf_counter()
+        with torch.no_grad():
+            model(*batch)
+        embedded = time.perf_counter()
+        contrastive(model, model(*batch)).backward()
+        end = time.perf_counter()
+        ratios.append((end - start) / (end - embedded))
+    return statistics.median(ratios)
+
+
 def activation_bytes(task: Task, folder: str, micro_batch: int = MICRO_BATCH) -> int:
     """The most that torch's allocator holds during a step, beyond what it held before."""
     trace = Path(folder, "trace.json")
@@ -118,6 +136,7 @@ def main() -> int:
                 f"Dropout {dropout}: {joint >> 10} KiB against {ordinary >> 10}: "
                 f"{joint / ordinary:.2f}. The whole batch in one pass: {whole / ordinary:.1f}"
             )
+            print(f"Dropout {dropout}, plain PyTorch's passes: {plain_ratio(dropout):.2f}")
         with embedded_ray(2):
             for dropout, workers in [(0.0, 1), (0.0, 2), (0.1, 1), (0.1, 2)]:
                 rounds = [
