@@ -25,6 +25,8 @@ class Evaluation:
     """The columns that the history would get: `eval_loss` and so on."""
     outputs: dict[str, Any] = field(repr=False)
     """All `Loss.outputs`, joined in dataset order. For named sets, one such dict for each name."""
+    samples: int | dict[str, int]
+    """How many were scored. For named sets, by name."""
     step: int
     """The checkpoint's. 0 for a safetensors file."""
     checkpoint: str

@@ -114,8 +114,13 @@ class Task:
 
     def collate(self, samples: list[Any]) -> Any:
         """Make a micro-batch of these samples. By default, torch's `default_collate`."""
-        from torch.utils.data import default_collate
+        from torch.utils.data import Dataset, default_collate
 
+        if isinstance(samples[0], Dataset) and not isinstance(samples[0], Mapping | Sequence):
+            raise TaskError(
+                "A sample is itself a Dataset. Join datasets with ConcatDataset, or name several "
+                'evaluation sets: return {"a": a, "b": b}.'
+            )
         return default_collate(samples)
 
     def after_update(self, model: Any) -> None:

@@ -1,6 +1,7 @@
 """`elastic evaluate`: score a checkpoint with the Task that a config names."""
 
 import contextlib
+import ctypes
 import json
 import math
 import os
@@ -49,7 +50,7 @@ def register(subparsers: Any) -> None:
 
 def run(args: Namespace) -> int:
     from elastic.commands.output import writing
-    from elastic.commands.outputs_file import check_path, write_outputs
+    from elastic.commands.outputs_file import check_not_read, check_path, write_outputs
     from elastic.commands.restart import recorded_hash_seed, restart_with_hash_seed
     from elastic.commands.target import build_task
     from elastic.driver.evaluating import weights_source
@@ -61,16 +62,37 @@ def run(args: Namespace) -> int:
     source = weights_source(args.checkpoint, config, last_run=None)
     if config.run.local and os.path.isfile(args.config):  # a pipe cannot be read again
         restart_with_hash_seed(recorded_hash_seed(source))
-    # Whatever the Task or Ray prints stays out of the result.
-    with contextlib.redirect_stdout(sys.stderr):
-        trainer = ElasticTrainer(build_task(config.task), config)
+    with _printing_to_stderr():
+        task = build_task(config.task)
+        if args.output:
+            check_not_read(args.output, [config.task, getattr(task, "__dict__", {})])
+        trainer = ElasticTrainer(task, config)
         with _showing_progress(trainer):
             evaluation = trainer.evaluate(args.checkpoint)
     with writing(None):
         print(_as_json(evaluation) if args.json else _as_text(evaluation))
     if args.output:
-        write_outputs(evaluation.outputs, args.output, args.raw)
+        write_outputs(evaluation.outputs, evaluation.samples, args.output, args.raw)
     return 0
+
+
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Whatever the Task, its libraries or Ray print stays out of the result."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _subject(evaluation: "Evaluation") -> dict[str, Any]:
+    return {name: getattr(evaluation, name) for name in ("checkpoint", "step", "samples")}
 
 
 def _as_json(evaluation: "Evaluation") -> str:
@@ -78,14 +100,13 @@ def _as_json(evaluation: "Evaluation") -> str:
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in evaluation.metrics.items()
     }
-    content = {"checkpoint": evaluation.checkpoint, "step": evaluation.step, "metrics": metrics}
-    return json.dumps(content)
+    return json.dumps(_subject(evaluation) | {"metrics": metrics})
 
 
 def _as_text(evaluation: "Evaluation") -> str:
     from elastic.util.printable import printable
 
-    shown = {"checkpoint": evaluation.checkpoint, "step": evaluation.step, **evaluation.metrics}
+    shown = _subject(evaluation) | evaluation.metrics
     width = max(len(printable(name)) for name in shown)
     lines = []
     for name, value in shown.items():

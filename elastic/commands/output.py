@@ -12,6 +12,7 @@ from elastic.errors import ConfigError, ElasticError
 from elastic.report.cells import inert
 from elastic.util.printable import printable
 
+WriteRow = Callable[[Iterable[Any]], object]
 _ADVICE = "Choose another file with --output."
 
 
@@ -40,14 +41,18 @@ def writing(path: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def csv_rows(path: str | None, raw: bool) -> Iterator[Callable[[Iterable[Any]], object]]:
-    """Yields a function that writes one row. Unless `raw`, it makes each text `inert`."""
+def csv_rows(path: str | None, raw: bool) -> Iterator[WriteRow]:
     with writing(path), contextlib.ExitStack() as stack:
         file = path and stack.enter_context(open(path, "w", encoding="utf-8", newline=""))
-        writer = csv.writer(_LineFeeds(file or sys.stdout))
-        yield lambda cells: writer.writerow(
-            inert(cell) if isinstance(cell, str) and not raw else cell for cell in cells
-        )
+        yield row_writer(file or sys.stdout, raw)
+
+
+def row_writer(file: TextIO, raw: bool) -> WriteRow:
+    """Unless `raw`, it makes each text `inert`."""
+    writer = csv.writer(_LineFeeds(file))
+    return lambda cells: writer.writerow(
+        inert(cell) if isinstance(cell, str) and not raw else cell for cell in cells
+    )
 
 
 class _LineFeeds:

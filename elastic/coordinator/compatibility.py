@@ -28,6 +28,7 @@ class Compatibility:
             if not key.startswith("_") and _is_plain(value) and not is_secret(config, key, value)
         }
         self._saved: dict[str, Any] | None = None
+        self._scored: dict[str, Any] | None = None
         self._where = ""
         self._hardware: set[str] = set()
         self._is_local = config.run.local
@@ -59,9 +60,15 @@ class Compatibility:
         if difference := _difference(self._settings, then):
             raise self._cannot_resume(difference)
 
+    def evaluate(self, manifest: dict[str, Any] | None) -> None:
+        """An evaluation alone gets warnings where a resume gets errors."""
+        self._scored = manifest
+
     def accept_first(self, summary: BuildSummary) -> list[str]:
         """Check the first worker's build against the checkpoint, if any. Returns warnings."""
         self.summary = summary
+        if self._scored:
+            return self._unlike_training(summary, self._scored)
         if (saved := self._saved) is None:
             return self._unskippable(summary)
         # The data goes first: a recipe's model follows from it.
@@ -90,6 +97,29 @@ class Compatibility:
             warnings.append(f"train.lr_scale was {scale:g}, and is now {self._train.lr_scale:g}")
         return [warning for warning in warnings if warning] + self._unskippable(summary)
 
+    def _unlike_training(self, summary: BuildSummary, saved: dict[str, Any]) -> list[str]:
+        warnings = []
+        if changed := self._changed_arguments(saved):
+            warnings.append(
+                f"The Task changed since the checkpoint: {', '.join(changed)}. The scores are "
+                "wrong if that changes the model, a vocabulary or a split"
+            )
+        then, now = saved["shape"]["dataset()"], summary.shape["dataset()"]
+        data = f"dataset() was {then}, and is now {now}" if then != now else ""
+        if data := data or self._changed_samples(summary, saved):
+            warnings.append(
+                f"{data}. The scores are wrong if a vocabulary, a scaling or a split follows from "
+                "that data"
+            )
+        return warnings
+
+    def _changed_arguments(self, saved: dict[str, Any]) -> list[str]:
+        return [
+            f"{key} from {old!r} to {self._arguments[key]!r}"
+            for key, old in saved["task"].items()
+            if repr(self._arguments.get(key, old)) != repr(old)
+        ]
+
     def _steps_to_skip(self) -> list[int]:
         """Those that earlier fits have skipped, and those that this one will."""
         saved = self._saved or {"step": 0}
@@ -116,11 +146,7 @@ class Compatibility:
             for key, old in saved["hyperparameters"].items()
             if summary.hyperparameters.get(key, old) != old
         ]
-        changed = [
-            f"{key} from {old!r} to {self._arguments[key]!r}"
-            for key, old in saved["task"].items()
-            if repr(self._arguments.get(key, old)) != repr(old)
-        ]
+        changed = self._changed_arguments(saved)
         if not (kept or changed):
             return ""
         return (

@@ -83,7 +83,7 @@ def _problem(dataset: Any) -> str | None:
     if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
         return (
             f"{kind} whose keys are not sample indices. Return one split, a list of samples, or "
-            "torch.utils.data.StackDataset(**columns)."
+            "torch.utils.data.StackDataset(**columns). Evaluation sets need strings as names."
         )
     if isinstance(dataset, Set):
         return f"{kind}, which has no fixed order. Return sorted(...) of it."

@@ -182,6 +182,13 @@ def named_sets(data: Any) -> dict[Path, Any]:
                 f"eval_dataset() calls a set {name!r}. Its name goes into the history's columns, "
                 "so use printable text."
             )
+    shapes = [tuple(getattr(each, "shape", ())) for each in data.values()]
+    are_arrays = all(hasattr(each, "dtype") for each in data.values())
+    if are_arrays and len({shape[:1] for shape in shapes}) == 1 and len(set(shapes)) > 1:
+        raise TaskError(
+            "eval_dataset() returned a dict of columns, and a dict there names several sets. "
+            "Return torch.utils.data.StackDataset(**columns)."
+        )
     return {(name,): each for name, each in data.items()}
 
 

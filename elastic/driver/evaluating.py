@@ -111,7 +111,7 @@ class EvaluationSession(Session):
             origin=str(staged.origin),
             file=None if manifest else staged.origin.name,
             seed=manifest["settings"]["run.seed"] if manifest else config.run.seed,
-            hash_seed=manifest.get("hash_seed"),
+            manifest=staged.manifest,
         )
 
         def start(stack: ExitStack) -> None:
@@ -120,9 +120,8 @@ class EvaluationSession(Session):
 
         if (scores := self._run(start).scores) is None:
             raise _Stopped
-        metrics, outputs = pickle.loads(self._call(self.folder, partial(self._read, scores)))
-        step = manifest.get("step", 0)
-        return Evaluation(metrics=metrics, outputs=outputs, step=step, checkpoint=spec.origin)
+        scored = pickle.loads(self._call(self.folder, partial(self._read, scores)))
+        return Evaluation(**scored, step=manifest.get("step", 0), checkpoint=spec.origin)
 
     def _config_for(self, staged: Staged) -> Config:
         config = self._config

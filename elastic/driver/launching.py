@@ -58,10 +58,11 @@ class Launching:
             config = preparation.read(partial(pin_init_from, config), Folder.at(source))
         self._config = preflight.with_one_worker(config) if config.run.local else config
         self._generation = preparation.open()
-        recorded = resumed[1].get("hash_seed") if resumed else None
-        self.hash_seed = wanted_hash_seed(
-            self._evaluation.hash_seed if self._evaluation else recorded
-        )
+        manifest = resumed[1] if resumed else None
+        if self._evaluation:
+            manifest = self._evaluation.manifest
+            self._compatibility.evaluate(manifest)
+        self.hash_seed = wanted_hash_seed(manifest.get("hash_seed") if manifest else None)
 
     def launch(self, host: Host, task: bytes, driver: Driver) -> tuple[Launch, Link]:
         config = self._config

@@ -30,7 +30,8 @@ class EvaluationSpec:
     """The name of a lone safetensors file. None for a checkpoint."""
     seed: int
     """That of the run that wrote them. The Task's data and model are built under it."""
-    hash_seed: int | None
+    manifest: dict[str, Any] | None
+    """None for a safetensors file."""
 
 
 @dataclass(frozen=True, kw_only=True)

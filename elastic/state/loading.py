@@ -96,7 +96,21 @@ def restore_model(state: TrainState, checkpoint: Folder, phases: PhaseTracker) -
     for key, parameter in state.parameters.items():
         if MODEL + key in tensors and not is_sharded(parameter):
             _check_shape(key, tensors[MODEL + key].shape, parameter, checkpoint)
+    _check_ties(state.model, _model_weights(tree["model"], tensors), checkpoint)
     install(state, tree, tensors)
+
+
+def _check_ties(model: torch.nn.Module, weights: Mapping[str, Any], folder: Folder) -> None:
+    """Else the last of two weights would silently overwrite the first."""
+    firsts: dict[int, str] = {}
+    for key, live in model.state_dict(keep_vars=True).items():
+        if isinstance(saved := weights.get(key), torch.Tensor):
+            first = firsts.setdefault(id(live), key)
+            if saved is not weights[first] and not torch.equal(local(saved), local(weights[first])):
+                raise ConfigError(
+                    f"{first} and {key} are one tensor in the model, but differ in {folder}. "
+                    "Evaluate with the model that was trained, whose weights were not tied."
+                )
 
 
 def read_found(
@@ -110,6 +124,10 @@ def read_found(
         tree = json.loads(folder.read("state.json"))["model"]
     except (OSError, SafetensorError) as error:
         raise CheckpointError(without_credentials(f"Cannot read {folder}: {error}")) from None
+    return _model_weights(tree, tensors)
+
+
+def _model_weights(tree: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     absent = torch.empty(0)
     weights = decode(tree, lambda key: tensors.get(key, absent))
     return {key: value for key, value in weights.items() if value is not absent}
@@ -134,7 +152,13 @@ def initialize(model: torch.nn.Module, location: str) -> set[str]:
 
 
 @torch.no_grad()
-def load_into(model: torch.nn.Module, folder: Folder, files: list[str], asked_by: str) -> set[str]:
+def load_into(
+    model: torch.nn.Module,
+    folder: Folder,
+    files: list[str],
+    asked_by: str,
+    check_ties: bool = False,
+) -> set[str]:
     """Copy the weights of verified files into the model. Returns the keys that they covered."""
     live = model.state_dict(keep_vars=True)
     tensors = {key: value for key, value in live.items() if isinstance(value, torch.Tensor)}
@@ -144,7 +168,9 @@ def load_into(model: torch.nn.Module, folder: Folder, files: list[str], asked_by
             f"{asked_by}: {folder} has {len(unknown)} weights that the model lacks, such as "
             f"{unknown[0]}. To load a part of them, do so in model() with elastic.load_weights()."
         )
-    for key in weights.keys() & tensors.keys():
+    if check_ties:
+        _check_ties(model, weights, folder)
+    for key in sorted(weights.keys() & tensors.keys()):
         if not is_sharded(tensors[key]):
             _check_shape(key, weights[key].shape, tensors[key], folder)
         local(tensors[key]).copy_(weights[key])

@@ -141,6 +141,11 @@ def _score_set(
                 context.scores[own[-1]] = (loss.read(), outputs)
             if context.mesh.size == 1:
                 groups.control.check()
+            # A local run has nobody to agree with, and no process that a Ctrl-C could end.
+            if between_rounds and batch is not None and context.config.run.local:
+                context.state.buffers.restore()
+                if between_rounds(*_progress(context, eval_set, batch)):
+                    return False
         pause = between_rounds and between_rounds(*_progress(context, eval_set, batches[-1]))
         if _share(context, groups, own, bool(pause)):
             return False
@@ -151,9 +156,8 @@ def _progress(context: StepContext, current: EvalSet, batch: int) -> tuple[int, 
     """The micro-batches up to this batch of the `current` set, and those of all sets."""
     sets = context.source.eval_sets
     counts = [each.micro_batches(each.batches - 1).stop for each in sets.values()]
-    return sum(counts[: list(sets).index(current.name)]) + current.micro_batches(batch).stop, sum(
-        counts
-    )
+    before = sum(counts[: list(sets).index(current.name)])
+    return before + current.micro_batches(batch).stop, sum(counts)
 
 
 def _score_micro_batches(

@@ -150,8 +150,10 @@ def _scalar(value: Any, what: str) -> float:
         return float(value.detach() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+        is_texts = isinstance(value, str | list | tuple) or "U" in str(getattr(value, "dtype", ""))
         raise TaskError(
             f"{what} must be one number, not a {type(value).__name__}{shape}."
+            + (" Text can come from eval_metrics(), as a str or a list of str." if is_texts else "")
         ) from None
 
 

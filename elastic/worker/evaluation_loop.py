@@ -60,7 +60,14 @@ class EvaluationLoop:
 
     def _store(self, scored: Scored, folder: Folder) -> ScoresFile:
         self._mailbox.phases.enter("save")
-        data = pickling.dumps((scored.columns, scored.outputs))
+        sizes = {name: each.sampler.size for name, each in self._context.source.eval_sets.items()}
+        data = pickling.dumps(
+            {
+                "metrics": scored.columns,
+                "outputs": scored.outputs,
+                "samples": sizes.get(None, sizes),
+            }
+        )
         # An evicted worker may live on, and must not write over its successor's file.
         name = f"scores-{self._plan.generation}.pickle"
         limit_s = storage_limit_s(self._context.config)

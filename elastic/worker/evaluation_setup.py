@@ -17,7 +17,7 @@ from elastic.data.sampler import Sampler, StepSampler, steps_per_epoch
 from elastic.data.source import Source
 from elastic.errors import CheckpointError, ConfigError, TaskError
 from elastic.protocol.worker import WorkerSpec
-from elastic.rundir import checkpoints, throw_away
+from elastic.rundir import throw_away
 from elastic.rundir.storage import Folder
 from elastic.state.codec import decode
 from elastic.state.loading import load_into, restore, restore_model
@@ -29,6 +29,7 @@ from elastic.util.credentials import without_credentials
 from elastic.worker.summary import summarize
 
 _WAY_OUT = "Evaluate with the model that was trained."
+_OF_A_FILE = f"{_WAY_OUT} After checkpoint.exclude, give the checkpoint's folder."
 
 
 class EvaluationSource(Source):
@@ -39,9 +40,9 @@ class EvaluationSource(Source):
         as_trained = replace(config, run=replace(config.run, seed=spec.build_seed))
         self._progress: dict[str, Any] = {}
         super().__init__(task, as_trained, spec.fit_id, host)
-        if spec.evaluation and not spec.evaluation.file:
+        if spec.evaluation and (manifest := spec.evaluation.manifest):
             with contextlib.suppress(OSError):  # a worker that lacks the folder is refused next
-                self._progress = _saved_progress(_weights(spec), self.sampler)
+                self._progress = _saved_progress(_weights(spec), manifest, self.sampler)
         self._seed = config.run.seed
         if not self.eval_sets:
             raise TaskError(
@@ -60,19 +61,32 @@ def load_for_evaluation(context: StepContext, spec: WorkerSpec) -> None:
     assert spec.evaluation
     state = context.state
     weights = _weights(spec)
+    manifest = spec.evaluation.manifest
     for optimizer in state.optimizers.family:
         optimizer.state.clear()  # else a schedule-free one would move the weights again
     try:
-        if file := spec.evaluation.file:
-            _require_all(context, load_into(state.model, weights, [file], "evaluate()"), weights)
+        if manifest:
+            _load_checkpoint(context, weights, manifest)
         else:
-            _load_checkpoint(context, weights)
+            files = [spec.evaluation.file or ""]
+            loaded = load_into(state.model, weights, files, "evaluate()", check_ties=True)
+            _require_all(context, loaded, weights, _OF_A_FILE)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(without_credentials(f"Cannot read {weights}: {error}")) from None
     state.refresh_copies()
     # It rehearses no step, but compares the workers' samples, and watches `eval_metrics`.
     search = context.search = HiddenStateSearch(context)
-    search.digests = data_digests(context, search.findings)
+    search.digests = data_digests(context, search.findings, spec.build_seed)
+    if manifest and _streams_otherwise(context, manifest):
+        search.digests.pop("dataset()", None)
+
+
+def _streams_otherwise(context: StepContext, manifest: dict[str, Any]) -> bool:
+    """A stream's digest is of its first global batch, so the run's is then of other samples."""
+    train = context.config.train
+    keys = ("global_batch_size", "shuffle", "drop_last")
+    differs = any(manifest["settings"][f"train.{key}"] != getattr(train, key) for key in keys)
+    return differs and bool(context.source.sampler.end(1).digests)
 
 
 def _weights(spec: WorkerSpec) -> Folder:
@@ -86,9 +100,10 @@ def _entry(checkpoint: Folder, name: str) -> Any:
     return decode(json.loads(checkpoint.read("state.json")).get(name), lambda _: torch.empty(0))
 
 
-def _saved_progress(checkpoint: Folder, sampler: StepSampler) -> dict[str, Any]:
+def _saved_progress(
+    checkpoint: Folder, manifest: dict[str, Any], sampler: StepSampler
+) -> dict[str, Any]:
     """Fields of `Progress`. An older checkpoint does not record them, so its epoch is derived."""
-    manifest = json.loads(checkpoint.read(checkpoints.MANIFEST))
     if progress := manifest.get("progress"):
         return dict(progress)
     if cursor := _entry(checkpoint, "cursor"):
@@ -100,7 +115,7 @@ def _saved_progress(checkpoint: Folder, sampler: StepSampler) -> dict[str, Any]:
     return {"epoch": max(0, manifest["step"] - 1) // steps, "steps_per_epoch": steps}
 
 
-def _load_checkpoint(context: StepContext, checkpoint: Folder) -> None:
+def _load_checkpoint(context: StepContext, checkpoint: Folder, manifest: dict[str, Any]) -> None:
     saved = _entry(checkpoint, "model")
     live = context.state.model.state_dict()
     if unknown := [key for key in saved if key not in live]:
@@ -108,16 +123,18 @@ def _load_checkpoint(context: StepContext, checkpoint: Folder) -> None:
             f"{checkpoint} has {len(unknown)} weights that the model lacks, such as "
             f"{unknown[0]}. {_WAY_OUT}"
         )
-    _require_all(context, saved, checkpoint)
-    is_whole = _sees_optimizers(context) and _has_same_training(context, checkpoint)
+    _require_all(context, saved, checkpoint, _WAY_OUT)
+    is_whole = _sees_optimizers(context) and _has_same_training(context, manifest["shape"])
     (restore if is_whole else restore_model)(context.state, checkpoint, context.phases)
 
 
-def _require_all(context: StepContext, loaded: Collection[str], weights: Folder) -> None:
+def _require_all(
+    context: StepContext, loaded: Collection[str], weights: Folder, way_out: str
+) -> None:
     if missing := [key for key in context.state.model.state_dict() if key not in loaded]:
         raise ConfigError(
             f"{weights} lacks {len(missing)} of the model's keys, such as {missing[0]}, which "
-            f"would be scored untrained. {_WAY_OUT}"
+            f"would be scored untrained. {way_out}"
         )
 
 
@@ -132,8 +149,7 @@ def _sees_optimizers(context: StepContext) -> bool:
     return False
 
 
-def _has_same_training(context: StepContext, checkpoint: Folder) -> bool:
-    saved = json.loads(checkpoint.read(checkpoints.MANIFEST))["shape"]
+def _has_same_training(context: StepContext, saved: dict[str, str]) -> bool:
     built = summarize(context, hardware="").shape
     keys = {key for key in saved | built if not key.endswith("dataset()")}
     return all(saved.get(key) == built.get(key) for key in keys)

@@ -1,5 +1,6 @@
 """Tasks and helpers that the tests of `evaluate()` share."""
 
+import ctypes
 import os
 import tempfile
 from pathlib import Path
@@ -35,6 +36,7 @@ class Talking(Predicting):
 
     def loss(self, model, batch):
         print("chatter")
+        ctypes.CDLL(None).printf(b"from C")
         loss = super().loss(model, batch)
         return Loss(loss.value, outputs={**loss.outputs, "text": ["=1+1"] * len(batch[0])})
 

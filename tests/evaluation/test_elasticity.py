@@ -128,7 +128,7 @@ def test_ctrl_c_raises(local, run, evaluate, tmp_path):
     task = Long(faults=[in_round_two(0, partial(interrupt, os.getpid()))], log=tmp_path / "log")
     with pytest.raises(KeyboardInterrupt):
         evaluate(task, run[0], run={"local": local})
-    assert len(task.log.read_text().split()) <= 64
+    assert len(task.log.read_text().split()) <= (40 if local else 64)  # a round has 32
 
 
 def test_ctrl_c_ends_the_copy_of_the_checkpoint(run, configure, monkeypatch):

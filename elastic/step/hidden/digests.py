@@ -20,7 +20,9 @@ _SAMPLES = 8
 _TENSORS = 64
 
 
-def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
+def data_digests(
+    context: StepContext, findings: Findings, seed: int | None = None
+) -> dict[str, str]:
     """Of a few samples from all over each dataset. Manifests store them, so the choice is fixed."""
     source = context.source
     now = as_it_is(context, with_training_state=False)
@@ -31,7 +33,7 @@ def data_digests(context: StepContext, findings: Findings) -> dict[str, str]:
     def digest(dataset: Any, indices: list[int]) -> str:
         with undone(context, now, ()):
             source.announce(1, rehearsal=True, dataset=names.get(id(dataset)))
-            seed_all(context.config.run.seed, "check")
+            seed_all(context.config.run.seed if seed is None else seed, "check")
             samples = fingerprint(fetch(dataset, indices))
             left.update(read(now.changed()))
             return samples
