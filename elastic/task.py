@@ -109,7 +109,7 @@ class Task:
         """Runs first, once on each worker: load a tokenizer or a frozen teacher."""
 
     def scheduler(self, optimizer: Any) -> Any:
-        """A scheduler for this optimizer, which steps once an update; a `Schedule`; or None."""
+        """A scheduler, which steps once an update; a `Schedule`; a list of those; or None."""
         return None
 
     def collate(self, samples: list[Any]) -> Any:

@@ -41,7 +41,8 @@ class Gan(Task):
     def loss(self, model, real):
         fake = model.generator(torch.randn(len(real), 4, device=real.device))
         critic = softplus(-model.critic(real)).mean() + softplus(model.critic(fake.detach())).mean()
-        generator = softplus(-model.critic(fake)).mean() if self.progress.step % 2 == 0 else None
+        rests = self.progress.training and self.progress.step % 2
+        generator = None if rests else softplus(-model.critic(fake)).mean()
         # Each loss reaches only its own optimizer, so the critic need not be frozen for the second.
         return Loss([critic, generator], metrics={"radius": fake.norm(dim=1).mean()})
 

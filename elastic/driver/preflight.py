@@ -28,7 +28,11 @@ def checked_task(task: Any) -> Task:
         raise TaskError(f"{type(task).__name__} is no Task. Subclass elastic.Task.")
     for name in ("model", "optimizer", "dataset", "loss"):
         if not overrides(task, name):
-            raise TaskError(f"{type(task).__name__} has no {name}() method. Every Task needs one.")
+            is_joint = name == "loss" and hasattr(task, "joint_loss")
+            raise TaskError(
+                f"{type(task).__name__} has no {name}() method. Every Task needs one."
+                + (" For embed() and joint_loss(), subclass elastic.JointTask." if is_joint else "")
+            )
     for name in vars(task):
         if callable(getattr(Task, name, None)) and not is_function(getattr(task, name)):
             raise TaskError(

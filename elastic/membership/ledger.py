@@ -53,7 +53,12 @@ class Outbox:
     def confirm(self, stored: StepMark) -> None:
         if stored.lineage == self.lineage and self.records and self.records[0].step <= stored.step:
             # The mark does not move for an evaluation alone, so only a later step confirms one.
-            self.records = [r for r in self.records if r.step + r.evaluation_only > stored.step]
+            # An evaluation that a peer has published is still owed here, for a Schedule's sake.
+            self.records = [
+                r
+                for r in self.records
+                if r.step + r.evaluation_only > stored.step or not r.complete
+            ]
 
 
 class Ledger:

@@ -32,13 +32,15 @@ class Buffers:
     def commit(self) -> None:
         self._committed = self.copy()
 
+    @torch.no_grad()
     def restore(self) -> None:
         """Put the committed values back, undoing what a forward pass did."""
         targets = []
         sources = []
         for (module, name), kept in zip(self._homes, self._committed, strict=True):
             buffer = getattr(module, name)
-            if _form(live := local(buffer)) == _form(kept):
+            # A buffer that was written from a graph would drag that graph into the next pass.
+            if _form(live := local(buffer)) == _form(kept) and buffer.grad_fn is None:
                 targets.append(live)
                 sources.append(kept)
             else:

@@ -19,7 +19,7 @@ def reads_evaluation(schedule: Schedule) -> bool:
     return (schedule.metric or "").startswith("eval_")
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     schedule: Schedule
     index: int
@@ -48,7 +48,7 @@ class Schedules:
         self.entries: list[Entry] = []
         self._latest: dict[str, float] = {}
         self._waiting: list[int] = []
-        """The optimizers whose schedulers step on the last evaluation."""
+        """The places in `entries` of those that step on the last evaluation."""
 
     def add(self, schedule: Schedule, index: int, optimizer: Optimizer, is_bare: bool) -> None:
         entry = Entry(schedule, index, optimizer, is_bare)
@@ -83,7 +83,7 @@ class Schedules:
                 )
 
     def follow_evaluation(self) -> None:
-        self._step([entry for entry in self.entries if entry.index in self._waiting])
+        self._step([self.entries[place] for place in self._waiting])
         self._waiting = []
 
     def advance(self, due: list[Entry], row: Mapping[str, Any]) -> None:
@@ -117,7 +117,7 @@ class Schedules:
                     f"{', '.join(numbers)}."
                 )
             self._latest[metric] = numbers[metric]
-        self._waiting = [entry.index for entry in awaiting]
+        self._waiting = [place for place, entry in enumerate(self.entries) if entry in awaiting]
 
     # As a part of the training state
 

@@ -4,19 +4,30 @@ from elastic.comm.generation import GenerationGroups
 from elastic.state.optimizers import EVERY
 from elastic.step.context import StepContext
 from elastic.step.vote import Verdict
+from elastic.task import JointTask
 
 _VANISHED = 0.011
 """Of the highest rate so far: just over what two tenfold cuts leave."""
 
 
 def advise(context: StepContext, groups: GenerationGroups, verdict: Verdict) -> None:
-    """After a step's commit. Every member would say the same, so the first one does."""
-    if groups.rank or context.mesh.position or verdict.skipped:
+    """Before `after_update`. Every member would say the same, so the first one does."""
+    if groups.rank or context.mesh.position:
         return
     _on_idle_workers(context, verdict)
     _on_vanished_rates(context, verdict.step)
     if verdict.stepping != EVERY:
         _on_stray_losses(context, verdict)
+    elif isinstance(context.task, JointTask) and not verdict.used:
+        context.warn_once(
+            "The joint loss of a step depended on no trainable parameter. Look for .detach() or "
+            "no_grad() in embed()"
+        )
+    for name in (name for name, total in verdict.sums.items() if total.isnan().any()):
+        context.warn_once(
+            f"Loss.sums[{name!r}] adds up to NaN. Sums have no weights, so a micro-batch with a "
+            "weight of 0 counts too"
+        )
 
 
 def _on_idle_workers(context: StepContext, verdict: Verdict) -> None:
@@ -53,6 +64,8 @@ def _on_vanished_rates(context: StepContext, step: int) -> None:
 
 
 def _on_stray_losses(context: StepContext, verdict: Verdict) -> None:
+    if not verdict.stepping:
+        context.warn_once("Every loss of a step was None, so it trained nothing")
     for index, own in enumerate(context.bits_by_optimizer):
         if verdict.stepping >> index & 1 and own and not own & verdict.used:
             context.warn_once(

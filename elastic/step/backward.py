@@ -29,6 +29,8 @@ def add_gradient(
     for term, wanted in zip(loss.terms, _wanted(context, loss), strict=True):
         if sharding:
             sharding.begin_backward(power)
+            if loss.is_list and term is not None:
+                sharding.gather_again()
         backward = partial(_run_backward, context, term, factor, loss.is_list)
         reached = gradients.add(wanted, backward, context.read_gradient)
         used |= reached & ~sharding.unused_bits(gradients.slots) if sharding else reached

@@ -9,7 +9,8 @@ from elastic.data.source import MicroBatchId
 from elastic.errors import TaskError
 from elastic.step.backward import add_gradient
 from elastic.step.context import StepContext
-from elastic.step.joint import JointBatch, loss_of_copies
+from elastic.step.joint import JointBatch
+from elastic.step.joint_rehearsal import loss_of_copies
 from elastic.step.loss_stats import Attempt, PendingLoss, checked_loss
 from elastic.step.passes import Turn, deal, forward_pass, loaded, on_device
 from elastic.task import JointTask
@@ -50,7 +51,7 @@ def compute(
                 attempt.buffers = context.state.buffers.copy()
         if context.mesh.size == 1:  # on a mesh, leaving early would strand the siblings
             groups.control.check()
-    _check_parameters(context)
+    _check_parameters(context, any(loss.is_list for loss in attempt.losses.values()))
     context.versions = {}
     if joint:
         joint.check_repeats()
@@ -94,7 +95,7 @@ def _guess_next(context: StepContext, turns: list[Turn]) -> Iterator[MicroBatchI
         yield from (each._replace(step=step) for each in wanted if each.micro_batch < count)
 
 
-def _check_parameters(context: StepContext) -> None:
+def _check_parameters(context: StepContext, has_lists: bool) -> None:
     """`loss()` runs for other micro-batches on each worker, so it must change no parameter."""
     if name := context.changed_parameter():
         raise TaskError(
@@ -107,4 +108,9 @@ def _check_parameters(context: StepContext) -> None:
             raise TaskError(
                 f"loss() thawed {name}, whose gradient the workers would not reduce in this step. "
                 "Call requires_grad_() in after_update() instead."
+            )
+        if has_lists and trainable and not parameter.requires_grad:
+            raise TaskError(
+                f"loss() left {name} frozen, so it would get no gradient. Each loss of a list "
+                "reaches only its own optimizer's parameters: remove the call of requires_grad_()."
             )

@@ -92,6 +92,10 @@ class Unit:
             self._group.post_backward()
             self._group._wait_for_post_backward()
 
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self._group.is_unsharded)
+
     def reshard(self) -> None:
         """Free the whole parameters, and any that were prefetched in vain: they would go stale."""
         self._group.wait_for_unshard()

@@ -8,8 +8,10 @@ Micro-batch 0 takes the joint loss itself, with the other embeddings as constant
 parameters that `joint_loss` uses get their gradient once, at a fixed place in the tree of sums.
 """
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,18 +58,17 @@ class JointBatch:
     def loss(self) -> PendingLoss:
         """For an evaluation. Siblings call it together."""
         with forward_pass(self._context):
-            loss = _joint_loss(self._context, self._first, _joined(self.parts))
+            loss = joint_loss_of(self._context, self._first, join(self.parts))
         self._context.state.buffers.restore()
         return loss
 
     def differentiate(self) -> None:
         """Take the gradient with respect to the embeddings. Siblings call it together."""
         context = self._context
-        joined = _joined(self.parts)
-        inputs = {k: v.requires_grad_() for k, v in joined.items() if _is_inexact(v)}
-        with forward_pass(context):
-            # Clones, which `joint_loss` may change in place.
-            loss = _joint_loss(context, self._first, {k: v.clone() for k, v in joined.items()})
+        joined = join(self.parts)
+        inputs = as_inputs(joined)
+        with forward_pass(context), _explaining_constants():
+            loss = joint_loss_of(context, self._first, cloned(joined))
         with in_lockstep(context):
             self._gradients = [self._gradient(t, inputs, loss.is_list) for t in loss.terms]
         self._loss = loss.detached()
@@ -79,6 +80,8 @@ class JointBatch:
     ) -> dict[str | None, Sequence[torch.Tensor]] | None:
         if term is None or not (term.requires_grad and inputs):
             return None
+        if retain_graph and self._context.sharding:
+            self._context.sharding.gather_again()
         found = torch.autograd.grad(
             scaled(self._context, term),
             list(inputs.values()),
@@ -94,14 +97,19 @@ class JointBatch:
     def loss_of_part(self, index: int, batch: Any) -> PendingLoss:
         """In a forward pass: embed that micro-batch again, now with gradients."""
         assert self._loss is not None
-        live = _embed(self._context, batch)
+        live = embed(self._context, batch)
         self._compare(live, self.parts[index])
         weight = float(self.stats.weight > 0)  # the step's gradient is this loss's own
         if index == 0:
-            loss = _joint_loss(self._context, self._first, _joined([live, *self.parts[1:]]))
-            return loss._replace(weight=weight)
+            loss = joint_loss_of(self._context, self._first, join([live, *self.parts[1:]]))
+            return loss._replace(weight=weight, terms=list(map(self._own_term, loss.terms)))
         terms = [self._surrogate(live, index, each or {}) for each in self._gradients]
         return self._loss._replace(weight=weight, value=None, terms=terms)
+
+    def _own_term(self, term: torch.Tensor | None) -> torch.Tensor | None:
+        """Micro-batch 0 may have nothing to learn, such as no rows, while the others have."""
+        is_learnt_elsewhere = len(self.parts) > 1 and any(self._gradients)
+        return None if term is None or (is_learnt_elsewhere and not term.requires_grad) else term
 
     def _surrogate(
         self, live: Embeddings, index: int, gradients: Mapping[str | None, Sequence[torch.Tensor]]
@@ -135,6 +143,20 @@ class JointBatch:
                 "embed() gave other values when a micro-batch ran again under the same seed, so "
                 f"the gradient is not that of the joint loss. {_REPEATABLE}"
             )
+
+
+@contextlib.contextmanager
+def _explaining_constants() -> Iterator[None]:
+    """The first pass has no graph, so it cannot tell a label from a learnt embedding."""
+    try:
+        yield
+    except RuntimeError as error:
+        if re.search("requires?[ _]grad|not differentiable", str(error)):
+            error.add_note(
+                "Every floating-point embedding requires a gradient in joint_loss(). Call "
+                ".detach() there on labels, weights and other constants."
+            )
+        raise
 
 
 _REPEATABLE = (
@@ -180,7 +202,25 @@ def gather_embeddings(
     }
     context.phases.enter("compute" if batch_ids[0].training else "evaluate")
     parts = [_moved(found[each.micro_batch], context.mesh.device) for each in batch_ids]
+    if groups.rank == context.mesh.position == 0:
+        _warn_of_stacked_views(context, batch_ids, parts)
     return JointBatch(context, batch_ids[0], parts)
+
+
+def _warn_of_stacked_views(
+    context: StepContext, batch_ids: Sequence[MicroBatchId], parts: list[Embeddings]
+) -> None:
+    """SimCLR's `cat([first, second])` and `chunk(2)` pair the wrong rows once parts are joined."""
+    samples = context.source.batch_size(batch_ids[0])
+    size = context.config.train.micro_batch_size
+    for key, first in parts[0].items() if len(parts) > 1 else ():
+        views, rest = divmod(sum(len(part.get(key, ())) for part in parts), samples)
+        if views > 1 and not rest and len(first) == views * size:
+            context.warn_once(
+                f"{_name(key)} has {views} rows for each sample. Micro-batches are joined along "
+                "that dimension, so chunk() in joint_loss() would mix up the views. Give each view "
+                f"a key, or return the shape (samples, {views}, ...)"
+            )
 
 
 @torch.no_grad()
@@ -189,26 +229,13 @@ def embed_ahead(context: StepContext, batch_id: MicroBatchId, batch: Any) -> Emb
     batch = on_device(context, batch)
     batch_id.seed(context.config.run.seed, "loss")
     with forward_pass(context):
-        embeddings = _embed(context, batch)
+        embeddings = embed(context, batch)
     return {
         k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in embeddings.items()
     }
 
 
-def loss_of_copies(
-    context: StepContext, batch_id: MicroBatchId, batch: Any, samples: int
-) -> PendingLoss:
-    """For a rehearsal, in a forward pass: copies of one micro-batch fill its global batch."""
-    size = context.source.batch_size(batch_id)
-    live = _embed(context, batch)
-    copies = [{key: each.detach() for key, each in live.items()}] * ((size - 1) // samples)
-    joined = _joined([live, *copies])
-    return _joint_loss(
-        context, batch_id, {k: v[: len(live[k]) * size // samples] for k, v in joined.items()}
-    )
-
-
-def _embed(context: StepContext, batch: Any) -> Embeddings:
+def embed(context: StepContext, batch: Any) -> Embeddings:
     assert isinstance(context.task, JointTask)
     returned = context.task.embed(context.state.model, batch)
     embeddings: dict[Any, Any] = (
@@ -227,7 +254,7 @@ def _embed(context: StepContext, batch: Any) -> Embeddings:
     return {key: whole(value) for key, value in embeddings.items()}
 
 
-def _joint_loss(context: StepContext, first: MicroBatchId, joined: Embeddings) -> PendingLoss:
+def joint_loss_of(context: StepContext, first: MicroBatchId, joined: Embeddings) -> PendingLoss:
     assert isinstance(context.task, JointTask)
     first.seed(context.config.run.seed, "joint_loss")
     returned = context.task.joint_loss(context.state.model, joined.get(None, joined))
@@ -236,7 +263,7 @@ def _joint_loss(context: StepContext, first: MicroBatchId, joined: Embeddings) -
     return checked_loss(returned, samples, optimizers, first.training, "joint_loss()")
 
 
-def _joined(parts: Sequence[Embeddings]) -> Embeddings:
+def join(parts: Sequence[Embeddings]) -> Embeddings:
     forms = [{key: tuple(each.shape[1:]) for key, each in part.items()} for part in parts]
     if other := next(
         (part for part, form in zip(parts, forms, strict=True) if form != forms[0]), None
@@ -262,5 +289,12 @@ def _moved(embeddings: Embeddings, device: torch.device) -> Embeddings:
     return {key: each.to(device) for key, each in embeddings.items()}
 
 
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def as_inputs(joined: Embeddings) -> Embeddings:
+    """Those that can have a gradient, which from now on require one."""
+    inexact = {k: v for k, v in joined.items() if v.is_floating_point() or v.is_complex()}
+    return {key: each.requires_grad_() for key, each in inexact.items()}
+
+
+def cloned(joined: Embeddings) -> Embeddings:
+    """For `joint_loss`, which may change them in place."""
+    return {key: each.clone() for key, each in joined.items()}

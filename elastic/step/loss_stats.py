@@ -41,6 +41,8 @@ class PendingLoss(NamedTuple):
     metrics: Mapping[str, Any]
     outputs: Mapping[str, Any] | None
     sums: Sums
+    embeddings: Mapping[str | None, torch.Tensor] | None = None
+    """A JointTask's, in a rehearsal."""
 
     def detached(self) -> "PendingLoss":
         return self._replace(terms=[], outputs=None, sums={})

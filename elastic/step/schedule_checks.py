@@ -47,7 +47,7 @@ def _check_scheduler(schedule: Schedule) -> None:
     if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
         raise TaskError(
             f"scheduler() returned {kind}. Return a torch LRScheduler, an elastic.Schedule around "
-            "one, or None."
+            "one, a list of those, or None."
         )
     # torch's schedulers would take a metric for the number of the epoch, without a word.
     takes = next(iter(inspect.signature(scheduler.step).parameters), "epoch")

@@ -94,6 +94,8 @@ class Sharding:
         self._units = units_of(model)
         self._lockstep = Lockstep(mesh, self._units, self._all_gather, self._reduce_scatter)
         self._in_forward = False
+        self._kept: list[Unit] = []
+        """Those that the last forward pass has left gathered, as it does the root."""
         self._backward_open = False
         self._pause_queued = False
         self._power: Number = 1.0
@@ -130,8 +132,17 @@ class Sharding:
             with explained, self._casts or nothing:
                 yield
             self._lockstep.end()
+            self._kept = [unit for unit in self._units if unit.is_gathered]
         finally:
             self._in_forward = False
+
+    def gather_again(self) -> None:
+        """Before a further backward pass through one graph, since each pass frees all weights.
+
+        No hook would gather those that `loss()` has used outside their module's forward.
+        """
+        for unit in self._kept:
+            unit.module.unshard()
 
     def _before_backward(self) -> None:
         watch_running_backward()

@@ -125,6 +125,7 @@ def train_step(
         state.loss_scale.advance()
         state.skips = 0
         state.buffers.apply(verdict.buffers[context.mesh.tensor_rank])
+        advise(context, groups, verdict)
         _after_update(context, verdict)
 
     state.step = step
@@ -134,7 +135,6 @@ def train_step(
     context.held = None
     context.scores = {}
     context.is_sound = True
-    advise(context, groups, verdict)
     return FinishedStep(verdict, row)
 
 

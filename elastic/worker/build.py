@@ -78,7 +78,9 @@ def build(
     modes.keep_untrained([p for p in optimizers.parameters.values() if p.requires_grad])
     for index, optimizer in enumerate(made):
         seed_all(seed, "scheduler")
-        if (scheduler := method_of(task, "scheduler")(optimizer)) is not None:
+        returned = method_of(task, "scheduler")(optimizer)
+        listed = returned if isinstance(returned, list | tuple) else [returned]
+        for scheduler in (each for each in listed if each is not None):
             schedule = checked_schedule(scheduler)
             if not spec.evaluation:
                 check_can_step(schedule, loader.source, config.train)

@@ -20,3 +20,14 @@ def test_a_published_record_is_kept_until_it_is_stored():
     outbox.confirm(StepMark(1, 1))
     assert outbox.due(StepMark(1, 3)) == []
     assert [record.step for record in outbox.due(StepMark(1, 1))] == [2, 3]
+
+
+def test_an_evaluation_stays_owed_though_a_peer_has_published_it():
+    outbox = Outbox(1, 1, [StepRecord(1, 1, {}), StepRecord(2, 1, {}, complete=False)])
+    outbox.confirm(StepMark(1, 2))
+    assert outbox.owes_evaluation
+    outbox.add_evaluation({"eval_loss": 1.0})
+    outbox.settle(2)
+    assert outbox.due(StepMark(1, 2)) == []
+    outbox.confirm(StepMark(1, 2))
+    assert outbox.records == []

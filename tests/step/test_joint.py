@@ -8,7 +8,7 @@ import elastic
 from elastic import ElasticTrainer, JointTask, Loss, TaskError
 from elastic.data.sampler import Sampler
 from tests.support.faults import events
-from tests.support.kinds import TRAIN, Contrastive, changed, rows_of
+from tests.support.kinds import EVEN, TRAIN, Contrastive, changed, rows_of
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.tasks import Regression, table
 
@@ -98,6 +98,134 @@ def test_a_replay_names_the_micro_batch_whose_embedding_is_not_finite(configure)
     assert (
         sum(each.grad_norm for each in good.micro_batches) > good.grad_norm > good.worst.grad_norm
     )
+
+
+def stashing(self, model, batch):
+    self.width = int(torch.randint(2, 100, ()))
+    return Contrastive.embed(self, model, batch)
+
+
+class Centered(Contrastive):
+    def model(self):
+        model = super().model()
+        model.register_buffer("center", torch.zeros(10))
+        return model
+
+    def embed(self, model, batch):
+        z = model(batch[0])
+        model.center.lerp_(z.detach().mean(0), 0.5)
+        return z
+
+    def joint_loss(self, model, z):
+        return (z - model.center).square().mean()
+
+    def eval_metrics(self, outputs):
+        return {}
+
+
+def auxiliary(self, model, batch):
+    model.aux = model.first(batch[0]).square().mean()
+    return Contrastive.embed(self, model, batch)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        changed(Centered, embed=stashing, joint_loss=lambda s, m, e: e["z"].var() / s.width),
+        changed(Centered, embed=auxiliary, joint_loss=lambda s, m, e: e["z"].var() + m.aux),
+        Centered(),
+    ],
+)
+def test_what_passes_from_embed_to_the_joint_loss_on_the_side_is_found(task):
+    with pytest.raises(TaskError, match=r"reads what embed\(\) has left"):
+        elastic.testing.check(task, {"train": TRAIN})
+
+
+def test_views_that_are_stacked_along_the_samples_get_a_warning():
+    def task(stack):
+        def embed(self, model, batch):
+            return stack([model(batch[0]), model(-batch[0])])
+
+        return changed(Contrastive, embed=embed, joint_loss=lambda s, m, z: z.var())
+
+    (warning,) = rows_of(task(torch.cat), 2)[1]
+    assert "has 2 rows for each sample" in warning
+    assert rows_of(task(lambda views: torch.stack(views, 1)))[1] == []
+
+
+class Momentum(Queued):
+    """As in MoCo, keys without a gradient go into the queue as they are."""
+
+    def embed(self, model, batch):
+        return {"q": model(batch[0]), "k": model(-batch[0]).detach()}
+
+    def joint_loss(self, model, embeddings):
+        value = (embeddings["q"] @ model.queue.clone().T).logsumexp(1).mean()
+        model.queue.copy_(nn.functional.normalize(embeddings["k"]))
+        return Loss(value, sums={"rows": 20})
+
+
+def test_a_queue_of_keys_keeps_no_graph(fit, configure):
+    result = fit(Momentum(rows=60), train=TRAIN)
+    assert_matches(result, plain_loop(Momentum(rows=60), configure(train=TRAIN)))
+
+
+def test_a_constant_that_must_have_no_gradient_is_explained(configure):
+    task = changed(Contrastive, joint_loss=lambda s, m, e: e["z"].sum() * e["z"].numpy().max())
+    with pytest.raises(TaskError, match=r"Call \.detach\(\) there on labels"):
+        ElasticTrainer(task, configure(run={"local": True})).fit()
+
+
+class Distinct(Centered):
+    """Every other sample is a negative, and no two have one id."""
+
+    def embed(self, model, batch):
+        return {"z": model(batch[0]), "id": (batch[1][:, 0] * 1e6).long()}
+
+    def joint_loss(self, model, embeddings):
+        z, ids = embeddings.values()
+        return (z @ z.T)[ids[:, None] != ids].view(len(z), len(z) - 1).sum(1).tanh().mean()
+
+
+def test_a_loss_that_needs_distinct_samples_is_rehearsed_on_a_mesh(fit, configure):
+    result = fit(Distinct(), 2, train=EVEN, mesh={"shard": 2})
+    assert_matches(result, plain_loop(Distinct(), configure(train=EVEN)))
+    assert events(result, "warning") == []
+
+
+def test_hidden_state_shows_though_copies_of_one_sample_give_one_loss():
+    def embed(self, model, batch):
+        self.calls = getattr(self, "calls", 0) + 1
+        return model(batch[0]) * (1 + 0.1 * self.calls)
+
+    task = changed(Centered, embed=embed, joint_loss=lambda s, m, z: (z - z[0]).square().mean())
+    train = TRAIN | {"micro_batch_size": 1}
+    with pytest.raises(TaskError, match=r"self\.calls"):
+        elastic.testing.check(task, {"train": train})
+
+
+def test_the_first_micro_batch_may_have_nothing_to_learn():
+    def task(empty):
+        def embed(self, model, batch):
+            return empty(model, batch[0]) if torch.equal(batch[0], first) else model(batch[0])
+
+        return changed(Centered, embed=embed)
+
+    first = table(50)[:3][0]
+    detached, sliced = (
+        rows_of(task(empty), shuffle=False)
+        for empty in (lambda model, x: torch.empty(0, 10), lambda model, x: model(x)[:0])
+    )
+    assert detached[0][0]["grad_norm"] == sliced[0][0]["grad_norm"] > 0
+    assert detached[1] == []
+    (warning,) = rows_of(changed(Centered, embed=lambda s, m, b: m(b[0]).detach()))[1]
+    assert "no trainable parameter" in warning
+
+
+def test_a_plain_task_with_a_joint_loss_is_told_its_base_class():
+    task = changed(Regression, loss=elastic.Task.loss, joint_loss=Contrastive.joint_loss)
+    with pytest.raises(TaskError, match=r"subclass elastic\.JointTask"):
+        ElasticTrainer(task, {"train": TRAIN})
 
 
 BREACHES = {

@@ -6,8 +6,9 @@ from torch.optim import lr_scheduler
 
 import elastic
 from elastic import ConfigError, ElasticError, ElasticTrainer, Schedule, TaskError
+from elastic.comm.group import GroupBroken
 from elastic.data import Mixture
-from tests.support.faults import Fault, die, events, miss_the_end, settled
+from tests.support.faults import Fault, die, events, mailbox, miss_the_end, settled, until
 from tests.support.kinds import TRAIN, changed, rows_of
 from tests.support.reference import assert_same_bits
 from tests.support.shaking import assert_survives_shaking
@@ -118,6 +119,41 @@ def test_an_evaluation_that_ends_for_some_workers_only_counts_once(fit, undistur
     result = fit(Scheduled(**kind, faults=faults), (2, 3), {2: settled(3)}, train=train)
     assert_same_bits(result, undisturbed(Scheduled(**kind), train=train))
     assert not events(result, "drift") + events(result, "rollback")
+
+
+def await_the_stored_row():
+    outbox, seen = mailbox().outbox, []
+    confirm = outbox.confirm
+    outbox.confirm = lambda stored: (confirm(stored), seen.append(stored.step))
+    until(lambda: 4 in seen, "the row")
+    del outbox.confirm
+    raise GroupBroken("a peer is lost")
+
+
+@pytest.mark.slow
+def test_an_evaluation_counts_on_a_worker_that_missed_its_end_and_saw_it_stored(fit, undisturbed):
+    train = TRAIN | {"steps": 8, "eval_every_steps": 2}
+    kind = {"interval": "eval", "metric": "eval_loss"}
+    faults = [Fault(1, 4, "evaluate", lambda: miss_the_end(await_the_stored_row))]
+    result = fit(Scheduled(**kind, faults=faults), 2, train=train)
+    assert_same_bits(result, undisturbed(Scheduled(**kind), train=train))
+    assert not events(result, "drift")
+
+
+def test_a_warm_up_by_step_goes_with_a_plateau_by_evaluation(local):
+    def scheduler(self, optimizer):
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.99)
+        return [
+            lr_scheduler.LinearLR(optimizer, 0.25, 1, 3),
+            Schedule(plateau, "eval", "eval_loss"),
+        ]
+
+    for steps in (4, 8):
+        result = local(
+            changed(Scheduled, scheduler=scheduler), "a", steps=steps, eval_every_steps=2
+        )
+    factors = [0.25, 0.5, 0.75, 1, 0.5, 0.5, 0.25, 0.25]
+    assert result.history["lr"].to_pylist() == pytest.approx([0.02 * each for each in factors])
 
 
 def test_a_resume_makes_up_for_an_evaluation_that_raised(local):

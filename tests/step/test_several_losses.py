@@ -8,7 +8,16 @@ from torch.utils.checkpoint import checkpoint
 from elastic import Loss, TaskError
 from elastic.config import load_config
 from elastic.worker.solo import open_solo
-from tests.support.kinds import TRAIN, ActorCritic, changed, rows_of
+from tests.support.kinds import (
+    EVEN,
+    TRAIN,
+    ActorCritic,
+    Contrastive,
+    Encoder,
+    Players,
+    changed,
+    rows_of,
+)
 from tests.support.reference import assert_matches, plain_loop
 from tests.support.tasks import Regression
 
@@ -67,6 +76,61 @@ def test_losses_in_the_wrong_order_get_a_warning():
     ]
 
 
+def test_layers_that_after_update_thaws_get_no_such_warning():
+    def model(self):
+        model = Players()
+        for module in (model.first, model.blocks, model.actor):
+            module.requires_grad_(False)
+        model.actor.bias.requires_grad_()
+        return model
+
+    def loss(self, model, batch):
+        return Loss([each.square().mean() for each in model(batch[0])])
+
+    thawing = {"after_update": lambda self, model: model.requires_grad_()}
+    assert rows_of(changed(ActorCritic, model=model, loss=loss, **thawing), 2)[1] == []
+
+
+def test_a_step_without_any_loss_gets_a_warning():
+    (warning,) = rows_of(changed(ActorCritic, loss=lambda *_: Loss([None, None])), 2)[1]
+    assert "trained nothing" in warning
+
+
+class Heads(ActorCritic):
+    """Uses the root's weights after the model's forward pass, where no hook gathers them."""
+
+    def loss(self, model, batch):
+        action, value = model(batch[0])
+        own = model.critic(action * model.centers[0]).square().mean()
+        return Loss([own + action.square().mean(), own + value.square().mean()])
+
+
+class JointHeads(Contrastive):
+    model, optimizer = ActorCritic.model, ActorCritic.optimizer
+
+    def embed(self, model, batch):
+        return Encoder.forward(model, batch[0] + 0 * model(batch[0])[0])
+
+    def joint_loss(self, model, z):
+        value = model.critic(model.blocks[1](z) * model.centers[0]).var()
+        return Loss([value + z.var(), value])
+
+    def eval_metrics(self, outputs):
+        return {}
+
+
+@pytest.mark.parametrize("kind", [Heads, JointHeads])
+def test_on_a_mesh_each_loss_may_use_the_roots_weights(kind, fit, configure):
+    result = fit(kind(), 2, train=EVEN, mesh={"shard": 2})
+    assert_matches(result, plain_loop(kind(), configure(train=EVEN), accumulate=kind is Heads))
+
+
+def freezing(self, model, batch):
+    loss = ActorCritic.loss(self, model, batch)
+    model.critic.requires_grad_(False)
+    return loss
+
+
 def overlapping(self, model):
     return [torch.optim.SGD(part.parameters(), 0.01) for part in (model, model.critic)]
 
@@ -81,6 +145,7 @@ BREACHES = {
     "returned float": returning(lambda value: Loss([value, 0.0])),
     "returned NoneType": returning(lambda value: Loss(None)),
     "no trainable parameter.*None lets": returning(lambda value: Loss([value, value.detach()])),
+    "left critic.weight frozen": {"loss": freezing},
     "critic.bias is in two optimizers": {"optimizer": overlapping},
 }
 

@@ -68,3 +68,11 @@ def test_a_breach_is_named():
         rows_of(summing(lambda model, x: "many", []))
     with pytest.raises(KeyError, match=r"filled for after_update\(\) alone"):
         rows_of(changed(Counting, loss=lambda self, model, batch: self.progress.sums["x"]))
+
+
+def test_a_sum_that_is_nan_gets_a_warning():
+    def loss(self, model, batch):
+        return Loss(model(batch[0]).mean(), sums={"mean": batch[0][:0].mean()})
+
+    (warning,) = rows_of(changed(Counting, loss=loss, after_update=lambda *_: None), 2)[1]
+    assert "['mean'] adds up to NaN" in warning

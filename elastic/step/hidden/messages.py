@@ -49,6 +49,13 @@ def unrepeatable(result: str, dataset: object, hints: Sequence[str]) -> str:
     )
 
 
+LEFT_BY_EMBED = (
+    "joint_loss() reads what embed() has left on the Task, on the model or in a buffer. That is of "
+    "whichever micro-batch a worker ran last, so the gradient is wrong, and may depend on the "
+    "cluster. Return it from embed() with the embeddings"
+)
+
+
 def left_in_another_mode(module: str) -> str:
     return (
         f"loss() leaves {module} in another mode, which changes the next micro-batch on the same "

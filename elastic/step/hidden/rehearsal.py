@@ -22,6 +22,7 @@ from elastic.step.hidden.cells import ABSENT, Cell
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import Inventory
 from elastic.step.hidden.roots import as_it_is, weights_that_modes_may_change
+from elastic.step.joint_rehearsal import reads_what_embed_left
 from elastic.step.loss_stats import LossStats, PendingLoss
 from elastic.step.passes import deal, resharding
 from elastic.step.step import call_after_update
@@ -178,6 +179,20 @@ class Rehearsal:
             outcome.moved = read(self._now.changed())
         return outcome
 
+    def joint_loss_reads_leftovers(self) -> bool:
+        """Whether more than the embeddings pass from a JointTask's `embed` to its `joint_loss`."""
+        context = self._context
+        outcome = Outcome()
+        first = training_batch(context, self._step)
+        count = len(context.source.micro_batches(first.step))
+        other = first._replace(micro_batch=(first.micro_batch + 1) % count)
+        with undone(context, self._now, ()), self._noting_errors(outcome):
+            self._announce(first)
+            one, two = (self._load(each, "check", outcome) for each in (first, other))
+            if one and two:
+                return reads_what_embed_left(context, (first, *one), (other, *two))
+        return False
+
     def _announce(self, batch_id: MicroBatchId) -> None:
         source = self._context.source
         source.announce(self._step, batch_id.training, rehearsal=True, dataset=batch_id.dataset)
@@ -274,6 +289,8 @@ def _note(outcome: Outcome, name: str, loss: PendingLoss) -> LossStats:
     found = {name: repr((stats.loss, stats.weight))}
     found |= {f"{name}'s metric {k!r}": repr(v) for k, v in stats.metrics.items()}
     found |= {f"Loss.sums[{k!r}]": fingerprint(v) for k, v in loss.sums.items()}
+    if loss.embeddings:
+        found[f"{name}'s embeddings"] = fingerprint(list(loss.embeddings.values()))
     for key, value in found.items():  # each evaluation set adds to the others'
         outcome.digests[key] = outcome.digests.get(key, "") + value
     return stats

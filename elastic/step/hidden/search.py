@@ -27,7 +27,7 @@ from elastic.step.hidden.rehearsal import (
 )
 from elastic.step.hidden.roots import UPDATE_ROOTS, as_built, as_it_is, is_torchs, weights_of
 from elastic.step.hidden.weights import parameter_digests, written_parameter
-from elastic.task import overrides
+from elastic.task import JointTask, overrides
 
 _FIRST_STEPS = (1, 2, 4, 8, 16, 32, 64)
 _PASSES_BETWEEN = 500
@@ -199,6 +199,8 @@ class HiddenStateSearch:
         self._owes_update = not updates and (wants_update or self._update_may_read(cells))
         if any_sibling(context, own.error):
             return {}
+        if isinstance(context.task, JointTask) and rehearsal.joint_loss_reads_leftovers():
+            self.findings.add(messages.LEFT_BY_EMBED)
 
         def run(reset: Sequence[Cell] | None) -> Outcome:
             values = None if reset is None else {cell: cell.noted for cell in reset}
