@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from itertools import count, islice
@@ -85,6 +86,8 @@ def _replacing(path: str) -> Iterator[str]:
     folder, name = os.path.split(os.path.realpath(path))
     with writing(path), Folder.at(folder).writing(name) as draft:
         yield draft
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
 
 
 def _write_tensors(outputs: dict[str, Any], path: str) -> None:

@@ -187,7 +187,7 @@ def named_sets(data: Any) -> dict[Path, Any]:
     if are_arrays and len({shape[:1] for shape in shapes}) == 1 and len(set(shapes)) > 1:
         raise TaskError(
             "eval_dataset() returned a dict of columns, and a dict there names several sets. "
-            "Return torch.utils.data.StackDataset(**columns)."
+            "Return torch.utils.data.StackDataset(**columns). If they are sets, make each a list."
         )
     return {(name,): each for name, each in data.items()}
 

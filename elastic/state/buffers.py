@@ -40,6 +40,8 @@ class Buffers:
         for (module, name), kept in zip(self._homes, self._committed, strict=True):
             buffer = getattr(module, name)
             # A buffer that was written from a graph would drag that graph into the next pass.
+            if buffer.grad_fn is not None and buffer._base is None:
+                buffer.detach_()  # in place, since two modules may share it. A view is replaced
             if _form(live := local(buffer)) == _form(kept) and buffer.grad_fn is None:
                 targets.append(live)
                 sources.append(kept)

@@ -1,11 +1,19 @@
 """Warnings about steps that run, but most likely not as their author meant."""
 
+from torch.optim import lr_scheduler
+
 from elastic.comm.generation import GenerationGroups
 from elastic.state.optimizers import EVERY
 from elastic.step.context import StepContext
 from elastic.step.vote import Verdict
 from elastic.task import JointTask
 
+_ABSOLUTE = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
 _VANISHED = 0.011
 """Of the highest rate so far: just over what two tenfold cuts leave."""
 
@@ -16,6 +24,7 @@ def advise(context: StepContext, groups: GenerationGroups, verdict: Verdict) -> 
         return
     _on_idle_workers(context, verdict)
     _on_vanished_rates(context, verdict.step)
+    _on_overruled_schedulers(context)
     if verdict.stepping != EVERY:
         _on_stray_losses(context, verdict)
     elif isinstance(context.task, JointTask) and not verdict.used:
@@ -61,6 +70,17 @@ def _on_vanished_rates(context: StepContext, step: int) -> None:
                     'let scheduler() return elastic.Schedule(scheduler, "epoch"), in a new run. If '
                     'this is meant, elastic.Schedule(scheduler, "step") says so'
                 )
+
+
+def _on_overruled_schedulers(context: StepContext) -> None:
+    entries = context.state.optimizers.schedules.entries
+    for entry in entries:
+        is_shared = sum(each.index == entry.index for each in entries) > 1
+        if is_shared and isinstance(entry.schedule.scheduler, _ABSOLUTE):
+            context.warn_once(
+                f"{entry} sets the rate from the step alone, and so undoes what the optimizer's "
+                "other schedulers do. For a warm-up, use LinearLR"
+            )
 
 
 def _on_stray_losses(context: StepContext, verdict: Verdict) -> None:

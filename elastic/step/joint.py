@@ -214,12 +214,20 @@ def _warn_of_stacked_views(
     samples = context.source.batch_size(batch_ids[0])
     size = context.config.train.micro_batch_size
     for key, first in parts[0].items() if len(parts) > 1 else ():
-        views, rest = divmod(sum(len(part.get(key, ())) for part in parts), samples)
+        rows = sum(len(part.get(key, ())) for part in parts)
+        views, rest = divmod(rows, samples)
         if views > 1 and not rest and len(first) == views * size:
             context.warn_once(
                 f"{_name(key)} has {views} rows for each sample. Micro-batches are joined along "
-                "that dimension, so chunk() in joint_loss() would mix up the views. Give each view "
-                f"a key, or return the shape (samples, {views}, ...)"
+                "that dimension, so chunk() in joint_loss() would mix up the views; rows that are "
+                f"grouped by sample are safe. Return the shape (samples, {views}, ...), which gets "
+                "no warning, or give each view a key"
+            )
+        elif rows != samples and len(first) > 1 and first.dim() > 2 and first.shape[1] == size > 1:
+            context.warn_once(
+                f"{_name(key)} has the shape {tuple(first.shape)} for {size} samples. "
+                "Micro-batches are joined along the first dimension, so put the samples there, or "
+                "give each view a key"
             )
 
 

@@ -20,6 +20,9 @@ from elastic.step.joint import (
 from elastic.step.loss_stats import PendingLoss
 from elastic.step.passes import forward_pass, resharding
 
+Loaded = tuple[MicroBatchId, Any, int]
+"""An id, its batch and its number of samples."""
+
 
 def loss_of_copies(
     context: StepContext, batch_id: MicroBatchId, batch: Any, samples: int
@@ -56,26 +59,30 @@ def _on_copies(
 
 
 def reads_what_embed_left(
-    context: StepContext, first: tuple[MicroBatchId, Any, int], other: tuple[MicroBatchId, Any, int]
+    context: StepContext, first: Loaded, others: tuple[Loaded, Loaded]
 ) -> bool:
     """Whether `joint_loss` changes with the micro-batch that this worker has embedded last.
 
-    Each is an id, a batch and its number of samples. Siblings call it together.
+    `others` is another micro-batch twice, which tells a difference from noise. Siblings call it
+    together.
     """
     batch_id, batch, samples = first
 
-    def results() -> dict[str, str]:
+    def loss() -> str:
         own = cloned(embeddings)
         as_inputs(own)
         with forward_pass(context):
             stats = _on_copies(context, batch_id, own, samples).read()
         context.state.buffers.restore()
-        return {name: repr(value) for name, value in (stats.metrics | {"": stats.loss}).items()}
+        return repr(stats.loss)
+
+    def loss_after(other: Loaded) -> str:
+        embed_ahead(context, *other[:2])
+        context.state.buffers.restore()
+        return loss()
 
     with resharding(context):
         embeddings = embed_ahead(context, batch_id, batch)
-        at_once = results()
-        embed_ahead(context, *other[:2])
-        context.state.buffers.restore()
-        later, again = results(), results()
-    return any(at_once.get(name) != value == again.get(name) for name, value in later.items())
+        at_once = loss()
+        later, again = map(loss_after, others)
+    return at_once != later == again

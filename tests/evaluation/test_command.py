@@ -82,7 +82,9 @@ def test_named_sets_share_a_table(tmp_path, capsys):
 
 
 def test_rows_that_are_not_samples_are_pointed_out(tmp_path, capsys):
-    write_outputs({"x": [1, 2, 3]}, 7, str(tmp_path / "out.csv"), raw=False)
+    (file := tmp_path / "out.csv").touch(0o600)
+    write_outputs({"x": [1, 2, 3]}, 7, str(file), raw=False)
+    assert file.stat().st_mode & 0o777 == 0o600
     assert "3 rows for 7 samples" in capsys.readouterr().err
 
 

@@ -123,6 +123,11 @@ class Centered(Contrastive):
         return {}
 
 
+def taken(model):
+    value, model.aux = model.aux, 0
+    return value
+
+
 def auxiliary(self, model, batch):
     model.aux = model.first(batch[0]).square().mean()
     return Contrastive.embed(self, model, batch)
@@ -133,6 +138,7 @@ def auxiliary(self, model, batch):
     [
         changed(Centered, embed=stashing, joint_loss=lambda s, m, e: e["z"].var() / s.width),
         changed(Centered, embed=auxiliary, joint_loss=lambda s, m, e: e["z"].var() + m.aux),
+        changed(Centered, embed=auxiliary, joint_loss=lambda s, m, e: e["z"].var() + taken(m)),
         Centered(),
     ],
 )
@@ -150,6 +156,8 @@ def test_views_that_are_stacked_along_the_samples_get_a_warning():
 
     (warning,) = rows_of(task(torch.cat), 2)[1]
     assert "has 2 rows for each sample" in warning
+    (warning,) = rows_of(task(torch.stack), global_batch_size=18)[1]
+    assert "has the shape (2, 3, 10) for 3 samples" in warning
     assert rows_of(task(lambda views: torch.stack(views, 1)))[1] == []
 
 
@@ -168,6 +176,32 @@ class Momentum(Queued):
 def test_a_queue_of_keys_keeps_no_graph(fit, configure):
     result = fit(Momentum(rows=60), train=TRAIN)
     assert_matches(result, plain_loop(Momentum(rows=60), configure(train=TRAIN)))
+
+
+class SharedMean(Regression):
+    """An ordinary Task, which writes a buffer of two modules from a graph, and keeps a cache."""
+
+    def model(self):
+        model = super().model()
+        mean = torch.zeros(1)
+        for module in (model[0], model[2]):
+            module.register_buffer("mean", mean)
+        return model
+
+    def loss(self, model, batch):
+        self.cache = getattr(self, "cache", torch.ones(()))
+        predicted = model(batch[0])
+        model[0].mean.lerp_(predicted.mean(0), 0.1)
+        return nn.functional.mse_loss(predicted * self.cache, batch[1])
+
+    def after_update(self, model):
+        assert model[0].mean is model[2].mean
+
+
+def test_a_buffer_that_is_written_from_a_graph_stays_the_same_tensor(configure):
+    result = ElasticTrainer(SharedMean(), configure(run={"local": True})).fit()
+    assert result.state_dict()["2.mean"].item() != 0
+    assert events(result, "warning") == []
 
 
 def test_a_constant_that_must_have_no_gradient_is_explained(configure):

@@ -156,6 +156,14 @@ def test_a_warm_up_by_step_goes_with_a_plateau_by_evaluation(local):
     assert result.history["lr"].to_pylist() == pytest.approx([0.02 * each for each in factors])
 
 
+def test_a_scheduler_that_would_undo_another_gets_a_warning():
+    def scheduler(self, optimizer):
+        return [noam(optimizer), Schedule(lr_scheduler.StepLR(optimizer, 1), "epoch")]
+
+    (warning,) = rows_of(changed(Regression, scheduler=scheduler), 2)[1]
+    assert warning.startswith("LambdaLR sets the rate from the step alone")
+
+
 def test_a_resume_makes_up_for_an_evaluation_that_raised(local):
     def eval_metrics(self, outputs):
         assert not (self.fails and self.progress.step == 4)

@@ -188,9 +188,10 @@ class Rehearsal:
         other = first._replace(micro_batch=(first.micro_batch + 1) % count)
         with undone(context, self._now, ()), self._noting_errors(outcome):
             self._announce(first)
-            one, two = (self._load(each, "check", outcome) for each in (first, other))
-            if one and two:
-                return reads_what_embed_left(context, (first, *one), (other, *two))
+            own, one, two = (self._load(each, "check", outcome) for each in (first, other, other))
+            if own and one and two:
+                others = (other, *one), (other, *two)
+                return reads_what_embed_left(context, (first, *own), others)
         return False
 
     def _announce(self, batch_id: MicroBatchId) -> None:
