@@ -7,11 +7,14 @@ loss within each micro-batch. Beside them stands what a second forward pass cost
 PyTorch. It exits with 1 if a ratio is over its target.
 """
 
+import contextlib
 import json
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +32,8 @@ MICRO_BATCHES = 16
 MICRO_BATCH = 16
 TOKENS = 32
 WIDTH = 128
-STEPS = 8
-WARM_UP = 2
-ROUNDS = 3
+STEPS = 24
+WARM_UP = 3
 TARGETS = {"time": 1.4, "memory": 1.2}
 
 
@@ -58,8 +60,9 @@ def contrastive(model: Any, embeddings: dict[str, torch.Tensor]) -> torch.Tensor
 
 
 class Ordinary(Task):
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, dropout: float, turns: Path | None = None) -> None:
         self.dropout = dropout
+        self.turns = turns
 
     def model(self) -> nn.Module:
         return Towers(self.dropout)
@@ -72,6 +75,16 @@ class Ordinary(Task):
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         return contrastive(model, model(*batch))
+
+    def after_update(self, model: nn.Module) -> None:
+        """Mark this step's end with a file, and wait for the end of the other run's next step."""
+        if self.turns is None or self.progress.rehearsal:
+            return
+        turn = 2 * self.progress.step + (not isinstance(self, JointTask))
+        with contextlib.suppress(FileExistsError):
+            (self.turns / str(turn)).touch(exist_ok=False)
+        while turn <= 2 * STEPS and not (self.turns / str(turn + 1)).exists():
+            time.sleep(0.005)  # faults.hang_timeout_s ends it, should the other run fail
 
 
 class Joint(JointTask, Ordinary):
@@ -87,11 +100,18 @@ def train(micro_batch: int = MICRO_BATCH) -> dict[str, int]:
     return {"steps": STEPS, "global_batch_size": batch, "micro_batch_size": micro_batch}
 
 
-def step_seconds(task: Task, workers: int, folder: str) -> float:
+def step_ratios(dropout: float, workers: int, folder: str) -> list[float]:
+    """Of two live runs that take turns step by step, since a shared machine's speed drifts."""
+    turns = Path(tempfile.mkdtemp(dir=folder))
     scaling = {"min_workers": workers, "max_workers": workers, "use_gpu": False}
     config = {"run": {"storage_path": folder}, "train": train(), "scaling": scaling}
-    ends = ElasticTrainer(task, config).fit().history["time"].to_pylist()
-    return statistics.median(ends[step] - ends[step - 1] for step in range(WARM_UP, STEPS))
+    with ThreadPoolExecutor() as pool:
+        trainers = [ElasticTrainer(kind(dropout, turns), config) for kind in (Joint, Ordinary)]
+        for fit in [pool.submit(trainer.fit) for trainer in trainers]:
+            fit.result()
+    ends = [(turns / str(turn)).stat().st_mtime for turn in range(2 * WARM_UP + 1, 2 * STEPS + 2)]
+    seconds = [end - start for start, end in pairwise(ends)]
+    return [joint / ordinary for joint, ordinary in zip(seconds[::2], seconds[1::2], strict=True)]
 
 
 def plain_ratio(dropout: float) -> float:
@@ -99,7 +119,7 @@ def plain_ratio(dropout: float) -> float:
     torch.set_num_threads(1)
     model, batch = Towers(dropout), torch.randint(1000, (2, MICRO_BATCH, TOKENS))
     ratios = []
-    for _ in range(ROUNDS * MICRO_BATCHES):
+    for _ in range(2 * STEPS):
         start = time.perf_counter()
         with torch.no_grad():
             model(*batch)
@@ -137,17 +157,12 @@ def main() -> int:
                 f"{joint / ordinary:.2f}. The whole batch in one pass: {whole / ordinary:.1f}"
             )
             print(f"Dropout {dropout}, plain PyTorch's passes: {plain_ratio(dropout):.2f}")
-        with embedded_ray(2):
+        with embedded_ray(4):
             for dropout, workers in [(0.0, 1), (0.0, 2), (0.1, 1), (0.1, 2)]:
-                rounds = [
-                    [step_seconds(kind(dropout), workers, folder) for kind in (Joint, Ordinary)]
-                    for _ in range(ROUNDS)
-                ]
-                each = sorted(joint / ordinary for joint, ordinary in rounds)
-                ratios["time"].append(statistics.median(each))
+                low, median, high = statistics.quantiles(step_ratios(dropout, workers, folder))
+                ratios["time"].append(median)
                 print(
-                    f"Dropout {dropout}, {workers} workers: {ratios['time'][-1]:.2f} of an "
-                    f"ordinary step's {rounds[0][1]:.2f} s ({each[0]:.2f} to {each[-1]:.2f})"
+                    f"Dropout {dropout}, {workers} workers: {median:.2f} ({low:.2f} to {high:.2f})"
                 )
     return int(any(max(ratios[name]) > target for name, target in TARGETS.items()))
 
