@@ -110,7 +110,6 @@ class EvaluationSession(Session):
         spec = EvaluationSpec(
             origin=str(staged.origin),
             file=None if manifest else staged.origin.name,
-            seed=manifest["settings"]["run.seed"] if manifest else config.run.seed,
             manifest=staged.manifest,
         )
 

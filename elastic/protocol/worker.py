@@ -28,8 +28,6 @@ class EvaluationSpec:
     """Where they came from, without credentials."""
     file: str | None
     """The name of a lone safetensors file. None for a checkpoint."""
-    seed: int
-    """That of the run that wrote them. The Task's data and model are built under it."""
     manifest: dict[str, Any] | None
     """None for a safetensors file."""
 
@@ -63,7 +61,8 @@ class WorkerSpec:
     @property
     def build_seed(self) -> int:
         """The seed under which the Task is set up, opens its data and makes its model."""
-        return self.evaluation.seed if self.evaluation else self.config.run.seed
+        manifest = self.evaluation and self.evaluation.manifest
+        return int(manifest["settings"]["run.seed"]) if manifest else self.config.run.seed
 
 
 @dataclass(frozen=True)

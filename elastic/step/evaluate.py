@@ -142,10 +142,10 @@ def _score_set(
             if context.mesh.size == 1:
                 groups.control.check()
             # A local run has nobody to agree with, and no process that a Ctrl-C could end.
-            if between_rounds and batch is not None and context.config.run.local:
-                context.state.buffers.restore()
-                if between_rounds(*_progress(context, eval_set, batch)):
-                    return False
+            asks = between_rounds if context.config.run.local else None
+            if asks and batch is not None and asks(*_progress(context, eval_set, batch)):
+                context.state.buffers.restore()  # `loaded` does so only when it goes on
+                return False
         pause = between_rounds and between_rounds(*_progress(context, eval_set, batches[-1]))
         if _share(context, groups, own, bool(pause)):
             return False
