@@ -70,7 +70,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("data", "recipes", "testing"):
+    if name in ("adapters", "data", "recipes", "testing"):
         return import_module(f"elastic.{name}")
     for module, names in _HOMES.items():
         if name in names:
