@@ -18,11 +18,14 @@ from elastic.driver.session import Session
 from elastic.errors import ConfigError, ElasticError
 from elastic.protocol.membership import Notice
 from elastic.result import Evaluation, Result
+from elastic.rundir.history import read_history
 from elastic.rundir.storage import Folder
 from elastic.status import RunStatus
 from elastic.task import Task
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from elastic.ray_backend.checkpoint import Checkpoint
 
 
@@ -108,6 +111,10 @@ class ElasticTrainer:
 
     def status(self) -> RunStatus:
         return self._live().controls.status()
+
+    def history(self) -> "pa.Table":
+        """The rows that the run's folder has. The last few seconds' may be missing."""
+        return read_history(self._live().folder)
 
     def scale(self, workers: int) -> None:
         """Go to this many workers. It overrules `scaling.policy` for the rest of the run."""

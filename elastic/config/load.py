@@ -19,8 +19,13 @@ from elastic.util.private_names import if_still_there
 ConfigSource = Config | DictConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """A new, resolved and checked Config. `overrides` are `section.key=value`."""
+def load_config(
+    source: ConfigSource, overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
+) -> Config:
+    """A new, resolved and checked Config. `overrides` are `section.key=value`.
+
+    `defaults` are values by `section.key`, for the keys that `source` leaves out.
+    """
     # Imported late, so that a worker which only unpickles a Config does not pay for pydantic.
     from elastic.config.check import checked
 
@@ -31,6 +36,8 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
         raise places.error((), "holds sections such as `train:`, each with `key: value` lines.")
     for override in [overrides] if isinstance(overrides, str) else overrides:
         _override(tree, override, places)
+    if defaults:
+        _fill(tree, defaults, places, is_complete=isinstance(source, Config))
 
     def unwrapped(leaf: Any, path: KeyPath) -> Any:
         if isinstance(leaf, str) and leaf == MISSING:
@@ -114,6 +121,28 @@ def _override(node: Any, override: str, places: Places) -> None:
                 raise places.error(path, f"lies inside an interpolation. Override all of `{part}`.")
             node[key] = {}
         node = node[key]
+
+
+def _fill(
+    tree: dict[str, Any], defaults: Mapping[str, Any], places: Places, is_complete: bool
+) -> None:
+    """A Config object `is_complete`, so there a key at its own default counts as left out."""
+    blank = Budget(places).copy(Config())
+
+    def is_given(path: KeyPath) -> bool:
+        value = find(tree, path)
+        return value is not ... and not (is_complete and value == find(blank, path))
+
+    lengths = [("train", "steps"), ("train", "epochs")]
+    has_length = any(find(tree, path) not in (..., None) for path in lengths)
+    for name, value in defaults.items():
+        section, key = path = tuple(name.split("."))
+        if has_length if path in lengths else is_given(path):
+            continue
+        if tree.get(section) is None:
+            tree[section] = {}
+        if isinstance(tree[section], dict):
+            tree[section][key] = map_leaves(value, lambda leaf, _: Resolved(leaf))
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -10,7 +10,7 @@ from elastic.task import JointTask
 _PLUMBING = ("numpy", "pyarrow", "safetensors", "xxhash", "psutil", "fsspec", "torch.distributed")
 """Libraries that this package calls for its own ends. Their frames say nothing either way."""
 _ON_A_MESH = ("torch.distributed.fsdp", "torch.distributed.tensor")
-_TASK_CODE = ("elastic.recipes", "elastic.tables", "elastic.task")
+_TASK_CODE = ("elastic.adapters", "elastic.recipes", "elastic.tables", "elastic.task")
 _READERS = (
     "elastic.data.source",
     "elastic.data.datasets",
