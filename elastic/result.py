@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -71,41 +72,47 @@ class Result:
 
     def state_dict(self) -> dict[str, Any]:
         """The final model: whole, plain CPU tensors, under the Task's own key names."""
+        from elastic.export import check_left_out
         from elastic.rundir.checkpoints import left_out
-        from elastic.state.exclusion import magnitude, mismatch
         from elastic.state.loading import read_weights
 
-        if self._checkpoint is None:
-            raise CheckpointError("The run was stopped before it had any weights.")
-        saved = read_weights(self._checkpoint)
-        if not (absent := left_out(self._checkpoint)):
+        checkpoint = self._final()
+        saved = read_weights(checkpoint)
+        if not left_out(checkpoint):
             return saved
-        rebuilt = self._rebuilt()
-        magnitudes = {key: magnitude(rebuilt[key]) for key in absent}
-        if problem := mismatch(magnitudes, absent, str(self._checkpoint)):
-            raise CheckpointError(f"{problem} elastic.load_weights() returns the other weights.")
+        rebuilt = dict(self._rebuilt()[1].state_dict())
+        check_left_out(rebuilt, checkpoint, "elastic.load_weights() returns the other weights.")
         return rebuilt | saved
 
-    def _rebuilt(self) -> dict[str, Any]:
-        """The initial weights, made as a worker makes them, for those that were left out."""
-        import torch
+    def export(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
+        """Write the final model to a new or empty local folder, as `elastic export` does.
 
-        from elastic.state.loading import initialize
-        from elastic.task import method_of
-        from elastic.util.seeds import seed_all, unchanged_generators
-        from elastic.worker.materialize import Blueprint
+        With `merge`, an adapter is folded into the weights that it adapts.
+        """
+        from elastic import export
+        from elastic.state.loading import read_weights
+
+        out = export.destination(folder)
+        checkpoint = self._final()
+        weights = read_weights(checkpoint)
+        if not merge and export.manifest_of(checkpoint).get("exporter") == "":
+            export.write_tensors(weights, out)
+            return
+        task, model = self._rebuilt()
+        export.load_trained(model, weights, checkpoint)
+        export.write_model(task, model, out, merge)
+
+    def _final(self) -> Folder:
+        if self._checkpoint is None:
+            raise CheckpointError("The run was stopped before it had any weights.")
+        return self._checkpoint
+
+    def _rebuilt(self) -> tuple[Task, Any]:
+        """A copy of the Task that is set up, and its model with the weights that were left out."""
+        from elastic.export import initial_model
+        from elastic.rundir.checkpoints import left_out
 
         task = copy.deepcopy(self._task)
         run = self._config.run
-        cpu = torch.device("cpu")
-        with unchanged_generators():
-            seed_all(run.seed, "setup")
-            task.setup(cpu)
-            for method in ("dataset", "eval_dataset", "model"):
-                seed_all(run.seed, method)
-                model = method_of(task, method)()
-            if blueprint := Blueprint.of(model):
-                blueprint.materialize(model, cpu, run.seed)
-        if run.init_from:
-            initialize(model, run.init_from)
-        return dict(model.cpu().state_dict())
+        init_from = run.init_from if left_out(self._final()) else None  # else it may be gone
+        return task, initial_model(task, run.seed, init_from)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -140,6 +141,26 @@ class Task:
         Runs only on a mesh of several workers, whose dims are "shard" and "tensor".
         """
         return model
+
+    def export_model(self, model: Any, folder: str) -> None:
+        """Write the trained `model` into `folder`, for `elastic export` and `Result.export`.
+
+        It runs in the exporting process, after `setup()`, on a whole model on the CPU. By default
+        it calls `model.save_pretrained`, or without that writes `model.safetensors`.
+        """
+        if hasattr(model, "save_pretrained"):
+            model.save_pretrained(folder)
+            return
+        import torch
+        from safetensors.torch import save_file
+
+        # Copies, since safetensors takes neither tied nor strided tensors.
+        tensors = {
+            key: value.clone(memory_format=torch.contiguous_format)
+            for key, value in model.state_dict().items()
+            if isinstance(value, torch.Tensor)
+        }
+        save_file(tensors, os.path.join(folder, "model.safetensors"))
 
     @property
     def progress(self) -> Progress:

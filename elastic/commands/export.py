@@ -1,97 +1,114 @@
 """`elastic export`: a run's weights, in the form that other programs load."""
 
-import json
-import os
+from __future__ import annotations
+
 import sys
-import tempfile
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from elastic.errors import CheckpointError, ConfigError
+from elastic.errors import CheckpointError, ConfigError, ElasticError
+from elastic.util.printable import printable
+
+if TYPE_CHECKING:
+    from elastic.rundir.storage import Folder
+
+_RECIPES_OWN = "elastic.recipes.causal_lm.CausalLM.export_model"
 
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "export",
         help="write a run's weights for use elsewhere",
-        description="For a CausalLM run, write a folder that from_pretrained loads. "
-        "For any other, write one model.safetensors.",
+        description="If the run's model can save itself, write a folder that from_pretrained or "
+        "PEFT loads. For any other, write one model.safetensors.",
     )
     parser.add_argument("source", metavar="RUN", help="a run's folder, RUN/best, or a checkpoint")
     parser.add_argument("out", metavar="OUT", help="a new or empty local folder")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="task.key=value", help="for building the run's Task again"
+    )
     parser.add_argument(
         "--base",
         metavar="MODEL",
         help="the Hugging Face model that the run started from, if it has moved",
     )
+    parser.add_argument("--merge", action="store_true", help="fold the adapter into the weights")
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="run whatever code the run's folder names, also a model's own (trust_remote_code)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: Namespace) -> int:
-    from elastic.rundir.storage import is_uri
-    from elastic.util.credentials import without_credentials
-    from elastic.util.file_modes import give_default_mode
-
-    out = Path(args.out).expanduser().resolve()
-    try:
-        if is_uri(args.out) or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
-            shown = without_credentials(args.out)
-            raise ConfigError(f"Cannot export to {shown}. Give a new or empty local folder.")
-        weights, excluded, base = _read(args.source, args.base)
-        out.mkdir(parents=True, exist_ok=True)
-        # A failure half-way leaves OUT empty, so the command can be run again.
-        with tempfile.TemporaryDirectory(dir=out, prefix=".draft-") as draft:
-            if base:
-                from elastic.recipes.causal_lm import save_pretrained
-
-                save_pretrained(base, weights, draft, excluded)
-            else:
-                _save_tensors(weights, os.path.join(draft, "model.safetensors"))
-            for file in list(Path(draft).iterdir()):
-                if file.is_file():
-                    give_default_mode(file)
-                file.rename(out / file.name)
-    except OSError as error:
-        raise CheckpointError(f"Cannot export to {out}: {error}") from None
-    print(out if base else out / "model.safetensors")
-    return 0
-
-
-def _read(source: str, base: str | None) -> tuple[dict[str, Any], set[str], str | None]:
-    """The weights, the keys left out of them, and the model that a CausalLM run started from."""
+    from elastic import export
     from elastic.rundir import checkpoints
     from elastic.state.loading import read_found
 
-    checkpoint, files = checkpoints.find_weights(source)
-    if not base and checkpoint.exists(checkpoints.MANIFEST):
-        task = json.loads(checkpoint.read(checkpoints.MANIFEST))["task"]
-        if {"text_field", "activation_checkpointing"} <= task.keys():
-            base = task.get("base")
-            if not base:
-                raise ConfigError(
-                    f"{checkpoint} does not name the model that it started from. Give --base."
-                )
-    excluded = checkpoints.left_out(checkpoint) if checkpoint.exists(checkpoints.MANIFEST) else {}
-    return read_found(checkpoint, files, {}), set(excluded), base
-
-
-def _save_tensors(weights: dict[str, Any], path: str) -> None:
-    import torch
-    from safetensors import SafetensorError
-
-    from elastic.state.tensor_files import write_file
-
-    tensors = {}
-    seen = set()
-    for key, value in weights.items():
-        if isinstance(value, torch.Tensor):
-            # safetensors cannot tie weights, and load_state_dict wants every key.
-            tensors[key] = value.clone() if id(value) in seen else value
-            seen.add(id(value))
-        else:
-            print(f"elastic: left out {key}, which is not a tensor", file=sys.stderr)
+    out = export.destination(args.out)
     try:
-        write_file(tensors, path, {})
-    except SafetensorError as error:
-        raise OSError(error) from None
+        checkpoint, files = checkpoints.find_weights(args.source)
+        manifest = export.manifest_of(checkpoint)
+    except OSError as error:
+        raise CheckpointError(f"Cannot export to {out}: {error}") from None
+    weights = read_found(checkpoint, files, {})
+    # Checkpoints from before `export_model` name no exporter.
+    exporter = manifest.get("exporter")
+    is_recipe = {"text_field", "activation_checkpointing"} <= manifest.get("task", {}).keys()
+    if args.base or (is_recipe and exporter in (None, _RECIPES_OWN)):
+        _export_causal_lm(args, checkpoint, weights, out)
+    elif args.merge and exporter == "":
+        raise export.no_adapter()
+    elif not (exporter or args.merge or args.overrides) or not _export_task(
+        args, checkpoint, weights, out
+    ):
+        export.write_tensors(weights, out)
+        out /= export.TENSORS
+    print(out)
+    return 0
+
+
+def _export_task(args: Namespace, checkpoint: Folder, weights: dict[str, Any], out: Path) -> bool:
+    """False if the Task cannot be built again, and the bare weights have to do."""
+    from elastic import export
+    from elastic.commands.recorded_task import RecordedTask
+
+    try:
+        recorded = RecordedTask(checkpoint, args.overrides)
+        task = recorded.build(args.trust_code)
+        model = export.initial_model(task, recorded.seed, recorded.init_from())
+        export.load_trained(model, weights, checkpoint)
+    except Exception as error:  # the Task's own code may raise anything
+        is_ours = isinstance(error, ElasticError)
+        reason = str(error) if is_ours else f"It raised {type(error).__name__}: {error}"
+        problem = "Cannot build the run's model again. " + "\n".join(
+            map(printable, reason.splitlines())
+        )
+        if args.merge or args.overrides or args.trust_code:
+            raise ConfigError(problem) from None
+        print(f"elastic: {problem}\nSo only the bare weights are written.", file=sys.stderr)
+        return False
+    export.write_model(task, model, out, args.merge)
+    return True
+
+
+def _export_causal_lm(
+    args: Namespace, checkpoint: Folder, weights: dict[str, Any], out: Path
+) -> None:
+    """It needs the model that the run started from, but neither its text nor its Task's class."""
+    from elastic import export
+    from elastic.recipes.causal_lm import save_pretrained
+    from elastic.rundir.checkpoints import left_out
+
+    manifest = export.manifest_of(checkpoint)
+    base = args.base or manifest["task"].get("base")
+    if not base:
+        raise ConfigError(
+            f"{checkpoint} does not name the model that it started from. Give --base."
+        )
+    if args.merge:
+        raise export.no_adapter()
+    with export.drafting(out) as draft:
+        save_pretrained(base, weights, draft, left_out(checkpoint) if manifest else ())

@@ -1,12 +1,13 @@
 """Building the Task that a config's `task` section names."""
 
+import contextlib
 import difflib
 import inspect
 import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +19,19 @@ from elastic.task import Task
 def build_task(section: Mapping[str, Any]) -> Task:
     arguments = dict(section)
     target = arguments.pop("_target_", None)
+    factory = find_target(target)
+    with _building(target):
+        _check_arguments(factory, target, arguments)
+        task = factory(**arguments)
+    if not isinstance(task, Task):
+        raise ConfigError(
+            f"task._target_: {target} returned a {type(task).__name__}, not an elastic.Task."
+        )
+    return task
+
+
+def find_target(target: Any) -> Any:
+    """Imports the subclass of Task, or the function, that `target` names."""
     parts = target.replace(":", ".").split(".") if isinstance(target, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
         raise ConfigError(
@@ -27,21 +41,21 @@ def build_task(section: Mapping[str, Any]) -> Task:
     # As `python -m` does; a console script starts without the current folder on its path.
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    try:
+    with _building(target):
         factory = _find(parts)
-        if not callable(factory) or (inspect.isclass(factory) and not issubclass(factory, Task)):
-            raise ConfigError(f"task._target_: {target} is not a subclass of elastic.Task.")
-        _check_arguments(factory, target, arguments)
-        task = factory(**arguments)
+    if not callable(factory) or (inspect.isclass(factory) and not issubclass(factory, Task)):
+        raise ConfigError(f"task._target_: {target} is not a subclass of elastic.Task.")
+    return factory
+
+
+@contextlib.contextmanager
+def _building(target: str) -> Iterator[None]:
+    try:
+        yield
     except ElasticError:
         raise
     except Exception as error:
         raise TaskError(f"Building {target} failed:\n{_users_traceback(error)}") from None
-    if not isinstance(task, Task):
-        raise ConfigError(
-            f"task._target_: {target} returned a {type(task).__name__}, not an elastic.Task."
-        )
-    return task
 
 
 def _find(parts: list[str]) -> Any:

@@ -50,6 +50,7 @@ class Compatibility:
             "skip_steps": self._steps_to_skip(),
             "hash_seed": self.hash_seed,
             "hardware": self.summary.hardware,
+            "exporter": self.summary.exporter,
             "digests": {k: v for k, v in self.summary.digests.items() if k == "dataset()"},
         }
 

@@ -109,6 +109,8 @@ class BuildSummary:
     """Of a sample of each dataset, of the initial weights, and of one loss and gradient."""
     knows_length: bool = True
     """False if a stream decides where the run ends, whatever `total_steps` says."""
+    exporter: str = ""
+    """The `export_model` that applies. Empty if neither the Task nor its model has a format."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -162,6 +162,9 @@ class CausalLM(Task):
         mean = float((outputs["loss"].double() * outputs["tokens"]).sum() / outputs["tokens"].sum())
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
 
+    def export_model(self, model: Any, folder: str) -> None:
+        save_pretrained(self.base, model.state_dict(), folder)
+
 
 def _inputs_and_labels(
     batch: torch.Tensor | Mapping[str, torch.Tensor],

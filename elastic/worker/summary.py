@@ -7,6 +7,7 @@ import xxhash
 
 from elastic.protocol.worker import BuildSummary
 from elastic.step.context import StepContext
+from elastic.task import overrides
 
 
 def summarize(context: StepContext, hardware: str) -> BuildSummary:
@@ -40,8 +41,22 @@ def summarize(context: StepContext, hardware: str) -> BuildSummary:
     shape["schedulers"] = ", ".join(map(str, optimizers.schedules.entries)) or "none"
     digests = context.search.digests if context.search else {}
     return BuildSummary(
-        shape, hyperparameters, source.total_steps or 0, hardware, digests, source.knows_length
+        shape,
+        hyperparameters,
+        source.total_steps or 0,
+        hardware,
+        digests,
+        source.knows_length,
+        exporter=_exporter(context),
     )
+
+
+def _exporter(context: StepContext) -> str:
+    task = context.task
+    if not (overrides(task, "export_model") or hasattr(context.state.model, "save_pretrained")):
+        return ""
+    home = next(kind for kind in type(task).__mro__ if "export_model" in vars(kind))
+    return f"{home.__module__}.{home.__qualname__}.export_model"
 
 
 def _settings(state: Any, number: str) -> Iterator[tuple[str, float]]:
