@@ -24,11 +24,10 @@ def adapt(
     is_joint = sentence_losses.is_joint(trainer)
     config, length = settings.configured(trainer, source, is_joint, mini_batch)
     notes = [
-        *coverage.unused_arguments(args, default_args, config),
+        *coverage.unused_arguments(args, default_args, config, is_joint),
         *coverage.uncalled_methods(trainer),
         *coverage.uncalled_hooks(trainer),
         *sentence_losses.notes(trainer),
-        *loaders.notes(loaders.train_loader(trainer), config.train),
     ]
     train = config.train
     task = (JointSentenceTask if is_joint else TrainerTask)(

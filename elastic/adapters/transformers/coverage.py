@@ -91,14 +91,16 @@ def refuse_unsupported(trainer: Any) -> None:
         )
 
 
-def unused_arguments(args: Any, default_args: Any, config: Config) -> list[str]:
+def unused_arguments(args: Any, default_args: Any, config: Config, is_joint: bool) -> list[str]:
     """Without their values, among which is a token. A subclass reads its own arguments."""
     reasons = {name: reason for names, reason in _REASONS.items() for name in names.split()}
-    micro_batch = config.train.micro_batch_size
-    reasons["per_device_eval_batch_size"] = f"An evaluation has micro-batches of {micro_batch}"
+    batch = config.train.global_batch_size if is_joint else config.train.micro_batch_size
+    reasons["per_device_eval_batch_size"] = f"An evaluation has training's batches, of {batch}"
     honoured = {*_HONOURED.split(), "load_best_model_at_end"}
-    if args.per_device_eval_batch_size == micro_batch:
+    if args.per_device_eval_batch_size == batch:
         honoured.add("per_device_eval_batch_size")
+    if hasattr(args, "router_mapping"):  # sentence-transformers sets it unasked
+        honoured.add("ddp_broadcast_buffers")
     if args.torch_compile_backend == "inductor":
         honoured.add("torch_compile_backend")
     given = [

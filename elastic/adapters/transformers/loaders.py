@@ -17,7 +17,6 @@ from transformers import set_seed
 
 from elastic import TaskError
 from elastic.adapters.transformers.patching import replaced
-from elastic.config import TrainConfig
 
 
 def train_loader(trainer: Any) -> DataLoader:
@@ -76,12 +75,6 @@ def eval_data(loader: DataLoader) -> Any:
     if shuffles(loader) is not None:
         return loader.dataset
     return Subset(loader.dataset, [int(i) for batch in loader.batch_sampler or () for i in batch])
-
-
-def notes(loader: DataLoader, train: TrainConfig) -> list[str]:
-    if shuffles(loader) is None and (not train.shuffle or train.drop_last != drops_last(loader)):
-        return ["the Trainer's sampler decides the order, not train.shuffle or train.drop_last."]
-    return []
 
 
 class SamplerPlan:

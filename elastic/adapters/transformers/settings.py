@@ -52,6 +52,12 @@ def configured(
 
     config = load_config(source, defaults=defaults | _intervals(args, length))
     if plan:
+        for key in ("shuffle", "drop_last"):
+            if getattr(config.train, key) != defaults[f"train.{key}"]:
+                raise ConfigError(
+                    f"The config sets train.{key}, and the Trainer's own sampler makes the "
+                    "batches. Remove the key, and change the sampler or the TrainingArguments."
+                )
         config.train.steps = total
         config.train.epochs = None
     return config, length

@@ -191,9 +191,15 @@ def plan_of(
     loader: Any, seed: int, global_batch: int, micro_batch: int, is_joint: bool
 ) -> loaders.SamplerPlan | None:
     """None if the run's own order will do."""
-    if loaders.shuffles(loader) is not None:
-        return None
     batch = loaders.batch_size(loader) or (global_batch if is_joint else micro_batch)
+    # A DataLoader drops a short micro-batch, where train.drop_last would drop the whole step.
+    ends_short = (
+        loaders.drops_last(loader)
+        and not loaders.is_stream(loader)
+        and len(loader) * batch % global_batch
+    )
+    if loaders.shuffles(loader) is not None and not ends_short:
+        return None
     if global_batch % batch:
         raise ConfigError(
             f"The Trainer's sampler makes batches of {batch}, and train.global_batch_size is "
