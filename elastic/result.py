@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -50,6 +51,7 @@ class Result:
         """A table with one row a step, across resumes."""
         self.events = events
         """What happened, across resumes."""
+        self._folder = folder
         self._checkpoint = checkpoint
         self._task = task
         self._config = config
@@ -84,16 +86,19 @@ class Result:
         check_left_out(rebuilt, checkpoint, "elastic.load_weights() returns the other weights.")
         return rebuilt | saved
 
-    def export(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
+    def export(
+        self, folder: str | os.PathLike[str], merge: bool = False, best: bool = False
+    ) -> None:
         """Write the final model to a new or empty local folder, as `elastic export` does.
 
-        With `merge`, an adapter is folded into the weights that it adapts.
+        With `merge`, an adapter is folded into the weights that it adapts. With `best`, the
+        model is the one that `KeepBest` has kept.
         """
         from elastic import export
         from elastic.state.loading import read_weights
 
         out = export.destination(folder)
-        checkpoint = self._final()
+        checkpoint = self._best() if best else self._final()
         weights = read_weights(checkpoint)
         if not merge and export.manifest_of(checkpoint).get("exporter") == "":
             export.write_tensors(weights, out)
@@ -106,6 +111,15 @@ class Result:
         if self._checkpoint is None:
             raise CheckpointError("The run was stopped before it had any weights.")
         return self._checkpoint
+
+    def _best(self) -> Folder:
+        from elastic.rundir.checkpoints import newest_whole
+
+        kept = self._folder / "best" / "checkpoints"
+        newest = newest_whole(kept, lambda _, problem: warnings.warn(problem, stacklevel=5))
+        if newest is None:
+            raise CheckpointError(f"{self.path} has no best step. The KeepBest callback keeps one.")
+        return kept / str(newest[0])
 
     def _rebuilt(self) -> tuple[Task, Any]:
         """A copy of the Task that is set up, and its model with the weights that were left out."""

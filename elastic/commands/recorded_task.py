@@ -11,6 +11,7 @@ import yaml
 
 from elastic.commands.target import build_task, find_target
 from elastic.config import load_config
+from elastic.driver.task_section import NOT_RECORDED
 from elastic.errors import ConfigError
 from elastic.export import manifest_of
 from elastic.rundir import checkpoints
@@ -34,9 +35,7 @@ class RecordedTask:
         written = self._written()
         self._named_target = written["task"].get("_target_")
         self._config = load_config(written | {"train": _ANY_TRAINING}, overrides)
-        self._is_users_choice = any(
-            each.partition("=")[0].strip(" +") == "task._target_" for each in overrides
-        )
+        self._overridden = {each.partition("=")[0].strip(" +") for each in overrides}
         self.section: dict[str, Any] = dict(self._config.task)
         self.seed: int = self._manifest.get("settings", {}).get("run.seed", self._config.run.seed)
 
@@ -67,7 +66,10 @@ class RecordedTask:
             )
         if section.get("trust_remote_code") and not trusted:
             raise untrusted("The run has trust_remote_code, which runs a model's own code")
-        trusted = trusted or self._is_users_choice
+        function = section.get("make_trainer", NOT_RECORDED)
+        if function != NOT_RECORDED and not (trusted or "task.make_trainer" in self._overridden):
+            raise untrusted(f"The run names the function {function}, which could do anything")
+        trusted = trusted or "task._target_" in self._overridden
         if not trusted and self._lies_in_run(str(target)):
             raise untrusted(f"{target} is code in the run's own folder")
         factory = find_target(target)

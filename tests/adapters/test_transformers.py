@@ -1,8 +1,12 @@
 """Adapted Trainers against the stock ones. One file, so that one process imports the libraries."""
 
+import importlib
 import itertools
+import subprocess
+import sys
 import warnings
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +14,7 @@ import torch
 import elastic
 from elastic import ConfigError, TaskError
 from elastic.adapters import from_transformers
+from elastic.cli import main
 from tests.support.faults import Script, events, kill, settled
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
@@ -65,7 +70,7 @@ def adapted(make, config=None, callbacks=()):
     return trainer, "\n".join(each for each in messages if each.startswith("from_transformers"))
 
 
-def assert_as_stock(result, make, columns=(), prefix=""):
+def assert_as_stock(result, make, columns=(), prefix="", norm=True):
     stock = make()
     before = {key: value.clone() for key, value in stock.model.state_dict().items()}
     stock.train()
@@ -73,7 +78,7 @@ def assert_as_stock(result, make, columns=(), prefix=""):
     assert max((weights[key] - before[key]).abs().max() for key in weights) > 0.005
     ours = result.state_dict()
     torch.testing.assert_close({key: ours[prefix + key] for key in weights}, dict(weights), **CLOSE)
-    for name in ("loss", "grad_norm", *columns):
+    for name in ("loss", *["grad_norm"] * norm, *columns):
         logged = [float(row[name]) for row in stock.state.log_history if name in row]
         assert logged, name
         torch.testing.assert_close(result.history[name].drop_null().to_pylist(), logged, **CLOSE)
@@ -124,6 +129,30 @@ def test_arguments_do_what_they_do_in_the_stock_trainer(kind, arguments, trainer
     sizes = {"per_device_eval_batch_size": arguments.get("per_device_train_batch_size", 4)}
     make = partial(getattr(trainers, kind), folder, **arguments | sizes)
     assert_as_stock(run(make), make, ["eval_loss"])
+
+
+@pytest.mark.parametrize("divisor", ["items", "steps", "nothing"])
+def test_a_loss_adds_up_over_micro_batches_as_in_the_stock_trainer(divisor, trainers, folder, run):
+    class Own(trainers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            loss = outputs.loss
+            if divisor == "items":
+                loss = loss * inputs["labels"][:, 1:].ne(-100).sum() / int(num_items_in_batch)
+            elif divisor == "steps":
+                loss = loss / self.current_gradient_accumulation_steps
+            return (loss, outputs) if return_outputs else loss
+
+    make = partial(trainers.causal, folder, Own, eval_strategy="no")
+    assert_as_stock(run(make), make)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_gives_the_stock_weights(trainers, folder, run):
+    make = partial(trainers.causal, folder)
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # the default takes minutes
+        result = run(partial(make, torch_compile=True))
+    assert_as_stock(result, make)
 
 
 def test_a_plateau_schedule_and_given_optimizers(trainers, folder, run):
@@ -236,9 +265,12 @@ def test_sentence_losses_that_cache_cut_or_have_weights(trainers, folder, run):
     assert_as_stock(result, make, ["eval_loss"])
 
     softmax = partial(trainers.embedder, folder, lambda ls, m: ls.SoftmaxLoss(m, 16, 2), scored)
-    make = partial(softmax, per_device_eval_batch_size=4)
+    assert "also clips the loss's own weights" in adapted(softmax)[1]
+    make = partial(softmax, per_device_eval_batch_size=4, max_grad_norm=0.0)
     result = run(make)
-    stock = assert_as_stock(result, make, prefix="model.")
+    stock = assert_as_stock(
+        result, make, prefix="model.", norm=False
+    )  # ours has the loss's weights
     weight = result.state_dict()["loss_classifier.weight"]
     torch.testing.assert_close(weight, stock.loss.classifier.weight.detach(), **CLOSE)
 
@@ -315,8 +347,18 @@ def test_early_stopping_stops_where_the_stock_trainer_does_across_a_resume(
     assert again(script={4: lambda trainer: trainer.stop()}).metrics["step"] == 4
     result = again()
     assert result.metrics["step"] == stock.state.global_step == 8
-    best = elastic.load_weights(f"{result.path}/best")
-    torch.testing.assert_close(best, dict(stock.model.state_dict()), **CLOSE)
+
+    def worst():  # so that the best step is not the last
+        trainer = make()
+        trainer.args.greater_is_better = True
+        return trainer
+
+    stock = worst()
+    stock.train()
+    run(worst, warns="best=True").export(out := tmp_path / "out", best=True)
+    best = trainers.AutoModelForCausalLM.from_pretrained(out).state_dict()
+    assert stock.state.best_global_step < stock.state.global_step
+    torch.testing.assert_close(best, stock.model.state_dict(), **CLOSE)
 
 
 def freeze(model, **_):
@@ -433,6 +475,83 @@ def test_an_adapter_is_saved_without_its_base_and_exported(trainers, folder, run
         assert (out / "tokenizer.json").exists()
         assert (out / "adapter_config.json").exists() != merge
         torch.testing.assert_close(kind.from_pretrained(out)(tokens).logits, wanted, **CLOSE)
+
+
+SCRIPT = """
+from pathlib import Path
+from tests.adapters import trainers
+
+def make():
+    return trainers.sft(Path({folder!r}), max_steps=2)
+"""
+
+
+def test_the_command_exports_a_run_whose_function_is_trusted(
+    trainers, folder, run, tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "my_tuning.py").write_text(SCRIPT.format(folder=str(folder)))
+    monkeypatch.syspath_prepend(tmp_path)
+    make = importlib.import_module("my_tuning").make
+    named, unnamed = run(make), run(lambda: make())
+    named.export(tmp_path / "wanted", merge=True)
+    wanted = (tmp_path / "wanted/model.safetensors").read_bytes()
+    with pytest.raises(elastic.CheckpointError, match="KeepBest"):
+        named.export(tmp_path / "best", best=True)
+    for result, way, words in [
+        (named, "--trust-code", "the function my_tuning:make"),
+        (unnamed, "task.make_trainer=my_tuning:make", "task.make_trainer"),
+    ]:
+        command = ["export", result.path, f"{result.path}-out", "--merge"]
+        assert main(command) != 0
+        assert words in capsys.readouterr().err
+        assert main([*command, way]) == 0
+        assert Path(f"{result.path}-out/model.safetensors").read_bytes() == wanted
+
+
+def test_generated_predictions_and_metrics_by_batch(trainers, folder, run):
+    def ids(prediction):
+        return {
+            "ids": prediction.predictions.clip(0).sum(),
+            "width": prediction.predictions.shape[1],
+        }
+
+    # Whole batches, since the stock Seq2SeqTrainer counts a short one's loss as a whole one's.
+    sizes = dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], 5)
+    make = partial(trainers.translator, folder, ids, generation_max_length=7, **sizes)
+    assert_as_stock(run(make), make, ["eval_loss", "eval_ids", "eval_width"])
+
+    def make():
+        seen = []
+
+        def count(prediction, compute_result):
+            seen.append(float(prediction.predictions[:, 1].sum()))
+            return {"total": sum(seen.pop() for _ in list(seen))} if compute_result else {}
+
+        options = {"compute_metrics": count}
+        return trainers.classifier(folder, options=options, batch_eval_metrics=True)
+
+    assert_as_stock(run(make), make, ["eval_total"])
+
+
+def test_the_trainers_own_tensorboard_gets_the_logs(trainers, folder, run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    out = tmp_path / "out"
+    result = run(partial(trainers.causal, folder, report_to="tensorboard", output_dir=str(out)))
+    (file,) = out.rglob("events.*")
+    scalars = EventAccumulator(str(file)).Reload().Scalars("train/loss")
+    assert [each.step for each in scalars] == result.history["step"].to_pylist()
+    assert [each.value for each in scalars] == pytest.approx(result.history["loss"].to_pylist())
+
+
+@pytest.mark.slow
+def test_the_example_runs_as_a_script_on_ray(folder, tmp_path):
+    script = Path(__file__).parents[2] / "examples/trl_sft.py"
+    command = [sys.executable, script, folder / "llama"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("'mean_token_accuracy'") == 2  # logged after steps 10 and 20
+    assert (tmp_path / "sums-adapter/adapter_model.safetensors").exists()
 
 
 @pytest.mark.slow

@@ -118,6 +118,27 @@ def classifier(folder, kind=Weighted, options=None, **arguments):
     )
 
 
+def translator(folder, compute_metrics, **arguments):
+    tokenizer = AutoTokenizer.from_pretrained(folder / "llama")
+    marks = dict.fromkeys(["pad_token_id", "eos_token_id"], tokenizer.eos_token_id)
+    sizes = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2, **marks}
+    torch.manual_seed(0)
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(
+            vocab_size=len(tokenizer), dropout_rate=0.0, decoder_start_token_id=0, **sizes
+        )
+    )
+    arguments["predict_with_generate"] = True
+    return transformers.Seq2SeqTrainer(
+        model,
+        usual(transformers.Seq2SeqTrainingArguments, folder, arguments),
+        transformers.DataCollatorForSeq2Seq(tokenizer, model),
+        processing_class=tokenizer,
+        compute_metrics=compute_metrics,
+        **splits(lambda n: dict(tokenizer(sentences(n, 1), text_target=sentences(n, 2)))),
+    )
+
+
 def lora():
     from peft import LoraConfig
 

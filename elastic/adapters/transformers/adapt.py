@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from elastic import Callback, ElasticTrainer, KeepBest
-from elastic.adapters.transformers import coverage, loaders, sentence_losses, settings
+from elastic.adapters.transformers import coverage, sentence_losses, settings
 from elastic.adapters.transformers.building import build_in_driver
 from elastic.adapters.transformers.callbacks import TrainerCallbacks
 from elastic.adapters.transformers.sentences import JointSentenceTask

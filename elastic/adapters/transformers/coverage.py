@@ -118,7 +118,7 @@ def unused_arguments(args: Any, default_args: Any, config: Config, is_joint: boo
     if args.load_best_model_at_end:
         notes.append(
             "load_best_model_at_end keeps the best weights in the run's `best` folder, while the "
-            "result has the last step's. Use result.export(folder, checkpoint='best')."
+            "result has the last step's. Use result.export(folder, best=True)."
         )
     wants_saves = {"save_strategy", "save_steps"} & set(given) and config.checkpoint.every_steps
     keep = config.checkpoint.keep

@@ -72,7 +72,7 @@ def shuffles(loader: DataLoader) -> bool | None:
 
 
 def eval_data(loader: DataLoader) -> Any:
-    if shuffles(loader) is not None:
+    if is_stream(loader) or (shuffles(loader) is not None and not drops_last(loader)):
         return loader.dataset
     return Subset(loader.dataset, [int(i) for batch in loader.batch_sampler or () for i in batch])
 

@@ -56,12 +56,17 @@ def is_joint(trainer: Any) -> bool:
 
 
 def notes(trainer: Any) -> list[str]:
-    return [
+    found = [
         f"{kind.__name__} may need more than embeddings, so the losses see one micro-batch at a "
         "time, as in the stock trainer. In-batch negatives do not span the global batch."
         for kind in _spanning(trainer)
         if not _needs_only_embeddings(kind)
     ]
+    if own_weights(trainer) and (trainer.args.max_grad_norm or 0) > 0:
+        found.append(
+            "max_grad_norm also clips the loss's own weights, which the stock trainer leaves out."
+        )
+    return found
 
 
 def remove_gradient_cache(trainer: Any) -> int | None:

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers import optimization
 
 from elastic import ConfigError, Loss, Schedule, Task
-from elastic.adapters.transformers import evaluation, loaders, sentence_losses
+from elastic.adapters.transformers import accumulation, evaluation, loaders, sentence_losses
 from elastic.adapters.transformers.building import build_on_worker
 from elastic.adapters.transformers.logged import Logged
 from elastic.data import Planned
@@ -57,7 +57,6 @@ class TrainerTask(Task):
             self._make_trainer, self._device, self._seed, forced
         )
         sentence_losses.remove_gradient_cache(trainer)
-        trainer.current_gradient_accumulation_steps = 1  # each micro-batch gives its own mean
         self._logged = Logged(trainer)
         self._train_loader = loaders.train_loader(trainer)
         self._eval_loaders = loaders.eval_loaders(trainer)
@@ -113,18 +112,27 @@ class TrainerTask(Task):
         trainer = self._trainer
         self._follow_progress()
         if not self.progress.training:
+            trainer.current_gradient_accumulation_steps = 1
             value, outputs = evaluation.predict(trainer, batch) if batch else (None, None)
             return Loss(value, metrics=self._logged.take(), outputs=outputs)
-        items = _items_in(trainer, batch)
-        inputs = trainer._prepare_inputs(batch)
-        with trainer.compute_loss_context_manager():
-            value = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=items)
-        # Weighted by their items, the micro-batches' means are the Trainer's mean over the step.
-        # Where it divides by the accumulation steps instead, all weigh the same.
-        is_by_items = (
-            items is not None and getattr(trainer, "loss_is_scaled_for_ga", None) is not False
-        )
-        return Loss(value, items if is_by_items else 1, self._logged.take())
+        value, weight = accumulation.loss_and_weight(trainer, batch, self._batches_in_step())
+        return Loss(value, weight, self._logged.take())
+
+    def _batches_in_step(self) -> int:
+        """An epoch's last step may have fewer."""
+        most = self._trainer.args.gradient_accumulation_steps
+        loader = self._train_loader
+        if not (epoch := self._steps_per_epoch()) or self.progress.step % epoch:
+            return most
+        if self._plan:
+            return (len(loader) - 1) % most + 1
+        rest = len(loader.dataset) - (epoch - 1) * self._global_batch_size  # type: ignore[arg-type]
+        return min(most, math.ceil(rest / self._micro_batch_size))
+
+    def _steps_per_epoch(self) -> int | None:
+        if self._plan:
+            return self._plan.steps_per_epoch
+        return None if loaders.is_stream(self._train_loader) else self.progress.steps_per_epoch
 
     def after_update(self, model: Any) -> None:
         trainer = self._trainer
@@ -153,7 +161,7 @@ class TrainerTask(Task):
         progress = self.progress
         state = self._trainer.state
         total = progress.total_steps or 0
-        epoch = self._plan.steps_per_epoch if self._plan else progress.steps_per_epoch or total or 1
+        epoch = self._steps_per_epoch() or progress.steps_per_epoch or total or 1
         state.global_step = max(0, progress.step - progress.training)
         state.epoch = state.global_step / epoch
         state.max_steps = total
@@ -211,8 +219,3 @@ def plan_of(
 
 def judged_column(args: Any) -> str:
     return "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
-
-
-def _items_in(trainer: Any, batch: Any) -> Any:
-    """What the Trainer would pass as `num_items_in_batch`, were this micro-batch a whole step."""
-    return trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)[1]
