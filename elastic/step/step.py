@@ -23,11 +23,11 @@ from elastic.step.compute import compute
 from elastic.step.context import StepContext
 from elastic.step.joint import prepare_joint
 from elastic.step.load_balance import LoadBalancer
-from elastic.step.loss_stats import Attempt
+from elastic.step.loss_stats import Attempt, scalars
 from elastic.step.stopwatch import Stopwatch
 from elastic.step.sums import Sums
 from elastic.step.vote import Ballot, BoundaryRequest, Verdict, count_ballots
-from elastic.task import StepSums, overrides, showing
+from elastic.task import Loss, StepSums, overrides, showing
 from elastic.util.seeds import seed_all
 
 
@@ -126,7 +126,7 @@ def train_step(
         state.skips = 0
         state.buffers.apply(verdict.buffers[context.mesh.tensor_rank])
         advise(context, groups, verdict)
-        _after_update(context, verdict)
+        row = _after_update(context, verdict, row)
 
     state.step = step
     state.cursor = data.cursor
@@ -220,20 +220,31 @@ def _history_row(context: StepContext, verdict: Verdict, data: dict[str, float])
     }
 
 
-def call_after_update(context: StepContext, sums: Sums) -> None:
+def call_after_update(context: StepContext, sums: Sums) -> dict[str, float]:
+    """Returns the metrics of the `Loss` that `after_update` has returned, if it has."""
     task = context.task
+    after_update: Callable[[Any], object] = task.after_update
     # Copies, since the verdict may yet go to a peer.
     copies = StepSums({key: each.to(context.mesh.device, copy=True) for key, each in sums.items()})
     with torch.no_grad(), showing(task, replace(task.progress, sums=copies)):
-        task.after_update(context.state.model)
+        returned = after_update(context.state.model)
+    metrics = returned.metrics if isinstance(returned, Loss) else None
+    return scalars(metrics or {}, "after_update()'s Loss.metrics")
 
 
-def _after_update(context: StepContext, verdict: Verdict) -> None:
-    if custom := overrides(context.task, "after_update"):
-        call_after_update(context, verdict.sums)
+def _after_update(context: StepContext, verdict: Verdict, row: dict[str, Any]) -> dict[str, Any]:
+    """Returns the step's `row`, with what `after_update` adds to it."""
+    custom = overrides(context.task, "after_update")
+    added = call_after_update(context, verdict.sums) if custom else {}
+    if taken := added.keys() & row.keys():
+        raise TaskError(
+            f"after_update() gives the metric {min(taken)!r}, which the step already has. "
+            "Rename it."
+        )
     context.structure.check(verdict.step)
     if custom:
         context.refresh()
+    return row | added
 
 
 def _skip(context: StepContext, verdict: Verdict) -> None:

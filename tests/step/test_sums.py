@@ -76,3 +76,21 @@ def test_a_sum_that_is_nan_gets_a_warning():
 
     (warning,) = rows_of(changed(Counting, loss=loss, after_update=lambda *_: None), 2)[1]
     assert "['mean'] adds up to NaN" in warning
+
+
+def test_after_update_adds_metrics_of_the_sums_to_the_row():
+    def loss(self, model, batch):
+        return Loss(model(batch[0]).mean(), metrics={"own": 1}, sums={"seen": len(batch[0])})
+
+    def giving(name):
+        def after_update(self, model):
+            return Loss(None, metrics={name: self.progress.sums["seen"] ** 2})
+
+        return changed(Counting, loss=loss, after_update=after_update)
+
+    (row,), _ = rows_of(giving("squared"), global_batch_size=20)
+    assert (row["own"], row["squared"]) == (1, 400)
+    with pytest.raises(TaskError, match="'own', which the step already has"):
+        rows_of(giving("own"))
+    with pytest.raises(TaskError, match="has the key 'lr'"):
+        rows_of(giving("lr"))
