@@ -26,6 +26,7 @@ _SERVER.set_forkserver_preload(
         "pytorch_optimizer",
         "schedulefree",
         "torchmetrics",
+        "lightning.pytorch",
         "tests.support.warm",  # last, since it freezes what has been imported
     ]
 )
