@@ -13,6 +13,8 @@ from torch.nn.functional import cross_entropy
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
+from elastic.adapters import from_lightning
+
 
 def samples(count, seed):
     generator = torch.Generator().manual_seed(seed)
@@ -208,3 +210,12 @@ def assert_like_stock(result, expected):
             column = next(c for c in (name, f"eval_{name}") if c in history)
             ours = [value for value in history[column] if value is not None]
             assert ours == pytest.approx(values, rel=1e-4, abs=1e-5), name
+
+
+def local(storage, module=Plain, data=loaders, callbacks=(), **train):
+    """A trainer for this process. Its micro-batches are of 8, unless `train` says otherwise."""
+    length = {} if "steps" in train else {"epochs": 3}
+    train = {k: v for k, v in (length | {"micro_batch_size": 8} | train).items() if v is not ...}
+    run = {"local": True, "storage_path": str(storage)}
+    config = {"run": run, "train": train, "control": {"enabled": False}}
+    return from_lightning(module, data, config, callbacks)
