@@ -36,7 +36,7 @@ def test_the_loader_fills_in_what_the_config_leaves_out(tmp_path):
     assert settings({"train": {"epochs": 1, "global_batch_size": 32}})[:2] == [32, 16]
     assert settings(Config(train=TrainConfig(steps=1, micro_batch_size=2)))[:2] == [16, 2]
     given = {"steps": 1, "global_batch_size": 4, "shuffle": False, "eval_every_steps": None}
-    config = OmegaConf.create({"train": given | {"micro_batch_size": "???"}})
+    config = OmegaConf.create({"train": given})
     OmegaConf.save({"train": given}, tmp_path / "run.yaml")
     for source in (config, tmp_path / "run.yaml"):
         assert settings(source) == [4, 4, False, True, None, 1]

@@ -93,7 +93,9 @@ class Busy(Plain):
         return {"loss": each.mean() * ramp}
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.average.lerp_(self.net[3].bias.detach(), 1 / (self.global_step + batch_idx))
+        bias = self.net[3].bias.detach()
+        bias = bias.full_tensor() if hasattr(bias, "full_tensor") else bias  # on a mesh
+        self.average.lerp_(bias, 1 / (self.global_step + batch_idx))
         self.log("returned", outputs["loss"])
 
     def on_train_epoch_start(self):
