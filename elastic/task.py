@@ -124,8 +124,12 @@ class Task:
             )
         return default_collate(samples)
 
-    def after_update(self, model: Any) -> None:
-        """Runs on every worker after each update, without gradients: update an EMA here."""
+    def after_update(self, model: Any) -> Loss | None:
+        """Runs on every worker after each update, without gradients: update an EMA here.
+
+        It may return `Loss(None, metrics=...)`, which adds those to the step's row.
+        """
+        return None
 
     def eval_dataset(self) -> Any:
         """Samples to score in eval mode and without gradients, a dict of named sets, or None."""

@@ -223,11 +223,10 @@ def _history_row(context: StepContext, verdict: Verdict, data: dict[str, float])
 def call_after_update(context: StepContext, sums: Sums) -> dict[str, float]:
     """Returns the metrics of the `Loss` that `after_update` has returned, if it has."""
     task = context.task
-    after_update: Callable[[Any], object] = task.after_update
     # Copies, since the verdict may yet go to a peer.
     copies = StepSums({key: each.to(context.mesh.device, copy=True) for key, each in sums.items()})
     with torch.no_grad(), showing(task, replace(task.progress, sums=copies)):
-        returned = after_update(context.state.model)
+        returned = task.after_update(context.state.model)
     metrics = returned.metrics if isinstance(returned, Loss) else None
     return scalars(metrics or {}, "after_update()'s Loss.metrics")
 

@@ -6,7 +6,8 @@ import torch
 
 from elastic import Loss, TaskError
 from elastic.step.sums import PartialSums, total_sums
-from tests.support.kinds import Counting, changed, rows_of
+from elastic.testing import check
+from tests.support.kinds import TRAIN, Counting, changed, rows_of
 
 
 def along_the_tree(values):
@@ -94,3 +95,12 @@ def test_after_update_adds_metrics_of_the_sums_to_the_row():
         rows_of(giving("own"))
     with pytest.raises(TaskError, match="has the key 'lr'"):
         rows_of(giving("lr"))
+
+
+def test_hidden_state_in_after_updates_metrics_is_named():
+    def after_update(self, model):
+        self.calls = getattr(self, "calls", 0) + 1
+        return Loss(None, metrics={"calls": self.calls})
+
+    with pytest.raises(TaskError, match=r"after_update\(\)'s 'calls' depends on"):
+        check(changed(Counting, after_update=after_update), {"train": TRAIN})

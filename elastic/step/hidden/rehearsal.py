@@ -257,7 +257,8 @@ class Rehearsal:
         schedules.advance(schedules.due(stepping, ending=()), row={})
         state.clear_gradients()
         with contextlib.suppress(MissingSum):  # only other micro-batches may give that one
-            call_after_update(context, total_sums([sums[:: context.mesh.tensor]]))
+            added = call_after_update(context, total_sums([sums[:: context.mesh.tensor]]))
+            outcome.digests.update({f"after_update()'s {k!r}": repr(v) for k, v in added.items()})
         outcome.digests[UPDATE] = digest(capture(state))
 
     def _load(
