@@ -1,5 +1,10 @@
 """`from_lightning` on real workers: against the stock Trainer, and shaken."""
 
+import ast
+import os
+import subprocess
+import sys
+import time
 from functools import partial
 
 import pytest
@@ -10,7 +15,7 @@ from elastic.testing import check
 from examples import lightning_module
 from tests.support.dying import dying
 from tests.support.faults import events
-from tests.support.lightning_modules import Busy, Data, assert_like_stock, stock
+from tests.support.lightning_modules import Busy, Data, assert_like_stock, changed, loaders, stock
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
 from tests.support.shaking import TRAIN, assert_survives_shaking
@@ -41,6 +46,33 @@ def test_shaken_it_has_the_undisturbed_bits(fit, configure):
     result = assert_survives_shaking(fit, task)
     assert events(result, "warning") == []
     assert result.history["train_median"].null_count == 8
+
+
+@pytest.mark.slow
+def test_a_time_that_a_hook_logs_is_no_drift(configure):
+    def log_time(self, *args):
+        self.log("clock", time.monotonic())
+
+    config = configure(2) | {"train": {"epochs": 2, "micro_batch_size": 8}}
+    module = changed(on_train_batch_end=log_time, on_train_epoch_end=log_time)
+    result = on_workers(from_lightning(module, loaders, config)).fit()
+    assert events(result, "warning") == []
+    assert result.history["clock"].null_count == 0
+
+
+@pytest.mark.slow
+def test_the_example_as_a_script_on_its_own_ray(tmp_path):
+    done = subprocess.run(
+        [sys.executable, lightning_module.__file__],
+        cwd=tmp_path,
+        env={name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
+        capture_output=True,
+        text=True,
+        timeout=250,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "warning" not in done.stderr.lower()
+    assert ast.literal_eval(done.stdout.splitlines()[-1])["eval_val_f1"] > 0.85
 
 
 @pytest.mark.slow

@@ -73,6 +73,19 @@ def test_each_form_of_configure_optimizers(tmp_path, form):
 
 
 @slow
+def test_a_plateau_monitors_what_ends_an_epoch(tmp_path):
+    def on_train_epoch_end(self):
+        self.log("doubled", 2 * self.trainer.callback_metrics["train_loss_epoch"])
+
+    module = configuring(
+        lambda o: scheduled(o, plateau, monitor="doubled"), on_train_epoch_end=on_train_epoch_end
+    )
+    result = local(tmp_path, module, epochs=4).fit()
+    assert_like_stock(result, stock(module(), loaders(), max_epochs=4))
+    assert result.metrics["lr"] < 0.3
+
+
+@slow
 def test_a_scheduler_of_another_library_steps_through_lr_scheduler_step(tmp_path):
     class ByEpoch:
         def __init__(self, optimizer):

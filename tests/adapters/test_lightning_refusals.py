@@ -3,8 +3,10 @@
 import subprocess
 import sys
 import warnings
+from argparse import Namespace
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -60,12 +62,13 @@ def test_each_hook_that_is_not_called_is_named(tmp_path):
 
     assert warned(tmp_path, Busy, Data) == []
     own = "configure_callbacks log on_after_backward optimizer_step test_step train_dataloader"
+    own += " validation_epoch_end"
     hooks = [*own.split(), "on_after_batch_transfer"]  # the DataModule's takes its place
     module = changed(**dict.fromkeys(hooks, hook))
     (message,) = warned(tmp_path, module, changed(Data, teardown=hook, state_dict=hook))
     for name in [*(f"Plain.{each}" for each in hooks), "Data.teardown", "Data.state_dict"]:
         assert name in message
-    assert message.count("Plain.") + message.count("Data.") == 9
+    assert message.count("Plain.") + message.count("Data.") == 10
 
 
 def test_what_goes_unused_of_the_loaders_is_named(tmp_path):
@@ -126,7 +129,11 @@ def monitoring(**keys):
 
 
 def shift_weights(self):
-    self.net[0].bias.add_(1)
+    self.net[0].bias.data.add_(1)
+
+
+def cut_rate(self):
+    self.optimizers().param_groups[0]["lr"] /= 2
 
 
 REFUSED_IN_A_RUN = {
@@ -137,7 +144,11 @@ REFUSED_IN_A_RUN = {
     "put a set into a list": stepping(lambda m: m.kept.append({1})),
     "removes items of self.kept": stepping(lambda m: m.kept.pop() if m.kept else m.kept.append(1)),
     "cannot read its batch": {"on_train_batch_end": lambda self, out, batch, index: batch[0]},
-    "changes the weights": {"on_validation_epoch_start": shift_weights},
+    "start changes the weights": {"on_validation_epoch_start": shift_weights},
+    "end changes the weights": {"on_validation_epoch_end": shift_weights},
+    "changes the learning rate": {"on_validation_epoch_end": cut_rate},
+    r"\['x'\] was logged by a hook": stepping(lambda m: m.trainer.callback_metrics.get("x", 0) + 1)
+    | {"on_train_batch_end": lambda self, *_: self.log("x", 1)},
     "returned 2 values": returning(lambda o: [o, o]),
     "returned NoneType": returning(lambda o: None),
     "has the key 'scheduler'": returning(lambda o: {"optimizer": o, "scheduler": None}),
@@ -154,6 +165,47 @@ def test_refused_by_the_first_epochs_end(tmp_path, words):
     trainer = local(tmp_path, changed(**REFUSED_IN_A_RUN[words]))
     with pytest.raises(TaskError, match=words):
         check(trainer.task, trainer.config)
+
+
+@pytest.mark.parametrize(
+    ("start", "count", "read"),
+    [
+        (lambda: 0.0, lambda kept: kept + 1, lambda kept: kept / 3),
+        (lambda: torch.zeros(()), lambda kept: kept.add_(1), torch.sqrt),
+        (lambda: np.zeros(2), lambda kept: np.add(kept, 1, out=kept), lambda kept: kept.sum()),
+        (lambda: {"n": 0}, lambda kept: {"n": kept["n"] + 1}, lambda kept: kept["n"]),
+        (Namespace, lambda kept: Namespace(n=vars(kept).get("n", 0) + 1), lambda kept: kept.n),
+    ],
+    ids=["number", "tensor", "array", "dict", "object"],
+)
+def test_a_workers_own_count_cannot_be_read_at_an_epochs_end(tmp_path, start, count, read):
+    members = stepping(lambda m: setattr(m, "kept", count(m.kept))) | {
+        "on_fit_start": lambda self: setattr(self, "kept", start()),
+        "on_train_epoch_end": lambda self: self.log("kept", read(self.kept)),
+    }
+    with pytest.raises(TaskError, match=r"on_train_epoch_end reads self\.kept"):
+        local(tmp_path, changed(**members)).fit()
+
+
+def test_a_cache_can_be_read_at_an_epochs_end(tmp_path):
+    members = stepping(lambda m: setattr(m, "kept", m.kept or 2.0))
+    members["on_fit_start"] = lambda self: setattr(self, "kept", None)
+    module = changed(**members, on_train_epoch_end=lambda self: self.log("kept", self.kept))
+    assert local(tmp_path, module, epochs=1).fit().metrics["kept"] == 2
+
+
+def test_a_change_that_lightnings_validation_would_not_see_is_named(tmp_path, caplog):
+    module = changed(on_train_epoch_end=shift_weights, on_train_epoch_start=cut_rate)
+    local(tmp_path, module, epochs=2).fit()
+    (message,) = (each for each in caplog.messages if "on_train_epoch" in each)
+    assert message.startswith("on_train_epoch_end changes the module's weights")
+
+
+def test_accumulation_is_one_only_while_a_step_is_the_loaders_batch(tmp_path):
+    module = changed(**stepping(lambda m: m.log("batches", m.trainer.accumulate_grad_batches)))
+    assert local(tmp_path, module, steps=1).fit().metrics["batches"] == 1
+    with pytest.raises(TaskError, match="accumulate_grad_batches has no meaning"):
+        local(tmp_path, module, steps=1, global_batch_size=32).fit()
 
 
 def test_a_missing_library_is_named(monkeypatch):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from elastic import Config
+from elastic.adapters.lightning.counters import Counters
 from elastic.adapters.lightning.data import TRAINING, VALIDATION, Data, Preparation
 from elastic.adapters.lightning.hooks import TRANSFER, checked_module
 from elastic.adapters.lightning.library import overrides, package_of
@@ -34,6 +35,7 @@ class Attached:
         self.position = position
         self.trainer = StandInTrainer(module, data.datamodule, config, device, position)
         self.log = Log(module)
+        self.counters = Counters(module)
         self._attach()
 
     def _attach(self) -> None:

@@ -1,6 +1,7 @@
 """What training has logged and collected in this epoch, and the hooks that follow an update."""
 
 import json
+import logging
 from typing import Any, NoReturn
 
 import torch
@@ -9,19 +10,16 @@ from elastic import TaskError
 from elastic.adapters.lightning import logs, metrics
 from elastic.adapters.lightning.attached import Attached
 from elastic.adapters.lightning.collected import Collected, lending
-from elastic.adapters.lightning.library import overrides
+from elastic.adapters.lightning.counters import withheld
+from elastic.adapters.lightning.library import checksums, overrides
 from elastic.adapters.lightning.logs import Entry
 from elastic.adapters.lightning.packing import pack, unpack
 
-
-class _NoBatch:
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise TaskError(
-            "on_train_batch_end cannot read its batch under from_lightning: it runs once a step, "
-            "and the batch is spread over the workers. Move that code into training_step."
-        )
-
-    __getattr__ = __getitem__ = __iter__ = __len__ = _refuse
+logger = logging.getLogger(__name__)
+_NO_BATCH = (
+    "on_train_batch_end cannot read its batch under from_lightning: it runs once a step, and the "
+    "batch is spread over the workers. Move that code into training_step."
+)
 
 
 class EpochState:
@@ -34,11 +32,14 @@ class EpochState:
 
     def __init__(self, attached: Attached) -> None:
         self._attached = attached
+        self._warned: set[str] = set()
+        self._of_hooks: set[str] = set()
+        """The names under which hooks have logged numbers, in the `after_update` under way."""
         self._state: dict[str, Any] = {
             "ends": [0, 0],  # the last steps of the last two epochs
             "epoch": 0,  # the one whose end hook is next
             "totals": {},  # the entries logged with on_epoch, reduced
-            "latest": {},  # the last value under each name
+            "latest": {},  # the last value under each name, or None if it is not kept
             "metrics": {},
             "lists": {},
             "lasting": [],  # metrics that on_train_epoch_end updates, such as a best value
@@ -57,7 +58,7 @@ class EpochState:
         self._state = unpack(json.loads(state["outline"]), state["words"], self._attached.device)
 
     @property
-    def latest(self) -> dict[str, float]:
+    def latest(self) -> dict[str, Any]:
         return self._state["latest"]
 
     @property
@@ -100,14 +101,45 @@ class EpochState:
             state["metrics"][name] = metrics.compacted(module.get_submodule(name), states)
         if overrides(module, "on_train_batch_end"):
             with lending(module, self.collected):
-                arguments = outputs, _NoBatch(), self.batch_idx(progress.step)
-                row |= self._log_step(self._attached.run("on_train_batch_end", *arguments))
+                arguments = outputs, withheld(_NO_BATCH), self.batch_idx(progress.step)
+                row |= self._log_step(self._run("on_train_batch_end", *arguments))
 
         if self.has_just_ended:
             finished = self.collected.copy()
             state["finished"] = [finished.metrics, finished.lists]
             row |= self._end_epoch()
+        self._forget_values_of_hooks()
         return row
+
+    def _forget_values_of_hooks(self) -> None:
+        """Each worker has logged its own, and a time among them would look like drift."""
+        monitors = {each.monitor for each in self._attached.trainer.lr_scheduler_configs}
+        names = {name + suffix for name in self._of_hooks for suffix in ("", "_step", "_epoch")}
+        self.latest.update(dict.fromkeys(names & self.latest.keys() - monitors))
+        self._of_hooks.clear()
+
+    def _run(self, hook: str, *args: Any) -> list[Entry]:
+        with self._attached.counters.withholding(hook):
+            entries = self._attached.run(hook, *args)
+        self._of_hooks.update(each["name"] for each in entries if "value" in each)
+        return entries
+
+    def _run_between_epochs(self, hook: str) -> list[Entry]:
+        """Only an update may change the state, so these hooks cannot wait for the validation."""
+        module = self._attached.module
+        if hook in self._warned or not overrides(module, hook):
+            return self._run(hook)
+        before = checksums([*module.parameters(), *module.buffers()])
+        entries = self._run(hook)
+        if checksums([*module.parameters(), *module.buffers()]) != before:
+            self._warned.add(hook)
+            logger.warning(
+                "%s changes the module's weights or buffers. Under from_lightning, an epoch's "
+                "validation and checkpoint, the last one's too, come after on_train_epoch_end and "
+                "the next on_train_epoch_start. So unlike Lightning's, they see that change.",
+                hook,
+            )
+        return entries
 
     def _log_step(self, entries: list[Entry]) -> dict[str, float]:
         logs.accumulate(self._state["totals"], (each for each in entries if each["on_epoch"]))
@@ -132,14 +164,18 @@ class EpochState:
             with lending(attached.module, self.collected):
                 numbers = {k: v for k, v in state["totals"].items() if "metric" not in v}
                 self._named(numbers, "_epoch")  # for the hook to read in callback_metrics
-                totals = logs.accumulate(state["totals"], attached.run("on_train_epoch_end"))
+                totals = logs.accumulate(
+                    state["totals"], self._run_between_epochs("on_train_epoch_end")
+                )
                 row = self._named(totals, "_epoch")
                 logs.reset_logged_metrics(attached.module, totals)
             state["metrics"] = {k: v for k, v in state["metrics"].items() if k not in of_steps}
             state["lasting"] = list(state["metrics"])
             attached.position.epoch = state["epoch"] = state["epoch"] + 1
             with lending(attached.module, self.collected):
-                state["totals"] = logs.accumulate({}, attached.run("on_train_epoch_start"))
+                state["totals"] = logs.accumulate(
+                    {}, self._run_between_epochs("on_train_epoch_start")
+                )
         finally:
             attached.position.epoch = None
         return row

@@ -35,6 +35,8 @@ _OUTSIDE_THE_HOOK_CLASSES = {
         "optimizer_zero_grad",
         "predict_step",
         "test_step",
+        *("training_epoch_end", "training_step_end"),  # these and the next are of Lightning 1
+        *("validation_epoch_end", "validation_step_end"),
     ),
     "LightningDataModule": ("load_state_dict", "on_exception", "state_dict"),
 }
@@ -49,6 +51,8 @@ _ADVICE = {
     "on_validation_end": "use on_validation_epoch_end",
     "on_validation_start": "use on_validation_epoch_start",
     "optimizer_step": "return a warm-up from configure_optimizers, as a scheduler",
+    "training_epoch_end": "use on_train_epoch_end",
+    "validation_epoch_end": "use on_validation_epoch_end",
 }
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -34,6 +34,13 @@ def overrides(value: object, hook: str) -> bool:
         return False
     own = getattr(value, hook, None)
     return own is not None and getattr(own, "__func__", own) is not getattr(base, hook, None)
+
+
+def checksums(tensors: Iterable[Any]) -> list[str]:
+    """Of the values, since a write through `.data` leaves a tensor's version as it was."""
+    own = (each.to_local() if hasattr(each, "to_local") else each for each in tensors)
+    sums = [each.detach().sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in own]
+    return [repr(each.item()) for each in sums]
 
 
 @contextlib.contextmanager

@@ -8,8 +8,13 @@ from typing import Any, NoReturn
 import torch
 
 from elastic import Config, Progress, TaskError
+from elastic.adapters.lightning.counters import withheld
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+_NOT_KEPT = (
+    "self.trainer.callback_metrics[%r] was logged by a hook of training, and under from_lightning "
+    "only the hooks of the same update can read it. Keep the value in a buffer."
+)
 
 
 class _Partial:
@@ -61,7 +66,9 @@ class Position:
     """The step's update is over."""
     epoch: int | None = None
     """If it is not the step's."""
-    logged: Callable[[], dict[str, float]] = dict
+    is_regrouped: bool = False
+    """A step is not one batch of the training loader."""
+    logged: Callable[[], dict[str, Any]] = dict
 
     def now(self) -> Progress:
         try:
@@ -73,7 +80,7 @@ class Position:
 class StandInTrainer(_Partial):
     """Its answers follow from the config and the step, so they are the same on every worker."""
 
-    world_size = num_devices = num_nodes = accumulate_grad_batches = 1
+    world_size = num_devices = num_nodes = 1
     global_rank = local_rank = node_rank = 0
     is_global_zero = True
     logger = progress_bar_callback = None
@@ -145,6 +152,16 @@ class StandInTrainer(_Partial):
         return steps
 
     @property
+    def accumulate_grad_batches(self) -> int:
+        if self._at.is_regrouped:
+            raise TaskError(
+                "self.trainer.accumulate_grad_batches has no meaning where train.global_batch_size "
+                "is not the loader's batch size: batch_idx counts steps, and len(loader) does not. "
+                "Use self.trainer.estimated_stepping_batches or num_training_batches."
+            )
+        return 1
+
+    @property
     def num_training_batches(self) -> float:
         return self._measured("num_training_batches").steps_per_epoch or math.inf
 
@@ -162,5 +179,7 @@ class StandInTrainer(_Partial):
 
     @property
     def callback_metrics(self) -> CallbackMetrics:
-        logged = self._at.logged()
-        return CallbackMetrics({name: torch.tensor(value) for name, value in logged.items()})
+        metrics = CallbackMetrics()
+        for name, value in self._at.logged().items():
+            metrics[name] = withheld(_NOT_KEPT % name) if value is None else torch.tensor(value)
+        return metrics

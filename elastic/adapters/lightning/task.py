@@ -87,6 +87,8 @@ class LightningTask(Task):
 
     def optimizer(self, model: Any) -> Any:
         trainer = self._attached.trainer
+        size = self._config.train.global_batch_size
+        self._attached.position.is_regrouped = size != (self._loader.batch_size or 1)
         optimizer, configs = read_optimizers(model.configure_optimizers())
         trainer.optimizers.append(optimizer)
         trainer.lr_scheduler_configs.extend(configs)
@@ -111,7 +113,7 @@ class LightningTask(Task):
         self._start_validation()
         return validation.validation_loss(self._attached, batch, len(self._collators))
 
-    def after_update(self, model: Any) -> Any:
+    def after_update(self, model: Any) -> Loss:
         position = self._attached.position
         position.updated = True
         try:

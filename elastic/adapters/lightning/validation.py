@@ -12,7 +12,7 @@ from elastic.adapters.lightning import logs
 from elastic.adapters.lightning.attached import Attached
 from elastic.adapters.lightning.collected import Collected, lending, spelled
 from elastic.adapters.lightning.epochs import EpochState
-from elastic.adapters.lightning.library import overrides, own_generators
+from elastic.adapters.lightning.library import checksums, overrides, own_generators
 from elastic.adapters.lightning.loaders import Slot
 from elastic.adapters.lightning.logs import Entry, Recording
 from elastic.adapters.lightning.packing import pack, unpack
@@ -23,23 +23,36 @@ RECORDS = "lightning_records"
 def start(attached: Attached, seed: int) -> list[Entry]:
     """Call `on_validation_epoch_start`, as each worker does before its first batch."""
     module = attached.module
-    if not overrides(module, "on_validation_epoch_start"):
-        return []
-    versions = _versions(module)
     no_autocast = torch.autocast(attached.device.type, enabled=False)
     with own_generators(seed), no_autocast, _eval_mode(module):
-        entries = attached.run("on_validation_epoch_start")
-    if _versions(module) != versions:
+        return _run_read_only(attached, "on_validation_epoch_start")
+
+
+def _run_read_only(attached: Attached, hook: str) -> list[Entry]:
+    """A worker that is lost or joins could not follow a change that a validation makes."""
+    module = attached.module
+    if not overrides(module, hook):
+        return []
+    weights = checksums(module.parameters())
+    rates = _rates(attached)
+    entries = attached.run(hook)
+    if checksums(module.parameters()) != weights:
         raise TaskError(
-            "on_validation_epoch_start changes the weights, which a worker that is lost or joins "
-            "could not follow. To score an average of the weights, keep it in a submodule, and "
-            "call that in validation_step."
+            f"{hook} changes the weights, which a worker that is lost or joins could not follow. "
+            "To score an average of the weights, keep it in a submodule, and call that in "
+            "validation_step."
+        )
+    if _rates(attached) != rates:
+        raise TaskError(
+            f"{hook} changes the learning rate, which a worker that is lost or joins could not "
+            'follow. Return a scheduler from configure_optimizers, with a "monitor".'
         )
     return entries
 
 
-def _versions(module: Any) -> list[int]:
-    return [parameter._version for parameter in module.parameters()]
+def _rates(attached: Attached) -> list[float]:
+    groups = (group for each in attached.trainer.optimizers for group in each.param_groups)
+    return [float(group.get("lr") or 0) for group in groups]
 
 
 def validation_loss(attached: Attached, slots: list[Slot], loaders: int) -> Loss:
@@ -101,7 +114,7 @@ def end(
     position.logged = lambda: logged() | logs.values(module, totals)
     try:
         with _eval_mode(module), lending(module, collected, takes_new=False):
-            logs.accumulate(totals, attached.run("on_validation_epoch_end"))
+            logs.accumulate(totals, _run_read_only(attached, "on_validation_epoch_end"))
             values = logs.values(module, totals)
             logs.reset_logged_metrics(module, totals)
     finally:
