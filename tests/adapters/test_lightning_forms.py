@@ -62,7 +62,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize(
-    "form", [pytest.param(name, marks=[slow] * (at > 2)) for at, name in enumerate(FORMS)]
+    "form", [pytest.param(name, marks=[slow] * (at > 1)) for at, name in enumerate(FORMS)]
 )
 def test_each_form_of_configure_optimizers(tmp_path, form):
     module = configuring(FORMS[form])
