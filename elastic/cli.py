@@ -9,6 +9,7 @@ from elastic.errors import ConfigError, ElasticError
 
 # Each module has `register(subparsers)`, and gives its parsers a default `run(args) -> int`.
 _COMMANDS = [
+    "init",
     "train",
     "evaluate",
     "attach",

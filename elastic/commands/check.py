@@ -5,6 +5,7 @@ import traceback
 from argparse import Namespace
 from typing import Any
 
+from elastic.commands.train import CONFIG_HELP
 from elastic.errors import TaskError
 
 
@@ -15,7 +16,7 @@ def register(subparsers: Any) -> None:
         description="Take a few steps, evaluate, save and load, in this process and without Ray. "
         "Fails for anything that would make results depend on the cluster.",
     )
-    parser.add_argument("config", metavar="CONFIG.yaml", help="its `task` section names the Task")
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for `elastic train`")
     parser.set_defaults(run=run)
 

@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from elastic.commands.train import add_config_arguments, configured
+from elastic.commands.train import add_config_arguments, can_read_again, configured
 from elastic.errors import ElasticError
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def run(args: Namespace) -> int:
     if args.output is not None:
         check_path(args.output)
     source = weights_source(args.checkpoint, config, last_run=None)
-    if config.run.local and os.path.isfile(args.config):  # a pipe cannot be read again
+    if config.run.local and can_read_again(args.config):
         restart_with_hash_seed(recorded_hash_seed(source))
     with _printing_to_stderr():
         task = build_task(config.task)

@@ -13,7 +13,11 @@ def register(subparsers: Any) -> None:
         description="Send the working folder and this package to a Ray cluster, run `elastic "
         "train` there, follow its log and exit with its code. Ctrl-C leaves the job running.",
     )
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file in the working folder")
+    parser.add_argument(
+        "config",
+        metavar="CONFIG",
+        help="a YAML file in the working folder, or a name that `elastic init` lists",
+    )
     parser.add_argument("overrides", metavar="key=value", nargs="*", help="settings to change")
     parser.add_argument(
         "--address",

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 if TYPE_CHECKING:
     from elastic.config import Config
 
+CONFIG_HELP = "a YAML file whose `task` section names the Task, or a name that `elastic init` lists"
+
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
@@ -21,7 +23,7 @@ def register(subparsers: Any) -> None:
 
 
 def add_config_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG.yaml", help="its `task` section names the Task")
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="for example train.steps=500"
     )
@@ -44,11 +46,18 @@ def configured(args: Namespace) -> "Config":
     return load_config(args.config, args.overrides)
 
 
+def can_read_again(config: str) -> bool:
+    """Whether the command can start itself again, which it cannot with a config from a pipe."""
+    from elastic.config.bundled import find_config
+
+    return os.path.isfile(find_config(config))
+
+
 def run(args: Namespace) -> int:
     from elastic.commands.target import build_task
 
     config = configured(args)
-    if config.run.local and os.path.isfile(args.config):  # a pipe cannot be read again
+    if config.run.local and can_read_again(args.config):
         _take_runs_hash_seed(config)
     task = build_task(config.task)
 

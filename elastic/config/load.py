@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import MISSING, DictConfig
 
+from elastic.config.bundled import find_config
 from elastic.config.interpolate import Interpolator
 from elastic.config.scalars import Bare, other_reading, untyped
 from elastic.config.schema import Config
@@ -64,7 +65,7 @@ def load_config(
 def _read(source: ConfigSource, places: Places) -> tuple[Any, KeyPath]:
     """The tree that interpolations refer to, and the path of the config within it."""
     if isinstance(source, str | os.PathLike):
-        return read_yaml_file(os.path.expanduser(os.fsdecode(source)), places), ()
+        return read_yaml_file(find_config(os.fsdecode(source)), places), ()
     if isinstance(source, DictConfig):
         root, prefix = _root_of(source)
         return Budget(places).copy(root), prefix

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from elastic.config import load_config
+from elastic.config.bundled import bundled_configs, find_config
 from elastic.config.secrets import has_secret_name
 from elastic.control.endpoint import TOKEN_FILE
 from elastic.errors import ConfigError
@@ -33,8 +34,9 @@ def plan_job(
     """Build the job's submission, refusing now what would fail on the cluster after the upload."""
     given = _read_runtime_env(runtime_env_file) if runtime_env_file else {}
     variables = {**_STOP_GRACE, **given.get("env_vars", {})}
+    path, argument = _located(config_file, working_dir)
     with environment(variables):  # `${oc.env:...}` as the job will see it
-        config = load_config(config_file, overrides)
+        config = load_config(path, overrides)
     if "_target_" not in config.task:
         raise ConfigError(
             f"{config_file} has no task._target_. Give it the dotted path of a Task, or submit "
@@ -58,7 +60,7 @@ def plan_job(
     name = config.run.name or f"{time.strftime('run-%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     overrides = (*overrides, *([] if config.run.name else [f"run.name={name}"]))
     root = Path(working_dir).resolve()
-    command = ["python", "-m", "elastic", "train", _within(root, config_file), *overrides]
+    command = ["python", "-m", "elastic", "train", argument or _within(root, path), *overrides]
     runtime_env = {
         **given,
         "working_dir": str(root),
@@ -78,6 +80,16 @@ def plan_job(
         packages=packages,
         is_detached=config.run.detached,
     )
+
+
+def _located(config_file: str, working_dir: str) -> tuple[str, str | None]:
+    """The config's file, and its name if it is a bundled one, which travels with the package."""
+    path = find_config(config_file)
+    if Path(path) != bundled_configs().get(config_file):
+        return path, None
+    # The job looks in its working folder first, and must train what has been checked here.
+    path = find_config(config_file, working_dir)
+    return path, config_file if Path(path) == bundled_configs()[config_file] else None
 
 
 def _within(root: Path, config_file: str) -> str:
