@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from elastic.callbacks import Callback, EarlyStopping, KeepBest
+    from elastic.callbacks import Callback, EarlyStopping, KeepBest, MLflow, Tune, WandB
     from elastic.config import Config
     from elastic.debug.replaying import replay
     from elastic.errors import (
@@ -37,11 +37,14 @@ __all__ = [
     "JointTask",
     "KeepBest",
     "Loss",
+    "MLflow",
     "Progress",
     "Result",
     "Schedule",
     "Task",
     "TaskError",
+    "Tune",
+    "WandB",
     "clip_grad_norm_",
     "load_weights",
     "replay",
@@ -49,7 +52,7 @@ __all__ = [
 
 # Names load on first use, so that `elastic --help` and the coordinator never import torch.
 _HOMES = {
-    "callbacks": ["Callback", "EarlyStopping", "KeepBest"],
+    "callbacks": ["Callback", "EarlyStopping", "KeepBest", "MLflow", "Tune", "WandB"],
     "config": ["Config"],
     "debug.replaying": ["replay"],
     "errors": [
@@ -70,7 +73,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("adapters", "data", "recipes", "testing"):
+    if name in ("adapters", "callbacks", "data", "recipes", "testing"):
         return import_module(f"elastic.{name}")
     for module, names in _HOMES.items():
         if name in names:

@@ -3,21 +3,24 @@
 import contextlib
 import importlib.util
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from elastic.callbacks import Callback
-from elastic.config import ConfigSource, load_config
+from elastic.callbacks import Callback, Tune
+from elastic.config import Config, ConfigSource, load_config
 from elastic.coordinator.launch import Launch
 from elastic.driver.evaluating import EvaluationSession, weights_source
 from elastic.driver.host import Host, Link
 from elastic.driver.preflight import checked_task, run_location
 from elastic.driver.session import Session
+from elastic.driver.tracking import with_trackers
 from elastic.errors import ConfigError, ElasticError
 from elastic.protocol.membership import Notice
 from elastic.result import Evaluation, Result
+from elastic.rundir.files import storage_limit_s
 from elastic.rundir.history import read_history
 from elastic.rundir.storage import Folder
 from elastic.status import RunStatus
@@ -57,12 +60,16 @@ class ElasticTrainer:
         self._require_idle()
         if self.config.run.detached:
             self._require_cluster()
-        session = self._session = Session(self.config, run_location(self.config), self.callbacks)
-        self._last_run = session.folder
-        for callback in self.callbacks:
+        callbacks = with_trackers(self.config.track, self.callbacks)
+        for callback in callbacks:
             callback.trainer = self
+            if isinstance(callback, Tune):
+                self.config = callback._place(self.config)
+        session = self._session = Session(self.config, run_location(self.config), callbacks)
+        self._last_run = session.folder
         try:
-            closed = session.fit(self.task, self._open_host, find_launch)
+            with _holding_any_trial(self.config):
+                closed = session.fit(self.task, self._open_host, find_launch)
         finally:
             self._session = None
         folder = session.folder
@@ -156,6 +163,15 @@ def find_launch(fit_id: str, anywhere: bool = False) -> Iterator[tuple[Launch, L
 
     with found(fit_id, coordinator, anywhere) as launch:
         yield launch
+
+
+def _holding_any_trial(config: Config) -> AbstractContextManager[None]:
+    """In a trial that Ray Tune stops, the run gets the time to save."""
+    if "ray.tune" not in sys.modules:  # a local run does not import Ray
+        return contextlib.nullcontext()
+    from elastic.ray_backend.tune import holding_the_trial
+
+    return holding_the_trial(storage_limit_s(config))
 
 
 def _coordinator_class() -> type:

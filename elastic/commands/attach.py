@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 from elastic.errors import ClusterError
@@ -23,6 +24,7 @@ def run(args: Namespace) -> int:
     from elastic.control.view import as_text
     from elastic.driver.attaching import lasting_launch
     from elastic.driver.session import Session
+    from elastic.driver.tracking import catch_up, with_trackers
     from elastic.report.progress import ProgressDisplay
     from elastic.rundir.files import storage_errors
     from elastic.rundir.storage import Folder
@@ -35,6 +37,7 @@ def run(args: Namespace) -> int:
         fit_id = lasting_launch(folder, None)
         if state != "running" and not fit_id:
             print(as_text(folder, recorded(folder)))
+            catch_up(folder)
             return 1 if state in ("failed", "crashed") else 0
     not_detached = ClusterError(
         f"{folder} was not started with run.detached, so it has a driver of its own. "
@@ -52,7 +55,9 @@ def run(args: Namespace) -> int:
         if not launch.spec.config.run.detached:
             raise not_detached
         with ProgressDisplay() as display:
-            session = Session(launch.spec.config, args.folder, [display])
+            config = launch.spec.config
+            callbacks = with_trackers(replace(config.track, tune=False), [display])
+            session = Session(config, args.folder, callbacks)
             display.trainer = session.controls  # type: ignore[assignment]
             session.follow(launch, link)
     print(f"Run:    {printable(str(folder))}")

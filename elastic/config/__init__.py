@@ -9,6 +9,7 @@ from elastic.config.schema import (
     MeshConfig,
     RunConfig,
     ScalingConfig,
+    TrackConfig,
     TrainConfig,
 )
 from elastic.config.secrets import dump_config, is_secret
@@ -22,6 +23,7 @@ __all__ = [
     "MeshConfig",
     "RunConfig",
     "ScalingConfig",
+    "TrackConfig",
     "TrainConfig",
     "dump_config",
     "is_secret",

@@ -34,6 +34,8 @@ _SYNONYMS = {
     "train.clip_norm": ["max_grad_norm"],
     "scaling.max_workers": ["num_workers", "workers"],
     "run.storage_path": ["output_dir"],
+    "track.project": ["experiment", "experiment_name"],
+    "track.mlflow_uri": ["uri", "tracking_uri"],
     "task.lr": ["lr", "learning_rate"],
     "task._target_": ["_target_"],
 }
@@ -106,7 +108,7 @@ def _explained(faults: Any, tree: Any, from_env: list[KeyPath]) -> tuple[KeyPath
 def _broken_rules(config: Config) -> Iterator[tuple[str, ...]]:
     """The key, problem and advice for each broken rule that no type or range expresses."""
     control = config.control
-    for section in ("run", "control"):
+    for section in ("run", "control", "track"):
         for key, value in vars(getattr(config, section)).items():
             if isinstance(value, str) and re.search(r"\A\s*\Z|[\x00-\x1f\x7f]", value):
                 yield f"{section}.{key}", "is blank or holds a control character. Retype it."
@@ -126,6 +128,11 @@ def _broken_rules(config: Config) -> Iterator[tuple[str, ...]]:
         if config.faults.preemption_notices is None:
             advice = "Set faults.preemption_notices to aws, gcp or azure, or remove the endpoint."
             yield key, "is given without a cloud.", advice
+    track = config.track
+    is_undecided = track.mlflow is None and track.wandb is None
+    if is_undecided and not (track.uses_mlflow or track.uses_wandb):
+        for key in (key for key in ("project", "name", "tags") if getattr(track, key)):
+            yield f"track.{key}", "is given without a tracker.", "Set track.mlflow or track.wandb."
 
     if config.train.steps is None and config.train.epochs is None:
         yield "train", "needs a length: give train.steps or train.epochs."

@@ -170,6 +170,45 @@ class ControlConfig:
 
 
 @dataclass
+class TrackConfig:
+    """The [trackers](trackers.md) that get the run's steps. All of it may change on a resume."""
+
+    mlflow: bool | None = None
+    """Log to MLflow. By default, if `mlflow_uri` is given."""
+    wandb: bool | None = None
+    """Log to Weights & Biases. By default, if any `wandb_` key is given."""
+    tune: bool = False
+    """Report each evaluation to the Ray Tune trial that calls `fit()`."""
+    project: str | None = None
+    """MLflow's experiment and W&B's project."""
+    name: str | None = None
+    """The tracked run's name. By default that of the run's folder."""
+    tags: dict[str, str] = field(default_factory=dict)
+    """MLflow's tags. In W&B each is a tag `KEY=VALUE`."""
+    mlflow_uri: str | None = None
+    """The server or store. By default MLflow's own choice, such as `MLFLOW_TRACKING_URI`."""
+    wandb_entity: str | None = None
+    """The team or user that owns the project."""
+    wandb_group: str | None = None
+    """The group that the run belongs to."""
+    wandb_mode: Literal["online", "offline"] | None = None
+    """By default W&B's own choice, such as `WANDB_MODE`."""
+    wandb_dir: str | None = None
+    """Where W&B makes its folder. By default `WANDB_DIR`, or the current one."""
+    timeout_s: Timeout = 30.0
+    """A tracker that takes no step for this long is warned of, and at the end given up."""
+
+    @property
+    def uses_mlflow(self) -> bool:
+        return bool(self.mlflow_uri) if self.mlflow is None else self.mlflow
+
+    @property
+    def uses_wandb(self) -> bool:
+        keys = (self.wandb_entity, self.wandb_group, self.wandb_mode, self.wandb_dir)
+        return any(keys) if self.wandb is None else self.wandb
+
+
+@dataclass
 class Config:
     task: dict[str, Any] = field(default_factory=dict)
     """For the command line: `_target_`, the dotted path of a Task, and its arguments."""
@@ -180,6 +219,7 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     faults: FaultsConfig = field(default_factory=FaultsConfig)
     control: ControlConfig = field(default_factory=ControlConfig)
+    track: TrackConfig = field(default_factory=TrackConfig)
 
     @property
     def min_workers(self) -> int:

@@ -113,7 +113,9 @@ def _public(value: Any, path: KeyPath, origins: dict[KeyPath, Resolved]) -> Any:
         return {key if type(key) is int else str(key): item for key, item in items.items()}
     if isinstance(value, list | tuple):
         return [_public(item, (*path, index), origins) for index, item in enumerate(value)]
-    if path[0] == "task" and has_secret_name(dotted(path), value):
+    if (path[0] == "task" or path[:2] == ("track", "tags")) and has_secret_name(
+        dotted(path), value
+    ):
         return "<redacted>"
     if isinstance(value, str | os.PathLike):
         return escape(without_credentials(str(os.fspath(value))))

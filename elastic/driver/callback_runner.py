@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 
 from elastic import errors
 from elastic.callbacks import Callback
+from elastic.callbacks.tracker import Tracker
 from elastic.driver.client import Delivery, Outgoing, Served
 from elastic.events import Event
 from elastic.protocol.driver import Item
@@ -39,10 +40,11 @@ def is_display(callback: Callback) -> bool:
 
 def gates(callbacks: Sequence[Callback]) -> tuple[str, ...]:
     """The names of those that may act on an evaluation."""
+    passive = (Callback.on_step, Tracker.on_step)
     return tuple(
         type(each).__name__
         for each in callbacks
-        if getattr(each.on_step, "__func__", None) is not Callback.on_step and not is_display(each)
+        if getattr(each.on_step, "__func__", None) not in passive and not is_display(each)
     )
 
 
@@ -55,6 +57,8 @@ class CallbackRunner:
         self.end: End | None = None
         """How the run has ended, once every item before that has been served."""
         self.is_detached = False
+        self.warned: set[str] = set()
+        """The messages of the warnings that have been served."""
         self._queue: SimpleQueue[Delivery | Left] = SimpleQueue()
         self._callbacks = callbacks
         self._send = send
@@ -159,8 +163,10 @@ class CallbackRunner:
             self._send(Stop())
 
     def _warn(self, event: Event) -> None:
-        if self._prints_warnings and event.kind == "warning":
-            self._print(event.message)
+        if event.kind == "warning":
+            self.warned.add(event.message)
+            if self._prints_warnings:
+                self._print(event.message)
 
     def _print(self, warning: str) -> None:
         with contextlib.suppress(OSError):  # a closed pipe must not end the run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shlex
 import threading
 import time
@@ -14,8 +15,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
+import yaml
+
 from elastic.callbacks import Callback
-from elastic.config import Config
+from elastic.config import Config, dump_config
 from elastic.control.server import serve
 from elastic.coordinator.controls import RunControls
 from elastic.coordinator.launch import Launch
@@ -25,10 +28,11 @@ from elastic.driver.client import Client, Delivery, Outgoing, ask
 from elastic.driver.host import Host, Link
 from elastic.driver.launching import Launching
 from elastic.driver.signals import saving_on_signals
+from elastic.driver.tracking import Tracking
 from elastic.errors import CheckpointError, ElasticError
 from elastic.events import Event
 from elastic.protocol import driver as d
-from elastic.protocol.membership import Stop
+from elastic.protocol.membership import Notice, Stop
 from elastic.protocol.records import CheckpointId
 from elastic.rundir.files import storage_limit_s
 from elastic.rundir.lease import record_end
@@ -49,6 +53,8 @@ OpenHost = Callable[[int | None], AbstractContextManager[Host]]
 Finder = Callable[[str], AbstractContextManager[tuple[Launch, Link] | None]]
 """Looks for the launch of this id on the cluster, if there is a cluster to ask."""
 _HURRY_S = 2.0
+_TRACKERS_S = 5.0
+"""After a signal, each tracker gets this long: whoever sent it may not wait."""
 
 
 class Session:
@@ -58,6 +64,8 @@ class Session:
         self.folder = Folder.at(location)
         self._config = config
         self._location = location
+        self._tracking = Tracking(callbacks)
+        self._trackers_warnings: list[str] = []
         self._outgoing: SimpleQueue[Outgoing] = SimpleQueue()
         self._runner = CallbackRunner(callbacks, self._outgoing.put)
         self._driver = d.Driver(
@@ -109,6 +117,7 @@ class Session:
     def _run(self, start: Callable[[ExitStack], None]) -> d.Closed:
         with saving_on_signals(self._on_signal) as take_signals_back, ExitStack() as stack:
             stack.callback(setattr, self, "_is_over", True)
+            stack.push(lambda _, error, __: self._end_tracking(error))
             try:
                 start(stack)
                 take_signals_back()  # Ray installs its own handlers as it starts
@@ -190,7 +199,15 @@ class Session:
         assert self._link is not None
         report = d.Report(self._driver.id, cursor)
         rules = launch.spec.rules
+        self._tracking.begin(
+            self.folder, lambda: yaml.safe_load(dump_config(launch.recorded)), self._warn
+        )
         self._client = Client(self._link, rules, report, status, self._outgoing, self._deliver)
+
+    def _warn(self, message: str) -> None:
+        """From a tracker's thread. Once the run has ended, the coordinator takes no more."""
+        self._trackers_warnings.append(message)
+        self._outgoing.put(Notice("warning", message))
 
     def _deliver(self, item: Delivery) -> None:
         self._runner.deliver(item)
@@ -262,6 +279,16 @@ class Session:
 
     # Ending
 
+    def _end_tracking(self, error: BaseException | None) -> None:
+        """The folder is closed by now, so trackers get its last rows and its true state."""
+        step = self._status().step
+        if error and is_forced(error):
+            self._tracking.end(step, limit_s=0)
+            return
+        last = self._tracking.end(step, _TRACKERS_S if self._is_signalled else math.inf)
+        for warning in [w for w in self._trackers_warnings if w not in self._runner.warned] + last:
+            self._runner.announce(Event("warning", step, time.time(), warning))
+
     def _leave(self) -> None:
         assert self._client and self._link
         self._client.finish()
@@ -292,7 +319,10 @@ class Session:
         text = without_credentials(text)
         failed = isinstance(error, Exception) or bool(end and end.error)
         state: d.EndState = "failed" if failed else "stopped"
-        event = Event("failure" if failed else "stop", self._status().step, time.time(), text)
+        status = self._status()
+        if end and not failed and status.step == status.total_steps > 0:
+            state = "finished"  # Tune stops a trial at its last report too
+        event = Event("failure" if failed else "stop", status.step, time.time(), text)
         limit_s = _HURRY_S if is_forced(error) else 2 * storage_limit_s(self._config)
         # Neither trouble with storage nor a callback may hide the first error.
         with contextlib.suppress(Exception):

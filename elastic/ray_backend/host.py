@@ -17,6 +17,7 @@ from elastic.ray_backend.internals import death_notices
 from elastic.ray_backend.launches import RayLaunch, RaySettings
 from elastic.ray_backend.placement import capacity, describe, inherited_group, needs
 from elastic.ray_backend.pool import cause_of_death
+from elastic.ray_backend.tune import require_room_in_trial
 from elastic.util.environment import state_home
 from elastic.util.hash_seed import VARIABLE, hash_seed_in
 
@@ -80,6 +81,7 @@ class RayHost:
                 f"This machine cannot hold {config.min_workers} workers (scaling.min_workers). "
                 + describe(wanted)
             )
+        require_room_in_trial(wanted, config.min_workers)
         self._coordinator = coordinator
         self._settings = RaySettings(
             node=context.get_node_id(),

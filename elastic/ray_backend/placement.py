@@ -61,14 +61,19 @@ def describe(wanted: dict[str, float]) -> str:
 
 def inherited_group(wanted: dict[str, float]) -> Any:
     """The placement group that this process's actors belong in, if it has room for a worker."""
+    return ray.util.get_current_placement_group() if group_room(wanted) >= 1 else None
+
+
+def group_room(wanted: dict[str, float]) -> float:
+    """How many workers fit beside this process, in the group that its actors belong in."""
     context = ray.get_runtime_context()
     group = ray.util.get_current_placement_group()
     if not (group and context.should_capture_child_tasks_in_placement_group):
-        return None
+        return 0
     room: dict[str, float] = {name: -own for name, own in context.get_assigned_resources().items()}
     for name, amount in (item for bundle in group.bundle_specs for item in bundle.items()):
         room[name] = room.get(name, 0) + amount
-    return group if capacity(room, wanted) >= 1 else None
+    return capacity(room, wanted)
 
 
 def choose_nodes(count: int, size: int, present: Counter[str], room: dict[str, int]) -> list[str]:

@@ -180,8 +180,8 @@ def test_an_embedded_ray_cannot_detach(configure):
 
 @pytest.mark.parametrize("reserves", [False, True])
 @pytest.mark.slow
-def test_a_trial_that_tune_stops_is_saved_if_there_is_time(start, tmp_path, reserves):
-    """Tune ends the workers at once if they are in the trial's placement group."""
+def test_a_trial_that_tune_stops_is_saved(start, tmp_path, reserves):
+    """With a callback of the user's own, and workers inside the trial's group or outside it."""
     run = start(train=ENDLESS | {"eval_every_steps": 5})
     config = run.config
 
@@ -198,5 +198,4 @@ def test_a_trial_that_tune_stops_is_saved_if_there_is_time(start, tmp_path, rese
     tune.Tuner(tune.with_resources(trial, resources), run_config=options).fit()
     until(lambda: state_of(run.folder) != "running", "the end", 60)
     saves = [event.step for event in read_events(run.folder) if event.kind == "checkpoint"]
-    outcomes = [("stopped", [10]), ("stopped", [15]), *[("failed", [])] * reserves]
-    assert (state_of(run.folder), saves) in outcomes
+    assert (state_of(run.folder), saves) == ("stopped", [10])

@@ -1,4 +1,4 @@
-"""`Callback`, and ready callbacks that act on a metric of each evaluation."""
+"""Callbacks that act on a metric of each evaluation."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from elastic.callbacks.base import Callback
 from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
 from elastic.protocol.records import is_evaluated
@@ -17,28 +18,7 @@ from elastic.rundir.rows import between, evaluated, rows_of
 from elastic.rundir.storage import Folder, is_uri
 from elastic.util.printable import printable
 
-if TYPE_CHECKING:
-    from elastic.trainer import ElasticTrainer
-
 Mode = Literal["min", "max"]
-
-
-class Callback:
-    """Base class for code that watches or steers a run from the driver.
-
-    Callbacks run in the thread of `fit()`, in order, once for each step and event. Steps repeat
-    only after a `rollback` event. Training waits for callbacks only after an evaluation, so
-    `trainer.stop()` on such a record ends the run at exactly that step.
-    """
-
-    trainer: ElasticTrainer
-    """Set by `fit()` before the first call."""
-
-    def on_step(self, record: dict[str, Any]) -> None:
-        """`record` is a row of `result.history`, without the metrics that the step lacks."""
-
-    def on_event(self, event: Event) -> None:
-        """`event` is an item of `result.events`."""
 
 
 def _choices(record: dict[str, Any]) -> str:

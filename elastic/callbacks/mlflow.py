@@ -1,0 +1,194 @@
+"""`MLflow`: a run's history, settings and end, in an MLflow store."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from elastic.callbacks.sender import described
+from elastic.callbacks.tracked_run import Mark, Row, TrackedRun, digest, metrics_of
+from elastic.callbacks.tracker import Tracker
+from elastic.errors import ConfigError
+from elastic.protocol.records import storable
+from elastic.util.serial import within
+
+_ID_TAG = "elastic.run_id"
+_LAST = "workers"
+"""Every row has this metric. It is sent last, so its step is that of the last whole row."""
+_STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "failed": "FAILED"}
+_NAME_BYTES = 200
+_VALUE_CHARACTERS = 6000
+
+
+class MLflow(Tracker):
+    """Keeps one MLflow run for one of ours, with each step once.
+
+    `uri` is by default MLflow's own choice, such as MLFLOW_TRACKING_URI. `experiment` is by default
+    MLFLOW_EXPERIMENT_NAME, or else "elastic", and `name` that of the run's folder.
+    """
+
+    _library = "mlflow"
+
+    def __init__(
+        self,
+        uri: str | os.PathLike[str] | None = None,
+        experiment: str | None = None,
+        *,
+        name: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        timeout_s: float = 30.0,
+    ) -> None:
+        super().__init__(name, tags, timeout_s)
+        self.uri = None if uri is None else os.fspath(uri)
+        self.experiment = experiment
+
+    def _check(self) -> None:
+        from mlflow import MlflowClient
+        from mlflow.exceptions import MlflowException
+
+        # MLflow would print a link to the run, with the URI's password in it.
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        # A database that is down or slow is no mistake in the settings. The sender warns of it.
+        try:
+            within(self.timeout_s, lambda: MlflowClient(self.uri))
+        except (MlflowException, ImportError) as error:
+            raise ConfigError(
+                f"MLflow cannot use its store. {described(error)}. Give another as its `uri` "
+                "(track.mlflow_uri in a config). One in a database needs `pip install mlflow`."
+            ) from None
+        except Exception:
+            return
+
+    def _connect(self, warn: Callable[[str], None]) -> "_Connection":
+        return _Connection(self, warn)
+
+
+class _Connection:
+    """It uses a client of its own, so MLflow's active run stays the user's."""
+
+    def __init__(self, tracker: MLflow, warn: Callable[[str], None]) -> None:
+        self._tracker = tracker
+        self._warn = warn
+        self._lacks_text = False
+
+    def open(self, run: TrackedRun) -> Mark:
+        from mlflow import MlflowClient
+
+        self._client = client = MlflowClient(self._tracker.uri)
+        experiment = self._experiment()
+        tags = {_ID_TAG: run.id}
+        found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run.id}'")
+        held = found[0] if found else client.create_run(experiment, tags=tags)
+        self._id = held.info.run_id
+        # A new name replaces the old one. Without one, a name given in MLflow stays.
+        name = self._tracker.name or (None if held.data.params else run.folder.name)
+        client.update_run(self._id, "RUNNING", name)
+        self._describe(run, held.data.params, held.data.tags)
+        newest = {metric.key: metric for metric in held.data.to_proto().metrics}
+        self._steps = {key: metric.step for key, metric in newest.items()}
+        self._keys: dict[str, str] = {}
+        step = self._steps.get(_LAST, 0)
+        return Mark(step, newest["loss"].value if self._steps.get("loss") == step else None)
+
+    def send(self, rows: list[Row]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = []
+        texts = {}
+        for row in rows:
+            step = row["step"]
+            for name, value in sorted(metrics_of(row).items(), key=lambda item: item[0] == _LAST):
+                if isinstance(value, str):
+                    texts[f"text/{_flat_name(name)}/step-{step:08d}.txt"] = storable(value)
+                # A file store may have taken a part of a batch.
+                elif step > self._steps[key := self._key(name)]:
+                    metrics.append(Metric(key, float(value), int(1000 * row["time"]), step))
+        trouble = self._send_texts(texts)
+        self._client.log_batch(self._id, metrics, synchronous=True)
+        if trouble and not self._lacks_text:
+            self._lacks_text = True
+            self._warn(
+                f"MLflow takes numbers, but its artifact store has refused text ({trouble}). "
+                "The history has that text"
+            )
+
+    def close(self, state: str) -> None:
+        if state in _STATUS:
+            self._client.set_tag(self._id, "elastic.state", state, synchronous=True)
+            self._client.set_terminated(self._id, _STATUS[state])
+
+    def _experiment(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = self._tracker.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "elastic"
+        if found := self._client.get_experiment_by_name(name):
+            return found.experiment_id
+        try:
+            return self._client.create_experiment(name)
+        except MlflowException:
+            if found := self._client.get_experiment_by_name(name):  # another trial was quicker
+                return found.experiment_id
+            raise
+
+    def _describe(self, run: TrackedRun, params: dict[str, str], old_tags: dict[str, str]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        settings = {_flat_name(key): _cut(value) for key, value in _leaves("", run.settings)}
+        tags = {_flat_name(key): _cut(value) for key, value in self._tracker.tags.items()}
+        tags |= {"elastic.folder": _cut(run.folder), "elastic.state": "running"}
+        # MLflow's params cannot change, and a resume's settings can.
+        for key, value in settings.items():
+            if params.get(key, value) != value or f"now.{key}" in old_tags:
+                tags[f"now.{key}"] = value
+        self._client.log_batch(
+            self._id,
+            params=[Param(key, value) for key, value in settings.items() if key not in params],
+            tags=[RunTag(key, value) for key, value in tags.items()],
+            synchronous=True,
+        )
+
+    def _key(self, name: str) -> str:
+        """The metric's name in MLflow. Slashes stay if a file store can have them as folders."""
+        if name not in self._keys:
+            fits = all(part == _flat_name(part) for part in name.split("/"))
+            fits = fits and len(name.encode()) <= _NAME_BYTES
+            clashes = any(
+                name.startswith(f"{other}/") or other.startswith(f"{name}/")
+                for other in {*self._steps, _LAST}
+            )
+            self._keys[name] = name if fits and not clashes else _renamed(name)
+            self._steps.setdefault(self._keys[name], 0)
+        return self._keys[name]
+
+    def _send_texts(self, texts: dict[str, str]) -> str | None:
+        """Artifacts may lie in a store of their own, whose trouble must not hold up the numbers."""
+        try:
+            for file, text in texts.items():
+                self._client.log_text(self._id, text, file)
+        except Exception as error:
+            return described(error)
+        return None
+
+
+def _flat_name(name: str) -> str:
+    """`name`, if MLflow takes it as a key and as one part of a path."""
+    fits = re.fullmatch(r"(?!\.\.|\.\Z)[\w.\- ]+", name) and len(name.encode()) <= _NAME_BYTES
+    return name if fits else _renamed(name)
+
+
+def _renamed(name: str) -> str:
+    """The digest keeps `acc@1` and `acc#1` apart."""
+    plain = re.sub(r"^\.|[^\w.\- ]", "_", name).encode()[:_NAME_BYTES].decode(errors="ignore")
+    return f"{plain}-{digest(name, 6)}"
+
+
+def _cut(value: object) -> str:
+    return storable(str(value))[:_VALUE_CHARACTERS]
+
+
+def _leaves(prefix: str, section: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _leaves(f"{prefix}{key}.", value)
+        else:
+            yield f"{prefix}{key}", value
