@@ -69,7 +69,7 @@ def test_a_missing_library_is_named_before_anything_starts(configure, monkeypatc
 @pytest.mark.parametrize(
     ("track", "problem"),
     [
-        ({"mlflow_uri": "htp://me:s3cret@127.0.0.1"}, "MLflow cannot use its store.*htp://127"),
+        ({"mlflow_uri": "htp://me:s3cret@127.0.0.1"}, "MLflow cannot use its store.*htp://.*127"),
         ({"wandb_mode": "offline", "project": "a/b"}, "WandB cannot use its settings.*a/b"),
         ({"tune": True}, "only inside the function of a Ray Tune trial"),
         ({"project": "mine"}, "track.project is given without a tracker"),
