@@ -1,6 +1,6 @@
 # A small GPT on up to four CPU workers, on a laptop or on a cluster:
-#   elastic train conf/cpu.yaml task.path=README.md
-#   elastic submit conf/cpu.yaml task.path=README.md run.storage_path=/shared/runs
+#   elastic train cpu task.path=README.md
+#   elastic submit cpu task.path=README.md run.storage_path=/shared/runs
 task:
   _target_: elastic.recipes.TextGPT
   path: ???                 # a text file, or a folder of them, that every node can read

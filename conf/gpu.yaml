@@ -1,5 +1,5 @@
 # A GPT of 12 layers on one to eight on-demand GPUs:
-#   elastic submit conf/gpu.yaml task.path=/shared/text
+#   elastic submit gpu task.path=/shared/text
 task:
   _target_: elastic.recipes.TextGPT
   path: ???                    # a text file, or a folder of them, that every node can read

@@ -1,5 +1,5 @@
 # A small GPT on three sources of text. The weights are shares of its tokens.
-#   elastic train conf/mixture.yaml task.path.web.path=SHARDS task.path.books.path=FILE_OR_FOLDER
+#   elastic train mixture task.path.web.path=SHARDS task.path.books.path=FILE_OR_FOLDER
 # The Hub's dataset needs the `hf` extra. To leave it out, add task.path.wiki.weight=0.
 # elastic.recipes.CausalLM takes the same `path`.
 task:

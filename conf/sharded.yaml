@@ -1,5 +1,5 @@
 # A model that is split over four GPUs, in one to four replicas:
-#   elastic submit conf/sharded.yaml task.path=/shared/text
+#   elastic submit sharded task.path=/shared/text
 task:
   _target_: elastic.recipes.TextGPT
   path: ???                    # a text file, or a folder of them, that every node can read

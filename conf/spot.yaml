@@ -1,5 +1,5 @@
 # The model of gpu.yaml on spot GPUs, which may go at any time:
-#   elastic submit conf/spot.yaml task.path=/shared/text run.storage_path=s3://BUCKET/runs
+#   elastic submit spot task.path=/shared/text run.storage_path=s3://BUCKET/runs
 task:
   _target_: elastic.recipes.TextGPT
   path: ???                    # a text file, or a folder of them, that every node can read

@@ -1,5 +1,5 @@
 # Classification or regression on a CSV, Parquet or JSON Lines table:
-#   elastic train conf/tabular.yaml task.path=FILE task.target=COLUMN run.name=mine
+#   elastic train tabular task.path=FILE task.target=COLUMN run.name=mine
 #   elastic predict runs/mine NEW_FILE
 task:
   _target_: elastic.recipes.Tabular

@@ -1,5 +1,5 @@
 # A small byte-level GPT on your own text:
-#   elastic train conf/text_gpt.yaml task.path=FILE_OR_FOLDER
+#   elastic train text_gpt task.path=FILE_OR_FOLDER
 task:
   _target_: elastic.recipes.TextGPT
   path: ???
