@@ -12,6 +12,7 @@ from elastic.callbacks.wandb_files import last_row
 from elastic.errors import ConfigError
 from elastic.protocol.records import storable
 from elastic.util.printable import excerpt
+from elastic.util.private_names import if_still_there
 
 _TEXT_CHARACTERS = 10_000
 _TAG_CHARACTERS = 64
@@ -85,6 +86,7 @@ class WandB(Tracker):
             "run_tags": tuple(tags),
             "mode": self.mode,
             "root_dir": self.dir,
+            "init_timeout": self.timeout_s,  # Python's exit waits for an `init` under way
             "finish_timeout": self.timeout_s,
             "finish_timeout_raises": True,
         }
@@ -102,19 +104,13 @@ class _Connection:
         self._run: Any = None
 
     def open(self, run: TrackedRun) -> Mark:
-        import wandb
-
         if self._run is None:
-            self._run = wandb.init(
-                id=run.id,
-                name=self._tracker.name or run.folder.name,
-                resume="allow",
-                reinit="create_new",
-                settings=self._tracker._settings(),
-            )
+            self._run = self._init(run)
         settings = run.settings | {"folder": storable(str(run.folder))}
         self._run.config.update(settings, allow_val_change=True)
-        marks = [Mark(max(0, self._run.step - 1), _number(self._run.summary.get("loss")))]
+        step = max(0, self._run.step - 1)
+        summary = self._run.summary  # after a kill, it may be behind the history
+        marks = [Mark(step, _number(summary.get("loss")) if summary.get("_step") == step else None)]
         if self._run.offline:  # each `fit()` has a file of its own, and no server knows of them
             files = Path(self._run.settings.wandb_dir).glob(f"*/run-{run.id}.wandb")
             rows = filter(None, map(last_row, files))
@@ -132,6 +128,23 @@ class _Connection:
     def close(self, state: str) -> None:
         self._run.summary["elastic_state"] = state
         self._run.finish(exit_code=int(state == "failed"))
+
+    def _init(self, run: TrackedRun) -> Any:
+        import wandb
+
+        try:
+            return wandb.init(
+                id=run.id,
+                name=self._tracker.name or run.folder.name,
+                resume="allow",
+                reinit="create_new",
+                settings=self._tracker._settings(),
+            )
+        except wandb.Error:
+            # W&B's helper process keeps the id of a failed `init`, and refuses it as "in use".
+            with if_still_there("wandb", "A W&B run that could not start is not tried again."):
+                wandb.setup().assert_service().inform_finish(run.id)
+            raise
 
 
 def _key(name: str) -> str:

@@ -46,17 +46,18 @@ class Tracked:
 
 
 class MLflowStore:
-    def __init__(self, folder):
+    def __init__(self, folder, uri=None):
         self.folder = Path(folder)
-        self.keys = {"mlflow_uri": self.folder.as_uri()}
+        self.uri = uri or self.folder.as_uri()
+        self.keys = {"mlflow_uri": self.uri}
 
     def tracker(self, **options):
-        return MLflow(self.folder.as_uri(), **options)
+        return MLflow(self.uri, **options)
 
     def client(self):
         from mlflow import MlflowClient
 
-        return MlflowClient(self.folder.as_uri())
+        return MlflowClient(self.uri)
 
     def raw(self):
         ids = [each.experiment_id for each in self.client().search_experiments()]

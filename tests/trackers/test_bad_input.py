@@ -1,6 +1,7 @@
 """Odd names, text, secrets, missing libraries and settings that cannot work."""
 
 import math
+import subprocess
 import sys
 from pathlib import Path
 
@@ -54,6 +55,12 @@ def test_every_metric_arrives_and_no_secret(configure, stores, tmp_path, monkeyp
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert [path for path in files if b"s3cret" in path.read_bytes()] == []
     assert "s3cret" not in "".join(capfd.readouterr())
+
+
+def test_no_library_is_imported_until_its_tracker_is_made():
+    code = "import sys, elastic.driver.tracking; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"mlflow", "wandb", "ray"} & set(imported) == set()
 
 
 @pytest.mark.parametrize("library", ["mlflow", "wandb"])
