@@ -54,7 +54,7 @@ class MLflow(Tracker):
         except (MlflowException, ImportError) as error:
             raise ConfigError(
                 f"MLflow cannot use its store. {described(error)}. Give another as its `uri` "
-                "(track.mlflow_uri in a config). One in a database needs `pip install mlflow`."
+                "(track.mlflow_uri in a config). For a database, install elastic-trainer[mlflow]."
             ) from None
         except Exception:
             return

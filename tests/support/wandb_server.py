@@ -25,6 +25,8 @@ class WandBServer(ThreadingHTTPServer):
             return {"upsertBucket": {"bucket": {"id": "1", "name": name, "project": project}}}
         if operation == "RunResumeStatus":
             return {"model": {"bucket": self._resumed() if self.history else None}}
+        if operation == "CreateRunFiles":
+            return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         return {}
 
     def _resumed(self):
