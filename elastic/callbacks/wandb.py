@@ -62,6 +62,11 @@ class WandB(Tracker):
     def _check(self) -> None:
         import wandb
 
+        if tuple(map(int, wandb.__version__.split(".")[:2])) < (0, 32):
+            raise ConfigError(
+                f"WandB needs wandb 0.32 or later, and this is {wandb.__version__}. "
+                "Upgrade it with: pip install 'elastic-trainer[wandb]'"
+            )
         try:
             self._settings()
             is_online = wandb.setup().settings.mode == "online" and self.mode != "offline"

@@ -19,6 +19,12 @@ def no_real_server(tmp_path_factory):
 
 
 @pytest.fixture
-def stores(tmp_path):
+def recent_wandb():
+    """The protobuf of versions/oldest.txt admits only an older one."""
+    pytest.importorskip("wandb", minversion="0.32")
+
+
+@pytest.fixture
+def stores(tmp_path, recent_wandb):
     """Both, since one run can feed them at once."""
     return MLflowStore(tmp_path / "mlflow"), WandBStore(tmp_path / "wandb")

@@ -73,6 +73,12 @@ def test_a_missing_library_is_named_before_anything_starts(configure, monkeypatc
     assert list(Path(config["run"]["storage_path"]).iterdir()) == []
 
 
+def test_an_old_wandb_is_named(configure, monkeypatch):
+    monkeypatch.setattr("wandb.__version__", "0.19.11")
+    with pytest.raises(ConfigError, match=r"needs wandb 0\.32 or later, and this is 0\.19\.11"):
+        ElasticTrainer(Regression(), local(configure, track={"wandb": True})).fit()
+
+
 @pytest.mark.parametrize(
     ("track", "problem"),
     [
@@ -84,7 +90,7 @@ def test_a_missing_library_is_named_before_anything_starts(configure, monkeypatc
         ({"uri": "x"}, "Did you mean track.mlflow_uri"),
     ],
 )
-def test_settings_that_cannot_work_are_an_error(configure, track, problem):
+def test_settings_that_cannot_work_are_an_error(configure, recent_wandb, track, problem):
     config = local(configure, track=track)
     with pytest.raises(ConfigError, match=problem) as caught:
         ElasticTrainer(Regression(), config).fit()

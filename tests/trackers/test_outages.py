@@ -92,7 +92,7 @@ def test_a_silent_server_is_given_up_and_a_resume_sends_all(
 @pytest.mark.slow
 @pytest.mark.parametrize("has_key", [False, True])
 def test_the_command_ends_although_wandbs_server_is_silent(
-    configure, silent_server, tmp_path, has_key
+    configure, silent_server, tmp_path, recent_wandb, has_key
 ):
     config = configure(
         task={"_target_": "tests.support.tasks.Slow"},

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(monkeypatch, recent_wandb):
     import wandb
 
     with WandBServer() as server:
