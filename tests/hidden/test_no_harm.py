@@ -8,6 +8,7 @@ from tests.hidden import sound_tasks as s
 from tests.support.faults import events
 from tests.support.hiding import Around
 from tests.support.reference import assert_same_bits
+from tests.support.tasks import Regression
 
 TRAIN = {"steps": 70, "global_batch_size": 16, "micro_batch_size": 4}
 OFTEN = {"audit_every_steps": 1, "startup_timeout_s": 20, "max_failures": 0}
@@ -57,3 +58,17 @@ def test_a_sample_that_refers_to_all_others_is_digested_without_them():
         return fingerprint.fingerprint([frame])
 
     assert digest(1, 3) == digest(1, 4) != digest(2, 4)
+
+
+def test_a_registry_that_loads_its_entries_on_demand_loads_none(fit):
+    class Registry(dict):
+        def items(self):
+            raise ImportError("an entry needs a package that is missing")
+
+    class Registering(Regression):
+        def setup(self, device):
+            self.registry = Registry(loaded=1)
+
+    task = Registering()
+
+    assert fit(task, train=TRAIN | {"steps": 4}, faults=OFTEN).metrics["step"] == 4

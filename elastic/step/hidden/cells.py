@@ -3,8 +3,8 @@
 import io
 import pickle
 import random
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,6 +77,11 @@ class Cell:
 Access = tuple[Callable[[], Any], Callable[[Any], object] | None]
 
 
+def stored_items(mapping: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    """Not through a subclass's `items`, which may load what it does not hold yet."""
+    return OrderedDict.items(mapping) if isinstance(mapping, OrderedDict) else dict.items(mapping)
+
+
 def contents(container: Any) -> Access:
     """The items of a dict, list, set, deque or bytearray, as a tuple."""
 
@@ -90,7 +95,8 @@ def contents(container: Any) -> Access:
         else:
             container.extend(items)
 
-    return lambda: tuple(container.items() if isinstance(container, dict) else container), write
+    is_dict = isinstance(container, dict)
+    return lambda: tuple(stored_items(container) if is_dict else container), write
 
 
 CONTAINERS = (dict, list, set, deque, bytearray)

@@ -21,6 +21,7 @@ from elastic.step.hidden.cells import (
     generator_state,
     has_values,
     read_position,
+    stored_items,
     tensor_cell,
 )
 from elastic.step.hidden.namespace import Namespace, Slots
@@ -190,7 +191,7 @@ class Inventory:
         most = _VISITED_ITEMS if self._copy_bytes < float("inf") else None
         if place.path.startswith(DATA_ROOTS) and len(value) > 8 * _VISITED_SAMPLES:
             most = _VISITED_ITEMS if thorough else _VISITED_SAMPLES
-        items = value.items() if isinstance(value, dict) else enumerate(value)
+        items = stored_items(value) if isinstance(value, dict) else enumerate(value)
         for key, item in list(islice(items, most)):
             self._visit(item, place, f"[{key!r}]" if type(key) in (int, str) else "[...]")
 
