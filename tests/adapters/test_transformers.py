@@ -27,6 +27,7 @@ PATIENT = {"silence_timeout_s": 60, "startup_timeout_s": 200}
 def trainers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        pytest.importorskip("transformers", "5.27")  # the arguments have other names before
         from tests.adapters import trainers
 
         yield trainers

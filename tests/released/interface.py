@@ -13,7 +13,13 @@ from elastic import Config, cli
 from elastic.control import control_pb2
 from elastic.events import Kind
 
-PACKAGES = ["elastic", "elastic.config", "elastic.data", "elastic.recipes", "elastic.testing"]
+PACKAGES = [
+    "elastic",
+    *(
+        f"elastic.{name}"
+        for name in ["adapters", "callbacks", "config", "data", "recipes", "testing"]
+    ),
+]
 NAMED_IN_DOCS = ["elastic.report.progress.ProgressDisplay"]
 
 

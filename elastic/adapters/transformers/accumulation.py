@@ -8,6 +8,7 @@ leaves the rest to the loss's weight.
 from typing import Any, ClassVar
 
 import torch
+from transformers import Trainer
 
 _PASSES_ON = ("to", "cuda", "cpu", "detach", "clone")
 _READS_NO_VALUE = ("__get__", "is_floating_point", "dim", "size", "numel", "__hash__")
@@ -44,6 +45,7 @@ def loss_and_weight(trainer: Any, batch: Any, micro_batches: int) -> tuple[torch
 
 def _adds_up(trainer: Any, has_count: bool) -> bool:
     """Whether the Trainer takes the sum of its micro-batches' losses, and not their mean."""
-    if (declared := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
-        return bool(declared)
+    is_read = hasattr(Trainer, "loss_is_scaled_for_ga")  # since transformers 5.19
+    if is_read and trainer.loss_is_scaled_for_ga is not None:
+        return bool(trainer.loss_is_scaled_for_ga)
     return has_count or trainer.compute_loss_func is not None
