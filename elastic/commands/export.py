@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -56,8 +57,7 @@ def run(args: Namespace) -> int:
     weights = read_found(checkpoint, files, {})
     # Checkpoints from before `export_model` name no exporter.
     exporter = manifest.get("exporter")
-    is_recipe = {"text_field", "activation_checkpointing"} <= manifest.get("task", {}).keys()
-    if args.base or (is_recipe and exporter in (None, _RECIPES_OWN)):
+    if args.base or _is_causal_lm(manifest, weights):
         _export_causal_lm(args, checkpoint, weights, out)
     elif args.merge and exporter == "":
         raise export.no_adapter()
@@ -68,6 +68,17 @@ def run(args: Namespace) -> int:
         out /= export.TENSORS
     print(out)
     return 0
+
+
+def _is_causal_lm(manifest: dict[str, Any], weights: dict[str, Any]) -> bool:
+    """Also a subclass, unless that has an export or an adapter of its own."""
+    attributes = manifest.get("task", {})
+    is_wrapped = any(key.startswith("base_model.model.") for key in weights)
+    return (
+        {"text_field", "activation_checkpointing"} <= attributes.keys()
+        and manifest.get("exporter") in (None, _RECIPES_OWN)
+        and bool(attributes.get("lora_settings") or not is_wrapped)
+    )
 
 
 def _export_task(args: Namespace, checkpoint: Folder, weights: dict[str, Any], out: Path) -> bool:
@@ -99,16 +110,39 @@ def _export_causal_lm(
 ) -> None:
     """It needs the model that the run started from, but neither its text nor its Task's class."""
     from elastic import export
-    from elastic.recipes.causal_lm import save_pretrained
+    from elastic.commands.recorded_task import REMOTE_CODE, RecordedTask, untrusted
+    from elastic.recipes import CausalLM
+    from elastic.recipes.pretrained import Pretrained
     from elastic.rundir.checkpoints import left_out
 
     manifest = export.manifest_of(checkpoint)
-    base = args.base or manifest["task"].get("base")
-    if not base:
+    attributes = manifest.get("task", {})
+    if not (base := args.base or attributes.get("base")):
         raise ConfigError(
             f"{checkpoint} does not name the model that it started from. Give --base."
         )
-    if args.merge:
-        raise export.no_adapter()
-    with export.drafting(out) as draft:
-        save_pretrained(base, weights, draft, left_out(checkpoint) if manifest else ())
+    if (remote_code := bool(attributes.get("trust_remote_code"))) and not args.trust_code:
+        raise untrusted(REMOTE_CODE)
+    revision = None if args.base else attributes.get("revision")
+    for override in args.overrides:
+        if not override.startswith(("task.lora.", "task.lora=", "run.init_from=")):
+            name = printable(override.partition("=")[0])
+            raise ConfigError(f"{name} has no part in a CausalLM's export. --base names its model.")
+    if not (summary := attributes.get("lora_settings")):
+        if args.merge:
+            raise export.no_adapter()
+        with export.drafting(out) as draft:
+            excluded = left_out(checkpoint) if manifest else ()
+            Pretrained(base, revision, remote_code).save_with(weights, draft, excluded)
+        return
+    recorded = RecordedTask(checkpoint, args.overrides)
+    lora = json.loads(summary) if summary.startswith("{") else recorded.section.get("lora")
+    task = CausalLM(base, "unread", lora=lora, revision=revision, trust_remote_code=remote_code)
+    if task.lora_settings != summary:
+        raise ConfigError(
+            f"No config.yaml has the lora settings that {checkpoint} was trained with. Add "
+            "task.lora={...} to the command."
+        )
+    model = export.initial_model(task, recorded.seed, recorded.init_from(), with_data=False)
+    export.load_trained(model, weights, checkpoint)
+    export.write_model(task, model, out, args.merge)

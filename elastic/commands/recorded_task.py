@@ -18,6 +18,7 @@ from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder
 from elastic.task import Task
 
+REMOTE_CODE = "The run has trust_remote_code, which runs a model's own code"
 _FROM_PYTHON = "or call result.export(folder) from Python"
 _ANY_TRAINING = {"steps": 1, "global_batch_size": 1, "micro_batch_size": 1}
 """A config needs these, and an export does not."""
@@ -65,7 +66,7 @@ class RecordedTask:
                 f"{_FROM_PYTHON}."
             )
         if section.get("trust_remote_code") and not trusted:
-            raise untrusted("The run has trust_remote_code, which runs a model's own code")
+            raise untrusted(REMOTE_CODE)
         function = section.get("make_trainer", NOT_RECORDED)
         if function != NOT_RECORDED and not (trusted or "task.make_trainer" in self._overridden):
             raise untrusted(f"The run names the function {function}, which could do anything")

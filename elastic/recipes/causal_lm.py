@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -13,17 +14,34 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
-from elastic import CheckpointError, ConfigError, DataError, Loss, Task, TaskError
+from elastic import ConfigError, DataError, Loss, Task
 from elastic.data.records import IGNORED
-from elastic.recipes import arguments, language, model_config, separation, sources
+from elastic.recipes import (
+    adapter,
+    arguments,
+    chat_files,
+    language,
+    model_config,
+    scored_samples,
+    separation,
+    sources,
+)
 from elastic.recipes.corpus import Corpus
+from elastic.recipes.pretrained import Pretrained
 from elastic.recipes.readers import Holdout
+from elastic.recipes.scored_samples import ScoredSamples
 from elastic.recipes.tokens import Encoder, TokenSamples, tokenized
 from elastic.util.credentials import without_credentials
+from elastic.worker.file_backed import mapped_if_sharded
+
+_ADAPTER_ALONE = {"save_embedding_layers": False}
 
 
 class CausalLM(Task):
-    """Fine-tunes `model`, a name on the Hub or a folder, on the text files or tables at `path`.
+    """Fine-tunes `model`, a name on the Hub or a folder, on the text or the chats at `path`.
+
+    `lora` holds the arguments of PEFT's `LoraConfig`. `packing` puts several whole documents into a
+    sample. Of a chat, only the answers are in the loss unless `assistant_only` is false.
 
     With `stream`, `path` is shards or a Hub dataset. A mapping of names to sources is a mixture.
     Both are tokenized as training goes, and packed.
@@ -37,7 +55,7 @@ class CausalLM(Task):
         model: str | os.PathLike[str],
         path: sources.PathArgument,
         *,
-        text_field: str = "text",
+        text_field: str | None = "text",
         stream: bool = False,
         subset: str | None = None,
         split: str | None = None,
@@ -49,6 +67,11 @@ class CausalLM(Task):
         activation_checkpointing: bool = False,
         eval_fraction: float = 0.05,
         max_eval_samples: int = 512,
+        lora: Mapping[str, Any] | None = None,
+        packing: bool | None = None,
+        assistant_only: bool = True,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         if find_spec("transformers") is None:
             raise ConfigError(
@@ -73,6 +96,18 @@ class CausalLM(Task):
         self.activation_checkpointing = activation_checkpointing
         self.eval_fraction = eval_fraction
         self.max_eval_samples = max_eval_samples
+        self._lora = adapter.checked(lora)
+        self.lora_settings = adapter.summary(self._lora)  # a manifest keeps no mapping
+        self.packing = packing
+        self.assistant_only = assistant_only
+        self.revision = revision
+        self.trust_remote_code = trust_remote_code
+        arguments.check_flags(self, "packing", "assistant_only", "trust_remote_code")
+        if not isinstance(revision, str | None):
+            raise ConfigError(
+                f"CausalLM: revision is {revision!r}. Give it as text, in quotes if it looks like "
+                "a number."
+            )
         arguments.check_counts(self, "context", least=2)
         arguments.check_counts(self, "max_eval_samples")
         arguments.check_numbers(self, "lr", "weight_decay")
@@ -80,42 +115,77 @@ class CausalLM(Task):
         arguments.check_flags(self, "activation_checkpointing", "stream")
         if dropout is not None:
             arguments.check_numbers(self, "dropout", below=1)
-        self._sources = sources.sources_of(self)
+        self._sources = sources.sources_of(self, "text" if text_field is None else text_field)
+        if self._sources and text_field is None:
+            raise ConfigError(f"CausalLM: text_field is null, for chats. {chat_files.NOT_STREAMED}")
+        if self._sources and self.packing is not None and not self.packing:
+            raise ConfigError(
+                "CausalLM: a stream or a mixture is always packed. Leave packing out."
+            )
+
+    @property
+    def _pretrained(self) -> Pretrained:
+        return Pretrained(self.base, self.revision, bool(self.trust_remote_code))
 
     def setup(self, device: torch.device) -> None:
-        longest = model_config.longest_context(_load("AutoConfig", self.base))
+        config = self._pretrained.load("AutoConfig")
+        longest = model_config.longest_context(config)
         if longest and self.context > longest:
             raise ConfigError(
                 f"CausalLM: context is {self.context}, and {self.base} takes at most {longest} "
                 "tokens. Lower context."
             )
-        tokenizer = _load("AutoTokenizer", self.base)
+        if self._lora is not None:
+            adapter.peft_config(self._lora)  # a mistake shows before the text is tokenized
+        tokenizer = self._pretrained.load("AutoTokenizer")
         if self._sources:
+            chat_files.refuse_chats_among(self._sources)
             holdout = Holdout(self.eval_fraction, self.max_eval_samples, self.context)
             self._corpus = Corpus(self._sources, Encoder(tokenizer), holdout)
             return
-        self._tokens = tokenized(self.path, self.text_field, tokenizer, self.context)
-        if len(self._tokens) < (2 if self.eval_fraction else 1):
+        self._tokens = self._documents(tokenizer, model_config.stop_tokens(config))
+        starts = chat_files.row_starts(self._tokens)
+        if len(starts) < (2 if self.eval_fraction else 1):
             raise DataError(
-                f"{without_credentials(self.path)} gives {len(self._tokens)} samples: too few to "
+                f"{without_credentials(self.path)} gives {len(starts)} samples: too few to "
                 "train on and to hold one out. Add text, lower `context`, or set `eval_fraction` "
                 "to 0."
             )
-        self._rows = language.split(len(self._tokens), self.eval_fraction, self.max_eval_samples)
+        _, held_out = language.split(len(starts), self.eval_fraction, self.max_eval_samples)
+        kept = int(starts[held_out.start]) if held_out else len(self._tokens)
+        self._rows = range(kept), range(kept, len(self._tokens))
+
+    def _documents(self, tokenizer: Any, stops: list[int]) -> pa.Table:
+        """Whatever reads as text is text, so that a file with both kinds of fields stays so."""
+        if self.text_field is not None:
+            try:
+                table = tokenized(self.path, self.text_field, tokenizer, self.context)
+            except DataError:
+                if not chat_files.holds_chats(self.path, self.text_field):
+                    raise
+            else:
+                if self.text_field == "text":
+                    chat_files.warn_of_unused_chats(self.path)
+                return table
+        only = self.assistant_only in (True, None)
+        return chat_files.tokenized_chats(self.path, tokenizer, self.context, only, stops)
 
     def model(self) -> Any:
-        config = _load("AutoConfig", self.base)
+        config = self._pretrained.load("AutoConfig")
         if self.dropout is not None:
             model_config.set_dropout(config, self.dropout)
         # The weights are fp32 whatever the file holds; train.precision sets the compute dtype.
-        model = _load("AutoModelForCausalLM", self.base, config=config, dtype=torch.float32)
-        if self._sources:
-            separation.warn_if_documents_mix(model, self.base)
+        with mapped_if_sharded():
+            model = self._pretrained.load(
+                "AutoModelForCausalLM", config=config, dtype=torch.float32
+            )
+        if self._sources or self.packing:
+            separation.check_documents_stay_apart(model, self.base, required=bool(self.packing))
         if self.activation_checkpointing:
             # Older transformers have the method only under the second name.
             enable = getattr(model, "activation_checkpointing_enable", None)
             (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
-        return model
+        return model if self._lora is None else adapter.adapted(model, self._lora, self.revision)
 
     def optimizer(self, model: Any) -> Optimizer:
         return language.adamw(model, self.lr, self.weight_decay)
@@ -126,16 +196,21 @@ class CausalLM(Task):
     def dataset(self) -> Any:
         if self._corpus:
             return self._corpus.training()
-        return TokenSamples(self._tokens, self._rows[0])
+        return self._samples(self._rows[0])
 
     def eval_dataset(self) -> Any:
         if self._corpus:
             return self._corpus.held_out()
-        return TokenSamples(self._tokens, self._rows[1]) if self.eval_fraction else None
+        return self._samples(self._rows[1]) if self.eval_fraction else None
+
+    def _samples(self, rows: range) -> Any:
+        if self.packing or "scored" in self._tokens.column_names:
+            return ScoredSamples(self._tokens, rows, self.context if self.packing else None)
+        return TokenSamples(self._tokens, rows)
 
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0], Mapping):
-            return default_collate(samples)
+            return (scored_samples.collate if "scored" in samples[0] else default_collate)(samples)
         return pad_sequence(samples, batch_first=True, padding_value=IGNORED)
 
     def loss(self, model: Any, batch: torch.Tensor | Mapping[str, torch.Tensor]) -> Loss:
@@ -146,14 +221,18 @@ class CausalLM(Task):
             inputs["labels"] = labels
         else:
             inputs = {name: value[:, :-1].contiguous() for name, value in inputs.items()}
-        output = model(**inputs, use_cache=False)
         targets = labels[:, 1:].flatten()
         tokens = (targets != IGNORED).sum()
-        if auxiliary and model.training:
-            return Loss(output.loss, tokens)
-        # Perplexity is of the cross-entropy alone.
-        logits = output.logits[:, :-1] if auxiliary else output.logits
-        entropy = F.cross_entropy(logits.flatten(0, 1).float(), targets, ignore_index=IGNORED)
+        if not auxiliary and isinstance(batch, Mapping) and "scored" in batch:
+            logits = scored_samples.scored_logits(model, inputs, labels[:, 1:] != IGNORED)
+            targets = targets[targets != IGNORED]
+        else:
+            output = model(**inputs, use_cache=False)
+            if auxiliary and model.training:
+                return Loss(output.loss, tokens)
+            # Perplexity is of the cross-entropy alone.
+            logits = (output.logits[:, :-1] if auxiliary else output.logits).flatten(0, 1)
+        entropy = F.cross_entropy(logits.float(), targets, ignore_index=IGNORED)
         # A packed epoch's last sample may have nothing to predict, and the mean of that is NaN.
         outputs = {"loss": entropy.detach().where(tokens > 0, 0)[None], "tokens": tokens[None]}
         return Loss(output.loss if auxiliary else entropy, tokens, outputs=outputs)
@@ -163,7 +242,12 @@ class CausalLM(Task):
         return {"perplexity": math.inf if mean > 700 else math.exp(mean)}
 
     def export_model(self, model: Any, folder: str) -> None:
-        save_pretrained(self.base, model.state_dict(), folder)
+        if not hasattr(model, "active_peft_config"):
+            self._pretrained.save_with(model.state_dict(), folder)
+            return
+        # PEFT would ask the Hub whether the embeddings have been resized.
+        model.save_pretrained(folder, **({} if self._lora is None else _ADAPTER_ALONE))
+        self._pretrained.load("AutoTokenizer").save_pretrained(folder)
 
 
 def _inputs_and_labels(
@@ -171,7 +255,8 @@ def _inputs_and_labels(
 ) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
     if isinstance(batch, Mapping):
         # transformers finds the documents' bounds in position_ids, but only if it gets no mask.
-        return {name: batch[name] for name in ("input_ids", "position_ids")}, batch["labels"]
+        bounds = "position_ids" if "position_ids" in batch else "attention_mask"
+        return {name: batch[name] for name in ("input_ids", bounds)}, batch["labels"]
     mask = (batch != IGNORED).long()
     return {"input_ids": batch * mask, "attention_mask": mask}, batch
 
@@ -179,38 +264,5 @@ def _inputs_and_labels(
 def save_pretrained(
     base: str, weights: Mapping[str, torch.Tensor], folder: str, excluded: Collection[str] = ()
 ) -> None:
-    """Write `base` with these weights, and its tokenizer, for `from_pretrained` to load.
-
-    The weights are rounded to the base's dtype. The `excluded` keys keep the base's values.
-    """
-    model = _load("AutoModelForCausalLM", base, dtype="auto")
-    state = model.state_dict(keep_vars=True)
-    # Tensors are compared by identity, since one key of a tied weight covers its others.
-    covered = {id(state[key]) for key in (*weights, *excluded) if key in state}
-    misfits = [f"they lack {key}" for key, value in state.items() if id(value) not in covered]
-    try:
-        misfits += model.load_state_dict(weights, strict=False).unexpected_keys
-    except RuntimeError as error:
-        misfits += str(error).splitlines()[1:]
-    if misfits:
-        raise CheckpointError(
-            f"The run's weights do not fit {base} ({misfits[0].strip()}). "
-            "Give the model that the run started from with --base."
-        )
-    model.save_pretrained(folder)
-    _load("AutoTokenizer", base).save_pretrained(folder)
-
-
-def _load(kind: str, base: str, **options: Any) -> Any:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    try:
-        return getattr(transformers, kind).from_pretrained(base, **options)
-    except (OSError, ValueError) as error:
-        missing = base.startswith(("/", ".")) and not os.path.isdir(base)
-        reason = "there is no such folder." if missing else str(error).partition("\n")[0]
-        raise TaskError(
-            f"Cannot load {base}: {reason}\nGive the name of a causal language "
-            "model on the Hugging Face Hub, or a folder that `save_pretrained` wrote."
-        ) from None
+    """Write `base` with these weights, and its tokenizer, for `from_pretrained` to load."""
+    Pretrained(base).save_with(weights, folder, excluded)

@@ -16,9 +16,14 @@ PIECE = 1 << 16
 _LAST_WORD = re.compile(r"\s\S*\s*\Z")
 
 
+def is_pattern(path: str) -> bool:
+    """Whether `path` is a URI or a glob, which only `read_table` follows."""
+    return "://" in path or (not os.path.exists(path) and bool(re.search(r"[*?\[]", path)))
+
+
 def pieces(path: str, field: str) -> Iterator[tuple[str, bool]]:
     """Yields (text, whether it ends its document). Long files come in pieces, to bound memory."""
-    if "://" in path or (not os.path.exists(path) and re.search(r"[*?\[]", path)):
+    if is_pattern(path):
         yield from _rows(path, field)
         return
     files = text_files(path, also=lambda file: Table.has_table_name(file.name))

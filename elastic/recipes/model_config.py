@@ -9,6 +9,12 @@ def longest_context(config: Any) -> int | None:
     return _text_setting(config, "max_position_embeddings")
 
 
+def stop_tokens(config: Any) -> list[int]:
+    """The ids of the tokens that end the model's answer, if its config says."""
+    stops = _text_setting(config, "eos_token_id")
+    return [stops] if isinstance(stops, int) else list(stops or ())
+
+
 def set_dropout(config: Any, rate: float) -> None:
     """Replace every dropout rate in `config`, and in the configs nested in it."""
     for name, value in config.to_dict().items():

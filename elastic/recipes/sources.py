@@ -48,10 +48,10 @@ def _absolute_source(source: Any) -> Any:
     return {key: absolute(value) if key == "path" else value for key, value in source.items()}
 
 
-def sources_of(task: Any) -> TextSource | dict[str, TextSource] | None:
+def sources_of(task: Any, text_field: str) -> TextSource | dict[str, TextSource] | None:
     """What the recipe packs. None for a plain `path`, which it reads whole and does not pack."""
     recipe = type(task).__name__
-    shared = {"text_field": task.text_field, "stream": bool(task.stream)}
+    shared = {"text_field": text_field, "stream": bool(task.stream)}
     own = {"subset": task.subset, "split": task.split}
     if not isinstance(task.path, Mapping):
         source = _source(f"{recipe}: ", {"path": task.path, **shared, **own})

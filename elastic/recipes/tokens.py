@@ -50,11 +50,24 @@ class TokenSamples:
 
 def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.Table:
     """The samples of the documents at `path`, from this node's cache, which is filled if needed."""
+    settings = (path, field, context, _marks(tokenizer), rules_of(tokenizer))
+    version = f"{_fingerprint(pieces(path, field))}-{_RULES_VERSION}"
+    samples = _samples(pieces(path, field), tokenizer, context)
+    return cached(path, settings, version, _SCHEMA, samples)
+
+
+def rules_of(tokenizer: Any) -> Any:
+    """What decides a text's tokens, for a cache's key."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
-    settings = repr((path, field, context, _marks(tokenizer), rules))
-    folder = _cache_folder() / xxhash.xxh3_128_hexdigest(settings.encode())
-    file = folder / f"{_fingerprint(pieces(path, field))}-{_RULES_VERSION}.arrow"
+    return backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
+
+
+def cached(
+    path: str, settings: Any, version: str, schema: pa.Schema, rows: Iterator[tuple[Any, ...]]
+) -> pa.Table:
+    """This node's table for `settings`. Only if it is not of this `version` are `rows` read."""
+    folder = _cache_folder() / xxhash.xxh3_128_hexdigest(repr(settings).encode())
+    file = folder / f"{version}.arrow"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
@@ -63,7 +76,7 @@ def tokenized(path: str, field: str, tokenizer: Any, context: int) -> pa.Table:
             if not file.exists():
                 for outdated in folder.glob("*.arrow"):
                     outdated.unlink()
-                _write(file, _samples(pieces(path, field), tokenizer, context))
+                _write(file, schema, rows)
             return pa.ipc.open_file(pa.memory_map(str(file))).read_all()
     except OSError as error:
         raise DataError(
@@ -158,14 +171,14 @@ def _samples(
         begins = ends
 
 
-def _write(file: Path, samples: Iterator[tuple[list[int], bool]]) -> None:
+def _write(file: Path, schema: pa.Schema, samples: Iterator[tuple[Any, ...]]) -> None:
     draft = file.with_name("draft")
     try:
         with draft.open("wb") as sink:
-            with pa.ipc.new_file(sink, _SCHEMA) as writer:
+            with pa.ipc.new_file(sink, schema) as writer:
                 while batch := list(itertools.islice(samples, 1024)):
                     writer.write_batch(
-                        pa.record_batch(list(zip(*batch, strict=True)), schema=_SCHEMA)
+                        pa.record_batch(list(zip(*batch, strict=True)), schema=schema)
                     )
             sink.flush()
             os.fsync(sink.fileno())

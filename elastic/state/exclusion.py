@@ -22,13 +22,20 @@ def is_excluded(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
+def excluded_by(model: torch.nn.Module) -> set[str]:
+    """The keys that the model itself names, in `elastic_exclude`, as frozen and built again."""
+    return set(getattr(model, "elastic_exclude", ()))
+
+
 class Exclusions:
     """The excluded weights as they were built. Siblings make theirs together."""
 
     def __init__(self, state: TrainState, patterns: Sequence[str], phases: PhaseTracker) -> None:
         self._state = state
         self._phases = phases
-        built = {key: t for key, t in model_tensors(state).items() if is_excluded(key, patterns)}
+        named = excluded_by(state.model)
+        tensors = model_tensors(state).items()
+        built = {key: t for key, t in tensors if key in named or is_excluded(key, patterns)}
         self._digests = {key: digest_of(local(tensor)) for key, tensor in built.items()}
         self._magnitudes = _magnitudes(state, built, phases)
 

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from elastic.errors import DataError
+from elastic.tables.dialect import Dialect
 from elastic.tables.files import File
 from elastic.tables.missing import blanked_values
 from elastic.tables.names import fold, position, tidy
@@ -21,6 +22,21 @@ MAX_RECORD = 256 << 20
 MAX_COLUMNS = 20_000
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e\x00]*")
 _BAD_VALUES = (*ARROW_ERRORS, DataError, OverflowError, UnicodeError, RecursionError)
+_AS_FOUND = Options(
+    columns=None,
+    format=None,
+    types={},
+    encoding=None,
+    delimiter=None,
+    decimal=None,
+    missing=(),
+    header_line=None,
+    names=None,
+    footer_rows=None,
+    quotes=None,
+    numbers_in_text=False,
+    like=Dialect(),
+)
 
 
 class JsonReader:
@@ -116,6 +132,13 @@ class JsonReader:
             raise DataError("Arrow would turn true into 1.0")
         array = pa.array(values)
         return array, common_schema(self._schema, pa.schema([(name, array.type)]), name)
+
+
+def numbered_objects(path: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A file's objects as they are written, each with the line that it starts on."""
+    with open_text(path, name, _AS_FOUND) as text:
+        for lines, records in _chunks(text, name):
+            yield from zip(lines, records, strict=True)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

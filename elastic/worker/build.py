@@ -16,6 +16,7 @@ from elastic.data.source import Source
 from elastic.protocol.phases import PhaseTracker
 from elastic.protocol.worker import WorkerEvent, WorkerSpec
 from elastic.state.codec import encode
+from elastic.state.exclusion import excluded_by
 from elastic.state.loading import initialize
 from elastic.state.model_state import InitialModes
 from elastic.state.optimizers import Optimizers
@@ -31,6 +32,7 @@ from elastic.step.precision import initial_loss_scale
 from elastic.step.schedule_checks import check_can_step, checked_schedule
 from elastic.task import JointTask, Task, method_of
 from elastic.util.seeds import seed_all
+from elastic.worker.file_backed import before_sharding
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.materialize import Blueprint, ties
 
@@ -46,15 +48,17 @@ def build(
     _check_cursor(loader.source)
     loader.source.announce(0)
     seed_all(seed, "model")
-    model = task_checks.checked_model(method_of(task, "model")())
-    blueprint = Blueprint.of(model)
+    with before_sharding() if mesh.shard > 1 else contextlib.nullcontext():
+        model = task_checks.checked_model(method_of(task, "model")())
+        blueprint = Blueprint.of(model)
+        if mesh.size > 1:
+            from elastic.step.sharding import Sharding, apply_fsdp  # slow to import
+
+            # A slow sibling is awaited here, where no backend's limit for connecting applies.
+            meet(mesh.siblings, mailbox.phases)
     sharding = None
     if mesh.size > 1:
-        from elastic.step.sharding import Sharding, apply_fsdp  # slow to import
-
         tied = ties(model)
-        # A slow sibling is awaited here, where no backend's limit for connecting applies.
-        meet(mesh.siblings, mailbox.phases)
         seed_all(seed, "parallelize")
         model = task_checks.checked_parallelized(
             task, task.parallelize(model, mesh.device_mesh), tied, config
@@ -130,7 +134,8 @@ def _initialize(
     found = initialize(model, source)
     if blueprint:
         blueprint.check(found)
-    if missing := [key for key in model.state_dict() if key not in found]:
+    expected = found | excluded_by(model)
+    if missing := [key for key in model.state_dict() if key not in expected]:
         message = (
             f"run.init_from lacks {len(missing)} of the model's keys, such as {missing[0]}. "
             "They stay as model() made them"
