@@ -1,4 +1,4 @@
-"""The rows of chat files, each with its place, as they were written: no schema is forced on them."""
+"""The rows of chat files, each with its place, as written: no schema is forced on them."""
 
 import os
 import tempfile

@@ -44,7 +44,7 @@ class ChatEncoder:
         self._assistant_only = assistant_only
         self._stops = tokenizer.convert_ids_to_tokens(list(stops))
         self._marks = tuple(mark for mark in tokenizer.get_added_vocab() if mark.strip())
-        self._whole_shapes: set[str] = set()
+        self._shows_all_at_once: dict[str, bool] = {}
 
     def __call__(self, chat: Chat) -> list[Document]:
         if self._assistant_only and not chat.answers:
@@ -56,14 +56,14 @@ class ChatEncoder:
                 f"{self._tokenizer.name_or_path} has no chat template. Take its chat or instruct "
                 "version, or a copy of its folder with a chat_template.jinja"
             )
-        self._check_nothing_is_left_out(chat)
+        is_whole = self._check_nothing_is_left_out(chat)
         if not self._assistant_only:
             text = self._render(chat.messages, chat.tools)
             if chat.messages[-1]["role"] == "assistant" and not self._closing.strip():
                 text += self._implied_end(chat.messages[-1])
             return [self._tokenized(_Text(text, [(0, len(text))]))]
         is_every_answer = len(chat.answers) == sum(m["role"] == "assistant" for m in chat.messages)
-        if is_every_answer and self._marks_answers:
+        if is_whole and is_every_answer and self._marks_answers:
             return [self._as_marked(chat.messages, chat.tools)]
         texts: list[_Text] = []
         for index in reversed(chat.answers):
@@ -160,19 +160,21 @@ class ChatEncoder:
         encoded = self._apply(messages, tools, tokenizer_kwargs={"verbose": False}, **options)
         return Document(encoded["input_ids"], list(map(bool, encoded["assistant_masks"])))
 
-    def _check_nothing_is_left_out(self, chat: Chat) -> None:
-        """A template passes over what it does not know, such as a tool call, without a word."""
+    def _check_nothing_is_left_out(self, chat: Chat) -> bool:
+        """A template passes over what it does not know, such as a tool call, without a word.
+
+        Returns whether the finished chat's text has everything, and not only some earlier one.
+        """
         twin, missing = marked_twin(chat)
-        if (shape := repr(twin)) in self._whole_shapes:
-            return
+        if (shape := repr(twin)) in self._shows_all_at_once:
+            return self._shows_all_at_once[shape]
         ends = [(len(twin.messages), False)]
         if self._assistant_only:
             ends += [(i + more, not more) for i in twin.answers for more in (0, 1) if i]
-        for end, prompt in ends:
+        for tried, (end, prompt) in enumerate(ends):
             text = self._render(twin.messages[:end], twin.tools, prompt)
             if not (missing := {mark: what for mark, what in missing.items() if mark not in text}):
-                self._whole_shapes.add(shape)
-                return
+                return self._shows_all_at_once.setdefault(shape, tried == 0)
         raise UnusableRow(
             f"the chat template of {self._tokenizer.name_or_path} leaves out "
             f"{next(iter(missing.values()))}. Remove that, or take a model whose template has it"
@@ -213,4 +215,4 @@ class ChatEncoder:
 
 def _shared(one: Any, other: Any) -> int:
     """The length of the beginning that two sequences have in common."""
-    return len(commonprefix([one, other]))
+    return len(commonprefix([one, other]))  # noqa: RUF071, for these are not paths

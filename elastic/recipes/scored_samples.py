@@ -55,7 +55,7 @@ class ScoredSamples:
 
 
 def packs(lengths: np.ndarray, room: int) -> list[list[int]]:
-    """Groups of indices whose lengths fit into `room`: the longest first, each where it fits best."""
+    """Groups of indices whose lengths fit into `room`. The longest go first, to the best fit."""
     groups: list[list[int]] = []
     with_room: dict[int, list[list[int]]] = defaultdict(list)
     rooms: list[int] = []

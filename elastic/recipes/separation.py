@@ -13,20 +13,19 @@ def check_documents_stay_apart(model: Any, name: str, required: bool) -> None:
     try:
         if not _second_document_depends_on_first(model):
             return
+    except (RuntimeError, TypeError, ValueError) as error:  # its kernels may need a GPU
+        problem = f"could not be tried on a packed sample ({type(error).__name__}: {error})"
+    else:
         problem = "cannot be told where a document ends"
         if required:
             raise ConfigError(
                 f"CausalLM: {name} {problem}, so packed documents would see each other. Leave "
                 "packing out."
             )
-    except ConfigError:
-        raise
-    except (RuntimeError, TypeError, ValueError) as error:  # its kernels may need a GPU
-        problem = f"could not be tried on a packed sample ({type(error).__name__}: {error})"
     warnings.warn(
-        f"CausalLM: {name} {problem}. With a stream, a mixture or packing, it may see the documents "
-        "that come earlier in the same sample. A plain `path` without packing keeps documents "
-        "apart in any model.",
+        f"CausalLM: {name} {problem}. With a stream, a mixture or packing, it may see the "
+        "documents that come earlier in the same sample. A plain `path` without packing keeps "
+        "documents apart in any model.",
         stacklevel=2,
     )
 

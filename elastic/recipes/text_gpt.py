@@ -68,7 +68,7 @@ class TextGPT(Task):
                 f"TextGPT: {self.heads} heads do not divide a width of {self.width}. "
                 "Make width a multiple of heads."
             )
-        if packed := sources.sources_of(self, text_field):
+        if packed := sources.sources_of(self, self.text_field):
             holdout = Holdout(self.eval_fraction, self.max_eval_samples, self.context + 1)
             self._corpus = Corpus(packed, _bytes_of, holdout)
         elif "://" in str(self.path) or self.text_field != "text":
