@@ -83,7 +83,11 @@ class ChatEncoder:
 
     def _joined(self, prompt: str, completion: str) -> Document:
         encode = self._plain
-        tokens = encode(prompt + completion, True, True)
+        has_template = bool(self._tokenizer.chat_template)
+        if has_template:
+            end = self._ended(self._closing, _ANSWER)
+            completion = completion.rstrip().removesuffix(end) + end
+        tokens = encode(prompt + completion, True, not has_template)
         start = _shared(encode(prompt, True, False), tokens) if self._assistant_only else 0
         return Document(tokens, [index >= start for index in range(len(tokens))])
 

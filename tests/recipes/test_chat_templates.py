@@ -1,0 +1,134 @@
+"""Which tokens of a chat are answers, under templates of each kind."""
+
+import re
+from importlib.resources import files
+
+import pytest
+
+from elastic.recipes.chat_formats import UnusableRow, chat_of
+from elastic.recipes.chat_template import ChatEncoder
+from tests.support.tiny_chat import MARKED, TEMPLATE, chat_tokenizer, scored_texts, turns
+
+pytest.importorskip("transformers")
+
+CHAT = {"messages": turns("one", "two", "three", "four")}
+PAIR = {"prompt": "one two", "completion": " three"}
+OLD_REASONING_DROPPED = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
+
+
+def encoded(row, template=TEMPLATE, assistant_only=True):
+    """For each document, its text and its answers."""
+    tokenizer = chat_tokenizer(template)
+    documents = ChatEncoder(tokenizer, assistant_only)(chat_of(row))
+    return [(tokenizer.decode(each.tokens), scored_texts(tokenizer, *each)) for each in documents]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE,
+        MARKED,
+        MARKED.replace("<|end|>{% endgeneration %}", "{% endgeneration %}<|end|>"),
+    ],
+    ids=["unmarked", "marked", "marked without its end"],
+)
+def test_the_loss_is_on_answers_and_their_end_marks(template):
+    text = chat_tokenizer(template).apply_chat_template(CHAT["messages"], tokenize=False)
+    [(found, answers)] = encoded(CHAT, template)
+    assert (found.strip(), answers) == (text.strip(), ["two<|end|>", "four<|end|>"])
+
+
+def test_without_assistant_only_it_is_on_everything():
+    [(text, scored)] = encoded(CHAT, assistant_only=False)
+    assert scored == [text] == [chat_tokenizer().apply_chat_template(CHAT["messages"], tokenize=False)]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["unmarked", "marked"])
+def test_an_answer_of_weight_0_is_only_read(template):
+    messages = turns("one", "two", "three", "four")
+    messages[1]["weight"] = 0
+    [(text, answers)] = encoded({"messages": messages}, template)
+    assert "two<|end|>" in text
+    assert answers == ["four<|end|>"]
+
+
+def test_a_template_without_an_end_mark_gets_the_end_of_text():
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    template = plain + "{% if add_generation_prompt %}assistant:{% endif %}"
+    assert encoded({"messages": turns("one", "two")}, template) == [
+        ("user: one\nassistant: two<|endoftext|>", [" two<|endoftext|>"])
+    ]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["unmarked", "marked"])
+def test_an_answer_that_later_turns_rewrite_is_trained_on_as_it_was_given(template):
+    row = {"messages": turns("one", "<think>five</think>two", "three", "<think>six</think>four")}
+    first, second = encoded(row, template.replace("{{ m.content }}", OLD_REASONING_DROPPED))
+    assert first[1] == ["<think>five</think>two<|end|>"]
+    assert second[1] == ["<think>six</think>four<|end|>"]
+    assert "five" not in second[0]
+
+
+def test_a_templates_date_does_not_follow_the_clock():
+    [(text, _)] = encoded(CHAT, "{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
+    assert text.startswith("01 Jan 2025<|turn|>")
+
+
+def test_a_pair_of_texts_needs_no_template_and_never_gets_two():
+    assert encoded(PAIR, None) == [("one two three<|endoftext|>", [" three<|endoftext|>"])]
+    prompt = "<|turn|>user\none two<|end|>\n<|turn|>assistant\n"
+    assert encoded(PAIR) == [(prompt + " three<|end|>", [" three<|end|>"])]
+    assert encoded(PAIR | {"prompt": prompt}) == encoded(PAIR)
+
+
+CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {}}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "cause"),
+    [
+        (CHAT, None, "has no chat template"),
+        (CHAT, "{{ raise_exception('No way.') }}", "refuses it: No way$"),
+        (
+            {"messages": [*turns("one"), CALL]},
+            TEMPLATE.replace("m.tool_calls or ", ""),
+            "leaves out a tool call of message 2",
+        ),
+        (
+            CHAT | {"system": "five"},
+            TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+            r"leaves out the text of message 1 \(system\)",
+        ),
+    ],
+    ids=["none", "raises", "no calls", "no system"],
+)
+def test_what_a_template_cannot_write_is_refused(row, template, cause):
+    with pytest.raises(UnusableRow, match=cause):
+        encoded(row, template)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("llama3", "<|eot_id|>"),
+        ("qwen2_5", "<|im_end|>"),
+        ("qwen3", "<|im_end|>"),
+        ("gemma3", "<end_of_turn>"),
+        ("phi3", "<|end|>"),
+        ("gptoss", "<|return|>"),
+        ("deepseekv3", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    ],
+)
+def test_the_templates_of_real_models(name, end):
+    pytest.importorskip("trl")
+    template = files("trl").joinpath(f"chat_templates/{name}.jinja").read_text()
+    tokenizer = chat_tokenizer(template)
+    tokenizer.bos_token = "<s>"
+    marks = {end, *re.findall(r"<\|\w+\|>", template)}
+    tokenizer.add_tokens(sorted(marks), special_tokens=True)
+    documents = ChatEncoder(tokenizer, assistant_only=True)(chat_of(CHAT))
+    first, second = (text for each in documents for text in scored_texts(tokenizer, *each))
+    assert first.endswith("two" + end)
+    assert second.endswith("four" + end)
+    assert not re.search("one|three|user|assistant", first + second)
