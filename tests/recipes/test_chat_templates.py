@@ -78,7 +78,8 @@ def test_a_pair_of_texts_needs_no_template_and_never_gets_two():
     assert encoded(PAIR, None) == [("one two three<|endoftext|>", [" three<|endoftext|>"])]
     prompt = "<|turn|>user\none two<|end|>\n<|turn|>assistant\n"
     assert encoded(PAIR) == [(prompt + " three<|end|>", [" three<|end|>"])]
-    assert encoded(PAIR | {"prompt": prompt}) == encoded(PAIR)
+    for completion in (" three", " three<|end|>\n"):
+        assert encoded({"prompt": prompt, "completion": completion}) == encoded(PAIR)
 
 
 CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {}}]}

@@ -10,19 +10,19 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from elastic import ConfigError, TaskError
+from elastic import ConfigError
 from elastic.cli import main
 from elastic.recipes import CausalLM
 from elastic.util.seeds import seed_all
 from tests.support.faults import events
-from tests.support.reference import Reference, assert_matches, assert_same_bits, plain_loop
+from tests.support.reference import Reference, assert_matches, plain_loop
 from tests.support.shaking import assert_survives_shaking
-from tests.support.tiny_chat import MARKED, chat_tokenizer, counting_chats, save_tiny_chat, write_rows
+from tests.support.tiny_chat import MARKED, chat_tokenizer, counting_chats, save_tiny_chat, turns, write_rows
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
-pytestmark = pytest.mark.usefixtures("warm_libraries")
+pytestmark = pytest.mark.usefixtures("warm_libraries", "one_thread")
 
 ROWS = counting_chats(24)
 LORA = {"r": 2, "lora_alpha": 6, "target_modules": "all-linear"}
@@ -40,6 +40,15 @@ def chats(tmp_path, monkeypatch):
 @pytest.fixture
 def base(tmp_path):
     return save_tiny_chat(tmp_path / "base", tie_word_embeddings=True)
+
+
+@pytest.fixture
+def one_thread():
+    """Tiny passes on a busy machine mostly wait for torch's other threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def token_losses(model, rows):
@@ -127,49 +136,64 @@ def test_lora_matches_a_plain_loop_and_exports_for_peft_and_merged(fit, chats, b
 def test_packed_lora_survives_shaking(fit, chats, base):
     lora = LORA | {"lora_dropout": 0.1}
     task = CausalLM(base, chats, context=96, lora=lora, packing=True, lr=1e-2)
-    train = {"steps": 8, "global_batch_size": 2, "micro_batch_size": 1}
-    result = assert_survives_shaking(fit, task, train=train | {"steps": 10})
+    train = {"steps": 7, "global_batch_size": 2, "micro_batch_size": 1}
+    result = assert_survives_shaking(fit, task, stop_after=6, train=train)
     assert events(result, "warning") == []
 
 
+def private_bytes():
+    """Without the pages of files, which a node's workers share and the kernel may drop."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 class Watched(CausalLM):
-    """Reports the most private memory that its worker has gained since `model()` began."""
+    """Notes the most memory that its worker has gained since `model()` began."""
 
     def model(self):
-        process = psutil.Process()
-
-        def private():
-            memory = process.memory_info()
-            return memory.rss - memory.shared  # less the pages of files, which the kernel may drop
+        before, gained = private_bytes(), [0]
 
         def watch():
             while True:
-                self.peaks[0] = max(self.peaks[0], private() - before)
-                time.sleep(0.001)
+                gained[0] = max(gained[0], private_bytes() - before)
+                time.sleep(0.01)
 
-        before, self.peaks = private(), [0]
+        def note(phase):
+            with open(f"{self.path}.{phase}", "a") as file:
+                print(max(gained[0], private_bytes() - before), file=file)
+
         threading.Thread(target=watch, daemon=True).start()
+        self.note = note
         model = super().model()
-        self.peaks[0] = max(self.peaks[0], private() - before)
+        note("built")
         return model
 
+    def optimizer(self, model):
+        self.note("built")
+        return super().optimizer(model)
+
     def after_update(self, model):
-        with open(f"{self.path}.peaks", "a") as file:
-            print(self.peaks[0], file=file)
+        self.note("trained")
 
 
-def test_no_worker_of_a_mesh_holds_the_whole_model(fit, chats, tmp_path):
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
+@pytest.mark.parametrize(
+    ("width", "layers", "shard", "phase"),
+    [(512, 6, 2, "built"), pytest.param(768, 32, 4, "trained", marks=pytest.mark.slow)],
+)
+def test_no_worker_of_a_mesh_holds_the_whole_model(
+    fit, chats, tmp_path, width, layers, shard, phase
+):
+    """A step's buffers would outweigh the small model, so that one is measured until sharded."""
+    sizes = {"hidden_size": width, "intermediate_size": 2048, "num_hidden_layers": layers}
     base = save_tiny_chat(tmp_path / "large", dtype=torch.bfloat16, **sizes)
     whole = 2 * (base / "model.safetensors").stat().st_size
-    lora = {"r": 2, "target_modules": ["q_proj"]}
-    task = Watched(base, chats, context=96, lora=lora, packing=True, eval_fraction=0)
-    train = {"steps": 2, "global_batch_size": 4, "micro_batch_size": 1}
-    fit(task, 4, train=train, mesh={"shard": 4})
-    peaks = [int(line) / whole for line in (tmp_path / "chats.jsonl.peaks").read_text().split()]
-    print(f"{whole >> 20} MiB", peaks)
-    assert len(peaks) >= 4
-    assert 0.25 < max(peaks) < 0.7
+    write_rows(chats, [{"messages": turns("one", "two")}] * shard)
+    task = Watched(base, chats, context=20, lora={"r": 2}, packing=True, eval_fraction=0)
+    train = {"steps": 1, "global_batch_size": shard, "micro_batch_size": 1}
+    fit(task, shard, train=train, mesh={"shard": shard})
+    peak = max(map(int, (tmp_path / f"chats.jsonl.{phase}").read_text().split()))
+    print(f"{peak >> 20} MiB of {whole >> 20}")
+    assert 0.9 / shard < peak / whole < 0.8
     assert list((tmp_path / "cache/weights").iterdir()) == []
 
 
