@@ -36,7 +36,7 @@ SETTINGS: dict[str, Any] = {
 }
 TRAIN = {"global_batch_size": 4, "micro_batch_size": 2, "clip_norm": 1.0, "shuffle": False}
 WARM_UP = 2
-_PATIENCE_S = 600
+_PATIENCE_S = 300
 # The peer finds answers only by a template's marks, and the model's own has none.
 _MARKED_TEMPLATE = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}{% if m.role == 'assistant' %}"
@@ -63,8 +63,8 @@ def write_chats(path: Path, count: int) -> Path:
     return path
 
 
-def sft_trainer(chats: Path, steps: int, **options: Any) -> Any:
-    """The peer, with the settings above. Its own defaults for precision and memory are slower."""
+def sft_trainer(chats: Path, steps: int) -> Any:
+    """The peer, with the settings above. Its bf16 and checkpointing are off, as ours are."""
     import datasets
     import peft
     import transformers
@@ -88,7 +88,6 @@ def sft_trainer(chats: Path, steps: int, **options: Any) -> Any:
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
-        **options,
     )
     trainer = trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
@@ -109,7 +108,7 @@ def end_turn(turns: Path, turn: int, steps: int) -> None:
         (turns / str(turn)).touch(exist_ok=False)
     deadline = time.monotonic() + _PATIENCE_S
     while turn <= 2 * steps and not (turns / str(turn + 1)).exists():
-        if time.monotonic() > deadline:
+        if (turns / "failed").exists() or time.monotonic() > deadline:
             raise TimeoutError("The other side has not taken its turn.")
         time.sleep(0.005)
 
@@ -122,7 +121,7 @@ class TakingTurns(CausalLM):
             end_turn(self.turns, 2 * self.progress.step, self.progress.total_steps)
 
 
-def run_peer(chats: Path, turns: Path, steps: int, loss_type: str | None) -> list[int]:
+def run_peer(chats: Path, turns: Path, steps: int) -> list[int]:
     """The tokens of each step, without padding."""
     import transformers
 
@@ -131,7 +130,7 @@ def run_peer(chats: Path, turns: Path, steps: int, loss_type: str | None) -> lis
             end_turn(turns, 2 * state.global_step + 1, steps)
 
     torch.set_num_threads(1)
-    trainer = sft_trainer(chats, steps, **({"loss_type": loss_type} if loss_type else {}))
+    trainer = sft_trainer(chats, steps)
     trainer.add_callback(Turns())
     trainer.train()
     totals = [row["num_tokens"] for row in trainer.state.log_history[:steps]]
@@ -140,22 +139,27 @@ def run_peer(chats: Path, turns: Path, steps: int, loss_type: str | None) -> lis
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=22)
-    parser.add_argument("--loss-type", help="the peer's loss_type, if not its default")
-    args = parser.parse_args()
-    if (steps := args.steps) < WARM_UP + 2:
+    parser.add_argument("--steps", type=int, default=17)
+    if (steps := parser.parse_args().steps) < WARM_UP + 2:
         parser.error(f"--steps must be {WARM_UP + 2} or more")
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as pool:
         chats = write_chats(Path(folder, "chats.jsonl"), steps * int(TRAIN["global_batch_size"]))
         task = TakingTurns(MODEL, chats, **SETTINGS)
         task.turns = Path(tempfile.mkdtemp(dir=folder))
-        peer = pool.submit(run_peer, chats, task.turns, steps, args.loss_type)
+        peer = pool.submit(run_peer, chats, task.turns, steps)
         scaling = {"max_workers": 1, "cpus_per_worker": 1, "use_gpu": False}
         train = TRAIN | {"steps": steps}
         config = {"run": {"storage_path": folder}, "train": train, "scaling": scaling}
-        with embedded_ray(2):
-            ElasticTrainer(task, config).fit()
+        peer.add_done_callback(lambda done: done.exception() and (task.turns / "failed").touch())
+        try:
+            with embedded_ray(2):
+                ElasticTrainer(task, config).fit()
+        except BaseException:
+            (task.turns / "failed").touch()
+            if not isinstance(peer.exception(), TimeoutError | None):
+                peer.result()
+            raise
         tokens = sum(peer.result()[WARM_UP:])
         ends = [(task.turns / str(turn)).stat().st_mtime for turn in range(2, 2 * steps + 2)]
     seconds = [end - start for start, end in pairwise(ends[2 * WARM_UP - 1 :])]

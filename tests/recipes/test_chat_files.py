@@ -127,7 +127,12 @@ def test_a_file_as_people_save_it_gives_the_clean_files_samples(read, tmp_path, 
     ],
 )
 def test_a_row_that_cannot_be_used_names_its_line(read, tmp_path, row, cause):
-    lines = [json.dumps(GOOD), "", row if isinstance(row, str) else json.dumps(row), json.dumps(GOOD)]
+    lines = [
+        json.dumps(GOOD),
+        "",
+        row if isinstance(row, str) else json.dumps(row),
+        json.dumps(GOOD),
+    ]
     (tmp_path / "bad.jsonl").write_text("\n".join(lines))
     with pytest.raises(DataError, match=rf"bad\.jsonl, line 3\b.*{cause}"):
         read(tmp_path / "bad.jsonl")

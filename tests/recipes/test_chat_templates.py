@@ -40,7 +40,9 @@ def test_the_loss_is_on_answers_and_their_end_marks(template):
 
 def test_without_assistant_only_it_is_on_everything():
     [(text, scored)] = encoded(CHAT, assistant_only=False)
-    assert scored == [text] == [chat_tokenizer().apply_chat_template(CHAT["messages"], tokenize=False)]
+    assert (
+        scored == [text] == [chat_tokenizer().apply_chat_template(CHAT["messages"], tokenize=False)]
+    )
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["unmarked", "marked"])

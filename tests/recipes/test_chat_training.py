@@ -17,7 +17,14 @@ from elastic.util.seeds import seed_all
 from tests.support.faults import events
 from tests.support.reference import Reference, assert_matches, plain_loop
 from tests.support.shaking import assert_survives_shaking
-from tests.support.tiny_chat import MARKED, chat_tokenizer, counting_chats, save_tiny_chat, turns, write_rows
+from tests.support.tiny_chat import (
+    MARKED,
+    chat_tokenizer,
+    counting_chats,
+    save_tiny_chat,
+    turns,
+    write_rows,
+)
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -199,7 +206,9 @@ def test_no_worker_of_a_mesh_holds_the_whole_model(
 
 def test_lora_on_a_mesh_matches_a_plain_loop_and_exports(fit, configure, chats, tmp_path):
     # Wide enough for its weights to be mapped from files.
-    base = save_tiny_chat(tmp_path / "wide", hidden_size=128, tie_word_embeddings=True, initializer_range=0.02)
+    base = save_tiny_chat(
+        tmp_path / "wide", hidden_size=128, tie_word_embeddings=True, initializer_range=0.02
+    )
     task = CausalLM(base, chats, context=96, lora=LORA, packing=True, lr=1e-3)
     result = fit(task, 2, train=TRAIN, mesh={"shard": 2})
     plain = plain_loop(task, configure(train=TRAIN))
