@@ -18,7 +18,7 @@ pytest.importorskip("trl")
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_libraries")]
 
-STEPS = 12
+STEPS = 10
 
 
 @pytest.mark.timeout(1200)
@@ -28,7 +28,7 @@ def test_lora_follows_the_sft_trainer_through_two_kills_and_loads_in_peft(
     monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / "cache"))
     chats = write_chats(tmp_path / "chats.jsonl", STEPS * TRAIN["global_batch_size"])
     task = CausalLM(MODEL, chats, **SETTINGS)
-    twice = dying(dying(task, 0, after=3), 1, after=7)
+    twice = dying(dying(task, 0, after=3), 1, after=6)
     result = fit(twice, 2, train=TRAIN | {"steps": STEPS})
     assert [event.worker for event in events(result, "death")] == [0, 1]
     assert events(result, "warning") == []

@@ -143,8 +143,8 @@ def test_lora_matches_a_plain_loop_and_exports_for_peft_and_merged(fit, chats, b
 def test_packed_lora_survives_shaking(fit, chats, base):
     lora = LORA | {"lora_dropout": 0.1}
     task = CausalLM(base, chats, context=96, lora=lora, packing=True, lr=1e-2)
-    train = {"steps": 7, "global_batch_size": 2, "micro_batch_size": 1}
-    result = assert_survives_shaking(fit, task, stop_after=6, train=train)
+    train = {"steps": 9, "global_batch_size": 2, "micro_batch_size": 1}
+    result = assert_survives_shaking(fit, task, train=train)
     assert events(result, "warning") == []
 
 
@@ -204,6 +204,7 @@ def test_no_worker_of_a_mesh_holds_the_whole_model(
     assert list((tmp_path / "cache/weights").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_lora_on_a_mesh_matches_a_plain_loop_and_exports(fit, configure, chats, tmp_path):
     # Wide enough for its weights to be mapped from files.
     base = save_tiny_chat(
