@@ -33,6 +33,7 @@ _SCHEMA = pa.schema(
 # Raise this when the same rows would give other documents, so that caches are made anew.
 _RULES_VERSION = 1
 _SAMPLED_ROWS = 100
+_MOST_NAMED = 30
 NOT_STREAMED = "Chats cannot be streamed or mixed: give one plain path, such as a folder."
 
 
@@ -41,9 +42,12 @@ def holds_chats(path: str, text_field: str) -> bool:
     if text_field not in ("text", "messages", "conversations"):
         return False
     rows: list[dict[str, Any]] = []
-    with contextlib.suppress(DataError):  # whichever reader goes on will name it
+    try:
         for _, row in itertools.islice(chat_rows.rows(chat_rows.files_at(path)[0]), _SAMPLED_ROWS):
             rows.append(row)
+    except DataError as error:
+        if not rows:  # a missing `text` would hide the cause; with rows, their reader names it
+            raise error from None
     has_text = any(isinstance(row.get(text_field), str) for row in rows)
     return not has_text and any(row.keys() & FIELDS for row in rows)
 
@@ -103,6 +107,7 @@ def tokenized_chats(
 
 def _documents(tables: list[str], encode: ChatEncoder, context: int) -> Iterator[tuple[Any, ...]]:
     too_long: list[tuple[str, int]] = []
+    unusable: list[str] = []
     for number, (place, row) in enumerate(chat_rows.rows(tables)):
         try:
             _check_characters(row)
@@ -112,7 +117,11 @@ def _documents(tables: list[str], encode: ChatEncoder, context: int) -> Iterator
             if not documents:
                 raise UnusableRow("it has no token to train on")
         except UnusableRow as error:
-            raise DataError(printable(f"{place}: {error}.")) from None
+            unusable.append(printable(f"{place}: {error}."))
+            if len(unusable) == _MOST_NAMED:
+                unusable.append("Later rows were not looked at.")
+                break
+            continue
         fitting = [each for each in documents if any(each.scored[1:context])]
         cut = place if any(any(each.scored[context:]) for each in documents) else None
         if not fitting:
@@ -120,6 +129,8 @@ def _documents(tables: list[str], encode: ChatEncoder, context: int) -> Iterator
         for tokens, scored in fitting:
             yield tokens[:context], scored[:context], number, cut
             cut = None
+    if unusable:
+        raise DataError("\n".join(unusable))
     if too_long:
         others = f", as in {len(too_long) - 1:,} more rows" if len(too_long) > 1 else ""
         raise DataError(

@@ -13,6 +13,7 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from elastic import ConfigError
 from elastic.recipes.chat_formats import Chat, Message, UnusableRow
 from elastic.recipes.chat_twin import marked_twin
 from elastic.recipes.tokens import Encoder
@@ -52,9 +53,9 @@ class ChatEncoder:
         if chat.is_text_pair and not self._needs_template(chat.messages[0]["content"]):
             return [self._joined(*(message["content"] for message in chat.messages))]
         if not self._tokenizer.chat_template:
-            raise UnusableRow(
-                f"{self._tokenizer.name_or_path} has no chat template. Take its chat or instruct "
-                "version, or a copy of its folder with a chat_template.jinja"
+            raise ConfigError(
+                f"CausalLM: {self._tokenizer.name_or_path} has no chat template. Take its chat or "
+                "instruct version, or a copy of its folder with a chat_template.jinja."
             )
         is_whole = self._check_nothing_is_left_out(chat)
         if not self._assistant_only:

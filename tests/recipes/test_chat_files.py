@@ -138,6 +138,12 @@ def test_a_row_that_cannot_be_used_names_its_line(read, tmp_path, row, cause):
         read(tmp_path / "bad.jsonl")
 
 
+def test_one_error_names_all_rows_to_mend(read):
+    rows = [GOOD, {"instruction": "one", "output": ""}] * 2
+    with pytest.raises(DataError, match=r"line 2: an answer is empty.\n.*line 4: an answer is"):
+        read(rows)
+
+
 def test_a_cut_answer_is_told(read, caplog):
     samples = read([GOOD, {"messages": turns("one", "two " * 40)}], context=32)
     assert re.search(r"1 of 2 chats, first that of .*line 2\b", caplog.text)

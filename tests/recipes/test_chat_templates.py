@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 
+from elastic import ConfigError
 from elastic.recipes.chat_formats import UnusableRow, chat_of
 from elastic.recipes.chat_template import ChatEncoder
 from tests.support.tiny_chat import MARKED, TEMPLATE, chat_tokenizer, scored_texts, turns
@@ -78,6 +79,8 @@ def test_a_templates_date_does_not_follow_the_clock():
 
 def test_a_pair_of_texts_needs_no_template_and_never_gets_two():
     assert encoded(PAIR, None) == [("one two three<|endoftext|>", [" three<|endoftext|>"])]
+    with pytest.raises(ConfigError, match="has no chat template"):
+        encoded(CHAT, None)
     prompt = "<|turn|>user\none two<|end|>\n<|turn|>assistant\n"
     assert encoded(PAIR) == [(prompt + " three<|end|>", [" three<|end|>"])]
     for completion in (" three", " three<|end|>\n"):
@@ -90,7 +93,6 @@ CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {}}]}
 @pytest.mark.parametrize(
     ("row", "template", "cause"),
     [
-        (CHAT, None, "has no chat template"),
         (CHAT, "{{ raise_exception('No way.') }}", "refuses it: No way$"),
         (
             {"messages": [*turns("one"), CALL]},
@@ -103,7 +105,7 @@ CALL = {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {}}]}
             r"leaves out the text of message 1 \(system\)",
         ),
     ],
-    ids=["none", "raises", "no calls", "no system"],
+    ids=["raises", "no calls", "no system"],
 )
 def test_what_a_template_cannot_write_is_refused(row, template, cause):
     with pytest.raises(UnusableRow, match=cause):
