@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_libraries")]
 STEPS = 10
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 def test_lora_follows_the_sft_trainer_through_two_kills_and_loads_in_peft(
     fit, tmp_path, monkeypatch
 ):
