@@ -68,7 +68,9 @@ def test_a_cache_from_older_rules_is_replaced(samples, tmp_path):
     (file,) = tmp_path.glob("cache/tokens/*/*.arrow")
     file.unlink()
     released_name = tokens._fingerprint(iter([("<s>ab</s>", True)])) + ".arrow"
-    tokens._write(file.with_name(released_name), iter([([0, 0, 2, 3, 1, 1], False)]))
+    tokens._write(
+        file.with_name(released_name), tokens._SCHEMA, iter([([0, 0, 2, 3, 1, 1], False)])
+    )
     assert samples("<s>ab</s>") == expected
     assert list(file.parent.glob("*.arrow")) == [file]
 
