@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from elastic.adapters.lightning.metrics import State, load, metrics_of, state_of
+from elastic.adapters.lightning.metrics import State, load, metrics_of, state_of, tensors_of
 
 Path = tuple[Any, ...]
 """An attribute of the module, and the keys that lead from there to a list."""
@@ -58,13 +58,17 @@ def _lending_metrics(
     found = metrics_of(module)
     for name in lent.keys() & found.keys():
         load(found[name], lent[name])
-    counts = {metric: metric.update_count for metric in found.values()}
+    # By id, since a metric's hash follows its tensors.
+    counts = {id(metric): metric.update_count for metric in found.values()}
+    loaded = {name: tensors_of(found[name]) for name in lent.keys() & found.keys()}
     try:
         yield
     finally:
         used = []
         for name, metric in metrics_of(module).items():
-            changed = metric.update_count != counts.get(metric, 0 if name not in lent else -1)
+            changed = metric.update_count != counts.get(id(metric), 0)
+            if name in loaded:  # a reset and an update may leave the count as it was
+                changed |= list(map(id, tensors_of(metric))) != list(map(id, loaded[name]))
             if name in lent or (changed and takes_new):
                 used.append(metric)
                 if not metric.update_count:

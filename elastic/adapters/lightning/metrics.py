@@ -29,6 +29,11 @@ def state_of(metric: Metric) -> State:
     return {name: list(value) if isinstance(value, list) else value for name, value in states}
 
 
+def tensors_of(metric: Metric) -> list[Any]:
+    states = metric.metric_state.values()
+    return [each for state in states for each in (state if isinstance(state, list) else [state])]
+
+
 def load(metric: Metric, states: list[State]) -> None:
     """Give `metric` the union of these states."""
     for name, value in _merged(metric, states).items():

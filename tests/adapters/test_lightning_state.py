@@ -1,0 +1,44 @@
+"""What a module keeps in itself: modes, metrics, lists, data and hyperparameters."""
+
+import pytest
+import torch
+import torchmetrics as tm
+
+from elastic.adapters.lightning.collected import Collected, lending
+
+slow = pytest.mark.slow
+
+
+class Total(tm.Metric):
+    """A metric's hash follows its tensors, so only an update in place keeps it."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(1), "sum")
+
+    def update(self, value):
+        self.total = self.total.add_(value) if value == 1 else self.total + value
+
+    def compute(self):
+        return self.total
+
+
+def test_a_classwise_wrapper_loses_no_batch():
+    module = torch.nn.ModuleList(tm.ClasswiseWrapper(Total()) for _ in range(20))
+    whole = Collected()
+    for value in (1, 2):
+        with lending(module, batch := Collected()):
+            for each in module:
+                each.update(value)
+        whole.add(batch)
+    with lending(module, whole):
+        assert [each.compute()["total_0"] for each in module] == [3] * 20
+
+
+def test_a_metric_that_a_hook_resets_and_updates_has_changed():
+    module = torch.nn.ModuleList([Total()])
+    collected = Collected({"0": [{"total": torch.tensor([5.0])}]})
+    with lending(module, collected):
+        module[0].reset()
+        module[0].update(1)
+    assert collected.metrics == {"0": [{"total": 1}]}
