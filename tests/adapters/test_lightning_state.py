@@ -5,6 +5,13 @@ import torch
 import torchmetrics as tm
 
 from elastic.adapters.lightning.collected import Collected, lending
+from tests.support.lightning_modules import (
+    Plain,
+    assert_like_stock,
+    loaders,
+    local,
+    stock,
+)
 
 slow = pytest.mark.slow
 
@@ -42,3 +49,15 @@ def test_a_metric_that_a_hook_resets_and_updates_has_changed():
         module[0].reset()
         module[0].update(1)
     assert collected.metrics == {"0": [{"total": 1}]}
+
+
+@slow
+def test_a_network_that_was_built_in_eval_mode_stays_in_it(tmp_path):
+    def pretrained():
+        module = Plain(dropout=0.5)
+        module.net.eval()
+        return module
+
+    with pytest.warns(UserWarning, match=r"self\.net is in eval mode"):
+        result = local(tmp_path, pretrained).fit()
+    assert_like_stock(result, stock(pretrained(), loaders(), max_epochs=3))

@@ -67,6 +67,15 @@ def _check_arguments(make_module: Any, make_data: Any, callbacks: Sequence[Any])
             )
 
 
+def _trained_in_eval_mode(module: torch.nn.Module) -> str | None:
+    """The first such network. A frozen one, or a single layer, is taken to be meant."""
+    for name, each in module.named_modules(prefix="self"):
+        is_network = next(each.children(), None) is not None
+        if is_network and not each.training and any(p.requires_grad for p in each.parameters()):
+            return name
+    return None
+
+
 def _warnings(
     attached: Attached, config: Config, training: TrainingLoader, validation: list[DataLoader]
 ) -> Iterator[str]:
@@ -75,6 +84,11 @@ def _warnings(
     givers = [(data.giver(hook, module), hook) for hook in (TRAINING, VALIDATION)]
     if hooks := uncalled(module, data.datamodule, givers):
         yield f"from_lightning does not call these hooks: {'; '.join(hooks)}."
+    if resting := _trained_in_eval_mode(module):
+        yield (
+            f"{resting} is in eval mode, as from_pretrained leaves a network. As in Lightning, it "
+            f"trains that way, with no dropout. If that is not meant, call {resting}.train()."
+        )
     validates = overrides(module, "validation_step")
     if validates and not validation:
         yield f"{kind}.validation_step is never called, since there is no validation loader."

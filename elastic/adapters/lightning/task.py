@@ -83,9 +83,13 @@ class LightningTask(Task):
         self._attached = self._unused or self._attach()
         self._unused = None
         self._attached.set_up_module(self._preparation)
+        self._modes = [(each, each.training) for each in self._attached.module.modules()]
         return self._attached.module
 
     def optimizer(self, model: Any) -> Any:
+        while self._modes:  # the trainer has switched to train mode, and Lightning does not
+            each, training = self._modes.pop()
+            each.training = training
         trainer = self._attached.trainer
         size = self._config.train.global_batch_size
         self._attached.position.is_regrouped = size != (self._loader.batch_size or 1)
