@@ -3,13 +3,17 @@
 import pytest
 import torch
 import torchmetrics as tm
+from torch.utils.data import DataLoader, random_split
 
 from elastic.adapters.lightning.collected import Collected, lending
+from tests.support.faults import events
 from tests.support.lightning_modules import (
     Plain,
     assert_like_stock,
+    changed,
     loaders,
     local,
+    samples,
     stock,
 )
 
@@ -61,3 +65,42 @@ def test_a_network_that_was_built_in_eval_mode_stays_in_it(tmp_path):
     with pytest.warns(UserWarning, match=r"self\.net is in eval mode"):
         result = local(tmp_path, pretrained).fit()
     assert_like_stock(result, stock(pretrained(), loaders(), max_epochs=3))
+
+
+@slow
+def test_the_module_that_trains_is_the_one_that_gave_the_loaders(tmp_path):
+    class Splitting(Plain):
+        def setup(self, stage):
+            self.parts = random_split(samples(60, 0), [44, 16])
+
+        def train_dataloader(self):
+            return DataLoader(self.parts[0], 16)
+
+        def val_dataloader(self):
+            return DataLoader(self.parts[1], 16)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("is_own", torch.equal(batch[0], self.parts[1][:][0]))
+
+    assert local(tmp_path, Splitting, None, epochs=1).fit().metrics["eval_is_own"] == 1
+
+
+@slow
+def test_a_hook_that_changes_the_modules_own_dataset_is_named(tmp_path):
+    class Scaled:
+        rows, scale = samples(44, 0), 1
+
+        def __len__(self):
+            return 44
+
+        def __getitem__(self, index):
+            return self.rows[index][0] * self.scale, self.rows[index][1]
+
+    module = changed(
+        setup=lambda self, stage: setattr(self, "rows", Scaled()),
+        train_dataloader=lambda self: DataLoader(self.rows, 16),
+        val_dataloader=lambda self: loaders()[1],
+        on_train_epoch_start=lambda self: setattr(self.rows, "scale", 1 + self.current_epoch),
+    )
+    (warning, *_) = events(local(tmp_path, module, None).fit(), "warning")
+    assert ".scale" in warning.message

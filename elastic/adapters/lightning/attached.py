@@ -36,6 +36,7 @@ class Attached:
         self.trainer = StandInTrainer(module, data.datamodule, config, device, position)
         self.log = Log(module)
         self.counters = Counters(module)
+        self._is_set_up = False
         self._attach()
 
     def _attach(self) -> None:
@@ -58,10 +59,12 @@ class Attached:
         for owner in owners:
             if owner is not None:
                 owner.setup(stage="fit")
+        self._is_set_up = self.gives_loaders()
 
     def set_up_module(self, preparation: Preparation) -> None:
-        preparation.run(self.module)
-        self.module.setup(stage="fit")
+        if not self._is_set_up:
+            preparation.run(self.module)
+            self.module.setup(stage="fit")
         self.module.configure_model()
         checked_module(self.module)
         self._attach()  # those hooks may have added modules

@@ -47,7 +47,7 @@ class LightningTask(Task):
         opener = self._attach()
         opener.open_data(self._preparation)
         self._giver = opener.module if opener.gives_loaders() else None
-        self._unused = None if opener.gives_loaders() else opener
+        self._unused: Attached | None = opener
         self._validates = overrides(opener.module, "validation_step")
         owners = opener.module, self._data.datamodule
         self._moves = any(overrides(owner, hook) for owner in owners for hook in TRANSFER[:2])
