@@ -104,3 +104,15 @@ def test_a_hook_that_changes_the_modules_own_dataset_is_named(tmp_path):
     )
     (warning, *_) = events(local(tmp_path, module, None).fit(), "warning")
     assert ".scale" in warning.message
+
+
+@slow
+def test_a_curve_that_each_epochs_end_adds_to(tmp_path):
+    def on_train_epoch_end(self):
+        self.curve.append(self.trainer.callback_metrics["train_loss"].item())
+        self.log("area", sum(self.curve))
+
+    module = changed(
+        on_fit_start=lambda self: setattr(self, "curve", []), on_train_epoch_end=on_train_epoch_end
+    )
+    assert_like_stock(local(tmp_path, module).fit(), stock(module(), loaders(), max_epochs=3))

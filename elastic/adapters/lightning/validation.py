@@ -108,6 +108,7 @@ def end(
     training = epochs.for_validation()
     collected.metrics = training.metrics | collected.metrics
     collected.lists = training.lists | collected.lists
+    lasting = training.lists.keys() & epochs.collected.lists.keys()
 
     position = attached.position
     logged = position.logged
@@ -119,7 +120,7 @@ def end(
             logs.reset_logged_metrics(module, totals)
     finally:
         position.logged = logged
-    for path in epochs.collected.lists.keys() - collected.lists.keys():
+    for path in lasting - collected.lists.keys():
         raise TaskError(
             f"on_validation_epoch_end clears {spelled(path)}, which training fills, and a "
             "validation cannot change the training state. Clear it in on_train_epoch_end."
