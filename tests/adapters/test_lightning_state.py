@@ -116,3 +116,15 @@ def test_a_curve_that_each_epochs_end_adds_to(tmp_path):
         on_fit_start=lambda self: setattr(self, "curve", []), on_train_epoch_end=on_train_epoch_end
     )
     assert_like_stock(local(tmp_path, module).fit(), stock(module(), loaders(), max_epochs=3))
+
+
+@slow
+@pytest.mark.parametrize("read", [lambda m, name: m.get(name, 0), lambda m, name: name in m])
+def test_asking_in_training_for_a_value_of_validation_is_named(tmp_path, caplog, read):
+    def on_train_epoch_end(self):
+        for name in ("val_loss", "train_loss", "absent"):
+            read(self.trainer.callback_metrics, name)
+
+    local(tmp_path, changed(on_train_epoch_end=on_train_epoch_end)).fit()
+    (message,) = (each for each in caplog.messages if "callback_metrics" in each)
+    assert "'val_loss'" in message

@@ -1,8 +1,9 @@
 """What a module finds in `self.trainer`: one process that sees all of the data."""
 
+import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from elastic import Config, Progress, TaskError
 from elastic.adapters.lightning.counters import withheld
 
+logger = logging.getLogger(__name__)
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _NOT_KEPT = (
     "self.trainer.callback_metrics[%r] was logged by a hook of training, and under from_lightning "
@@ -49,6 +51,24 @@ class _Strategy(_Partial):
 
 
 class CallbackMetrics(dict[str, torch.Tensor]):
+    def __init__(self, of_validation: dict[str, bool]) -> None:
+        self._of_validation = of_validation
+
+    def __contains__(self, name: Any) -> bool:
+        found = super().__contains__(name)
+        if not found and self._of_validation.get(name) is False:
+            self._of_validation[name] = True
+            logger.warning(
+                "The module looks for %r in self.trainer.callback_metrics, and does not find it. "
+                "Under from_lightning, validation's values are there only in "
+                "on_validation_epoch_end.",
+                name,
+            )
+        return found
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
     def __missing__(self, name: str) -> NoReturn:
         raise KeyError(
             f"{name} is not in self.trainer.callback_metrics, which has {list(self)}. Under "
@@ -69,6 +89,8 @@ class Position:
     is_regrouped: bool = False
     """A step is not one batch of the training loader."""
     logged: Callable[[], dict[str, Any]] = dict
+    of_validation: dict[str, bool] = field(default_factory=dict)
+    """The names that validation has logged, and whether training's use of each was warned of."""
 
     def now(self) -> Progress:
         try:
@@ -179,7 +201,7 @@ class StandInTrainer(_Partial):
 
     @property
     def callback_metrics(self) -> CallbackMetrics:
-        metrics = CallbackMetrics()
+        metrics = CallbackMetrics(self._at.of_validation if self.training else {})
         for name, value in self._at.logged().items():
             metrics[name] = withheld(_NOT_KEPT % name) if value is None else torch.tensor(value)
         return metrics

@@ -120,6 +120,7 @@ def end(
             logs.reset_logged_metrics(module, totals)
     finally:
         position.logged = logged
+    position.of_validation = dict.fromkeys(values, False) | position.of_validation
     for path in lasting - collected.lists.keys():
         raise TaskError(
             f"on_validation_epoch_end clears {spelled(path)}, which training fills, and a "
