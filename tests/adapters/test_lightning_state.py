@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, random_split
 from elastic.adapters.lightning.collected import Collected, lending
 from tests.support.faults import events
 from tests.support.lightning_modules import (
+    Data,
     Plain,
     assert_like_stock,
     changed,
@@ -128,3 +129,10 @@ def test_asking_in_training_for_a_value_of_validation_is_named(tmp_path, caplog,
     local(tmp_path, changed(on_train_epoch_end=on_train_epoch_end)).fit()
     (message,) = (each for each in caplog.messages if "callback_metrics" in each)
     assert "'val_loss'" in message
+
+
+def test_the_driver_leaves_the_objects_as_they_were(tmp_path):
+    module, data = Plain(), Data()
+    local(tmp_path, lambda: module, lambda: data)
+    assert module.log.__func__ is Plain.log
+    assert module._trainer is data.trainer is None

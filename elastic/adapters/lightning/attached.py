@@ -47,6 +47,15 @@ class Attached:
         if self.data.datamodule is not None:
             self.data.datamodule.trainer = self.trainer
 
+    def detach(self) -> None:
+        """`make_module` may have returned an object that its caller goes on to use."""
+        for each in self.module.modules():
+            if package_of(each, "LightningModule"):
+                each.trainer = None
+                vars(each).pop("log", None)
+        if self.data.datamodule is not None:
+            self.data.datamodule.trainer = None
+
     def gives_loaders(self) -> bool:
         hooks = (TRAINING, VALIDATION)
         return any(self.data.giver(hook, self.module) is self.module for hook in hooks)

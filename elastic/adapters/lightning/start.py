@@ -41,6 +41,7 @@ def make_trainer(
         config = completed(source, training, validates and bool(validation))
     for message in _warnings(attached, config, training, validation):
         warnings.warn(message, stacklevel=3)
+    attached.detach()
     task = LightningTask(make_module, make_data, config, replace(preparation, in_driver=False))
     weakref.finalize(task, preparation.remove_files)
     return ElasticTrainer(task, config, callbacks)
