@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torchmetrics as tm
+import yaml
 from torch.utils.data import DataLoader, random_split
 
 from elastic.adapters.lightning.collected import Collected, lending
 from tests.support.faults import events
 from tests.support.lightning_modules import (
+    Busy,
     Data,
     Plain,
     assert_like_stock,
@@ -136,3 +138,23 @@ def test_the_driver_leaves_the_objects_as_they_were(tmp_path):
     local(tmp_path, lambda: module, lambda: data)
     assert module.log.__func__ is Plain.log
     assert module._trainer is data.trainer is None
+
+
+@slow
+def test_hyperparameters_are_recorded_without_secrets(tmp_path):
+    def module():
+        made = Busy()
+        made.hparams.update(hf_token="hunter2", head={"sizes": (3, 4)}, act=torch.nn.ReLU())
+        return made
+
+    def data():
+        made = Data()
+        made.hparams.update(crop=28, url="https://bob:hunter2@host/rows")
+        return made
+
+    local(tmp_path, module, data, steps=1).fit()
+    (file,) = tmp_path.glob("*/config.yaml")
+    task = yaml.safe_load(file.read_text())["task"]
+    assert (task["hparams_lr"], task["hparams_head_sizes"], task["data_crop"]) == (0.3, [3, 4], 28)
+    files = (each for each in tmp_path.rglob("*") if each.is_file())
+    assert [each for each in files if b"hunter2" in each.read_bytes()] == []

@@ -13,6 +13,7 @@ from elastic import Callback, Config, ConfigError, ElasticTrainer, Progress, Tas
 from elastic.adapters.lightning.attached import Attached
 from elastic.adapters.lightning.data import TRAINING, VALIDATION, Data, Preparation
 from elastic.adapters.lightning.hooks import uncalled
+from elastic.adapters.lightning.hparams import settings_of
 from elastic.adapters.lightning.library import overrides, own_generators, package_of
 from elastic.adapters.lightning.loaders import TrainingLoader, validation_loaders
 from elastic.adapters.lightning.settings import completed, provisional
@@ -42,7 +43,11 @@ def make_trainer(
     for message in _warnings(attached, config, training, validation):
         warnings.warn(message, stacklevel=3)
     attached.detach()
-    task = LightningTask(make_module, make_data, config, replace(preparation, in_driver=False))
+    settings = settings_of("hparams", module.hparams)
+    if data.datamodule is not None:
+        settings |= settings_of("data", data.datamodule.hparams)
+    on_workers = replace(preparation, in_driver=False)
+    task = LightningTask(make_module, make_data, config, on_workers, **settings)
     weakref.finalize(task, preparation.remove_files)
     return ElasticTrainer(task, config, callbacks)
 

@@ -31,7 +31,9 @@ class LightningTask(Task):
         make_data: Callable[[], Any] | None,
         config: Config,
         preparation: Preparation,
+        **settings: Any,
     ) -> None:
+        vars(self).update(settings)  # a run records a Task's plain attributes
         self._make_module = make_module
         self._make_data = make_data
         self._config = config
