@@ -28,7 +28,7 @@ class Total(tm.Metric):
 
     def __init__(self):
         super().__init__()
-        self.add_state("total", torch.zeros(1), "sum")
+        self.add_state("total", torch.zeros(2), "sum")
 
     def update(self, value):
         self.total = self.total.add_(value) if value == 1 else self.total + value
@@ -51,11 +51,11 @@ def test_a_classwise_wrapper_loses_no_batch():
 
 def test_a_metric_that_a_hook_resets_and_updates_has_changed():
     module = torch.nn.ModuleList([Total()])
-    collected = Collected({"0": [{"total": torch.tensor([5.0])}]})
+    collected = Collected({"0": [{"total": torch.tensor([5.0, 5.0])}]})
     with lending(module, collected):
         module[0].reset()
         module[0].update(1)
-    assert collected.metrics == {"0": [{"total": 1}]}
+    assert collected.metrics["0"][0]["total"].tolist() == [1, 1]
 
 
 @slow
