@@ -24,7 +24,8 @@ class MLflow(Tracker):
     """Keeps one MLflow run for one of ours, with each step once.
 
     `uri` is by default MLflow's own choice, such as MLFLOW_TRACKING_URI. `experiment` is by default
-    MLFLOW_EXPERIMENT_NAME, or else "elastic", and `name` that of the run's folder.
+    that of `mlflow.set_experiment`, MLFLOW_EXPERIMENT_ID or MLFLOW_EXPERIMENT_NAME, or else
+    "elastic". `name` is by default that of the run's folder.
     """
 
     _library = "mlflow"
@@ -120,6 +121,9 @@ class _Connection:
     def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException
 
+        # mlflow.set_experiment() sets that variable.
+        if not self._tracker.experiment and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            return self._client.get_experiment(chosen).experiment_id
         name = self._tracker.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "elastic"
         if found := self._client.get_experiment_by_name(name):
             return found.experiment_id

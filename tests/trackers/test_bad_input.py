@@ -120,3 +120,11 @@ def test_a_trackers_own_key_switches_it_on_unless_it_is_switched_off(configure):
     assert used() == (False, False)
     assert used("track.mlflow_uri=x") == used("track.mlflow=true") == (True, False)
     assert used("track.wandb_group=x", "track.mlflow_uri=x", "track.mlflow=no") == (False, True)
+
+
+@pytest.mark.slow
+def test_the_experiment_that_mlflow_was_told_of_takes_the_run(configure, stores, monkeypatch):
+    experiment = stores[0].client().create_experiment("mine")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment)  # as mlflow.set_experiment() does
+    ElasticTrainer(Regression(), local(configure, track=stores[0].keys)).fit()
+    assert [run.info.experiment_id for run in stores[0].raw()] == [experiment]
