@@ -1,6 +1,7 @@
 """`WandB`: a run's history, settings and end, in Weights & Biases."""
 
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from elastic.callbacks.tracker import Tracker
 from elastic.callbacks.wandb_files import last_row
 from elastic.errors import ConfigError
 from elastic.protocol.records import storable
-from elastic.util.printable import excerpt
+from elastic.util.printable import excerpt, printable
 from elastic.util.private_names import if_still_there
 
 _TEXT_CHARACTERS = 10_000
@@ -67,6 +68,8 @@ class WandB(Tracker):
                 f"WandB needs wandb 0.32 or later, and this is {wandb.__version__}. "
                 "Upgrade it with: pip install 'elastic-trainer[wandb]'"
             )
+        if self.dir:
+            _require_writable(self.dir)
         try:
             self._settings()
             is_online = wandb.setup().settings.mode == "online" and self.mode != "offline"
@@ -150,6 +153,18 @@ class _Connection:
             with if_still_there("wandb", "A W&B run that could not start is not tried again."):
                 wandb.setup().assert_service().inform_finish(run.id)
             raise
+
+
+def _require_writable(folder: str) -> None:
+    """Else W&B would write to the temporary folder, where an offline run gets lost."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(
+            f"WandB cannot write to {printable(folder)}: {error.strerror}. Give another `dir` "
+            "(track.wandb_dir in a config)."
+        ) from None
 
 
 def _key(name: str) -> str:

@@ -128,3 +128,10 @@ def test_the_experiment_that_mlflow_was_told_of_takes_the_run(configure, stores,
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment)  # as mlflow.set_experiment() does
     ElasticTrainer(Regression(), local(configure, track=stores[0].keys)).fit()
     assert [run.info.experiment_id for run in stores[0].raw()] == [experiment]
+
+
+def test_a_folder_that_wandb_cannot_write_is_an_error(configure, recent_wandb, tmp_path):
+    (tmp_path / "file").touch()
+    track = {"wandb_mode": "offline", "wandb_dir": str(tmp_path / "file" / "below")}
+    with pytest.raises(ConfigError, match=r"WandB cannot write to .*below"):
+        ElasticTrainer(Regression(), configure(run={"local": True}, track=track)).fit()
