@@ -11,6 +11,9 @@ from elastic.events import Event
 from elastic.protocol.records import HAS_EVALUATION, is_evaluated
 from elastic.rundir.storage import is_uri
 
+# An adapter or the trial may fill these in later. Every usual mesh.shard divides this size.
+_ANY_BATCH = (f"train.global_batch_size={2**10 * 3**2 * 5 * 7}", "train.micro_batch_size=1")
+
 
 class Tune(Callback):
     """Reports each evaluation and the last step, and with `every_steps` each multiple of that too.
@@ -31,7 +34,7 @@ class Tune(Callback):
         """What a trial of this config needs, for `ray.tune.with_resources`."""
         from elastic.ray_backend.tune import trial_resources
 
-        return trial_resources(load_config(config))
+        return trial_resources(load_config(config, _ANY_BATCH, {"train.steps": 1}))
 
     def on_step(self, record: dict[str, Any]) -> None:
         self._last = record

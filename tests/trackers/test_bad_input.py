@@ -135,3 +135,9 @@ def test_a_folder_that_wandb_cannot_write_is_an_error(configure, recent_wandb, t
     track = {"wandb_mode": "offline", "wandb_dir": str(tmp_path / "file" / "below")}
     with pytest.raises(ConfigError, match=r"WandB cannot write to .*below"):
         ElasticTrainer(Regression(), configure(run={"local": True}, track=track)).fit()
+
+
+@pytest.mark.slow
+def test_a_trials_resources_need_no_batch_size():
+    config = {"train": {"epochs": 1}, "scaling": {"max_workers": 2, "use_gpu": False}}
+    assert Tune.resources(config).required_resources == {"CPU": 2}
