@@ -8,6 +8,7 @@ import time
 from functools import partial
 
 import pytest
+from torch.nn.functional import cross_entropy
 
 from elastic import KeepBest, load_weights, replay
 from elastic.adapters import from_lightning
@@ -15,7 +16,15 @@ from elastic.testing import check
 from examples import lightning_module
 from tests.support.dying import dying
 from tests.support.faults import events
-from tests.support.lightning_modules import Busy, Data, assert_like_stock, changed, loaders, stock
+from tests.support.lightning_modules import (
+    Busy,
+    Data,
+    assert_like_stock,
+    changed,
+    loaders,
+    network,
+    stock,
+)
 from tests.support.local import LocalTrainer
 from tests.support.reference import assert_same_bits
 from tests.support.shaking import TRAIN, assert_survives_shaking
@@ -37,6 +46,35 @@ def test_two_workers_give_the_stock_trainers_weights_and_logs(configure, shard):
     assert len(expected[1]) == 22
     assert set(result.history["workers"].to_pylist()) == {2}
     assert result.metrics["lr"] < 0.3 * 0.9**3 * 0.71, "the plateau never cut the rate"
+
+
+@pytest.mark.slow
+def test_on_a_mesh_a_step_may_call_both_forward_and_layers(configure):
+    class Headed(Busy):
+        def __init__(self):
+            super().__init__()
+            self.before, self.after = network()[::3]
+
+        def forward(self, x):
+            return self.net(x)
+
+        def loss(self, batch):
+            early = self.before(batch[0])
+            return cross_entropy(self(batch[0]) + self.after(early) + self(-batch[0]), batch[1])
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx)["loss"] + self.loss(batch)
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx, dataloader_idx):
+            self.log("later", self.after(self.before(batch[0])).mean())
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("headed", self.loss(batch))
+            super().validation_step(batch, batch_idx, dataloader_idx)
+
+    config = configure(2, mesh={"shard": 2}) | {"train": {"epochs": 2, "micro_batch_size": 4}}
+    result = on_workers(from_lightning(Headed, Data, config)).fit()
+    assert_like_stock(result, stock(Headed(), Data(), max_epochs=2))
 
 
 def test_shaken_it_has_the_undisturbed_bits(fit, configure):

@@ -1,6 +1,7 @@
 """A module with the stand-ins for `self.trainer` and `self.log`, and how its hooks are called."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class Attached:
         self.data = data
         self.device = device
         self.position = position
+        self.is_sharded = config.mesh.shard > 1
         self.trainer = StandInTrainer(module, data.datamodule, config, device, position)
         self.log = Log(module)
         self.counters = Counters(module)
@@ -102,6 +104,24 @@ class Attached:
         if inspect.Parameter.VAR_POSITIONAL not in kinds and len(kinds) == 1:
             indices = ()
         return self.call(recording, recording.batch, *indices)[0]
+
+    def as_forward(self, work: Callable[[], Any]) -> Any:
+        """`work()`, inside the module's forward hooks if FSDP2 gathers its parameters in those.
+
+        A step usually calls the module's layers, and not the module.
+        """
+        module = self.module
+        if not self.is_sharded:
+            return work()
+        own = {key: value for key, value in vars(module).items() if key == "forward"}
+
+        def forward() -> Any:
+            del module.forward
+            vars(module).update(own)
+            return work()
+
+        module.forward = forward
+        return module()
 
     def transferred(self, batch: Any, dataloader_idx: int) -> Any:
         datamodule = self.data.datamodule

@@ -1,6 +1,7 @@
 """The Task that a LightningModule and its data become."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,7 +118,8 @@ class LightningTask(Task):
             self._validation = None
             return training_loss(self._attached, self._epochs, *batch)
         self._start_validation()
-        return validation.validation_loss(self._attached, batch, len(self._collators))
+        score = partial(validation.validation_loss, self._attached, batch, len(self._collators))
+        return self._attached.as_forward(score)
 
     def after_update(self, model: Any) -> Loss:
         position = self._attached.position

@@ -32,7 +32,7 @@ def training_loss(attached: Attached, epochs: EpochState, batch: Any, samples: i
     earlier = epochs.collected.lists
     collected = Collected(lists=dict(earlier))
     with attached.counters.watching(), lending(attached.module, collected):
-        loss = _loss_of(attached.step(recording, batch_idx))
+        loss = attached.as_forward(lambda: _loss_of(attached.step(recording, batch_idx)))
     for path, items in earlier.items():
         now = collected.lists.get(path, [])
         if len(now) < len(items) or not all(map(operator.is_, items, now)):
