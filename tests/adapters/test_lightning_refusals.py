@@ -82,6 +82,11 @@ def test_what_goes_unused_of_the_loaders_is_named(tmp_path):
     assert "worker_init_fn is not used" in option
 
 
+def test_compiling_a_module_without_forward_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="train.compile.*Plain has none"):
+        local(tmp_path, compile=True)
+
+
 def loading(**arguments):
     return lambda: DataLoader(samples(9, 0), **arguments)
 
@@ -92,6 +97,7 @@ def loading(**arguments):
         ({"module": changed(automatic_optimization=False)}, "manual optimisation.*all workers"),
         ({"module": Plain()}, "make_module is a Plain.*lambda"),
         ({"module": lambda: torch.nn.Linear(1, 1)}, "Linear, not a LightningModule"),
+        ({"module": lambda: changed(torch.nn.Module, _orig_mod=Plain())()}, "train.compile"),
         ({"module": changed(training_step=lambda self, dataloader_iter: 0)}, "dataloader_iter"),
         ({"data": loaders()[0]}, "make_data is a DataLoader"),
         ({"data": lambda: samples(9, 0)}, "returned TensorDataset"),
@@ -138,6 +144,7 @@ def cut_rate(self):
 
 REFUSED_IN_A_RUN = {
     r"self.trainer.log_dir is not available.*global_step": stepping(lambda m: m.trainer.log_dir),
+    "self.logger is None": stepping(lambda m: m.logger.save_dir),
     "Setting self.trainer.should_stop": stepping(lambda m: setattr(m.trainer, "should_stop", True)),
     r"self.log\('x'\) got a Tensor of shape \(2,\)": stepping(lambda m: m.log("x", torch.ones(2))),
     "has reduce_fx='median'": stepping(lambda m: m.log("x", 1, reduce_fx="median")),

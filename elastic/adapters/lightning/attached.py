@@ -15,6 +15,8 @@ from elastic.adapters.lightning.library import overrides, package_of
 from elastic.adapters.lightning.logs import Entry, Log, Recording
 from elastic.adapters.lightning.stand_in import Position, StandInTrainer
 
+_OF_A_LOGGER = ("experiment", "log_", "save_dir", "root_dir", "version", "watch")
+
 
 @dataclass
 class Unmoved:
@@ -86,7 +88,7 @@ class Attached:
             try:
                 return getattr(self.module, recording.hook)(*args), entries
             except AttributeError as error:
-                if error.obj is None and str(error.name).startswith(("experiment", "log_")):
+                if error.obj is None and str(error.name).startswith(_OF_A_LOGGER):
                     error.add_note(
                         "self.logger is None under from_lightning. What self.log gets goes to the "
                         "history, TensorBoard and the trackers of elastic.callbacks."

@@ -57,6 +57,11 @@ _ADVICE = {
 
 
 def checked_module(module: Any) -> Any:
+    if hasattr(module, "_orig_mod"):
+        raise TaskError(
+            "make_module() returned the result of torch.compile. Return the LightningModule "
+            "itself, and set train.compile."
+        )
     if not package_of(module, "LightningModule"):
         raise TaskError(f"make_module() returned {type(module).__name__}, not a LightningModule.")
     kind = type(module).__name__

@@ -90,6 +90,11 @@ def _warnings(
     givers = [(data.giver(hook, module), hook) for hook in (TRAINING, VALIDATION)]
     if hooks := uncalled(module, data.datamodule, givers):
         yield f"from_lightning does not call these hooks: {'; '.join(hooks)}."
+    if config.train.compile and not overrides(module, "forward"):
+        yield (
+            f"train.compile compiles forward(), and {kind} has none. Add one, and call self(...) "
+            "in its steps."
+        )
     if resting := _trained_in_eval_mode(module):
         yield (
             f"{resting} is in eval mode, as from_pretrained leaves a network. As in Lightning, it "
