@@ -144,7 +144,6 @@ def cut_rate(self):
 
 REFUSED_IN_A_RUN = {
     r"self.trainer.log_dir is not available.*global_step": stepping(lambda m: m.trainer.log_dir),
-    "self.logger is None": stepping(lambda m: m.logger.save_dir),
     "Setting self.trainer.should_stop": stepping(lambda m: setattr(m.trainer, "should_stop", True)),
     r"self.log\('x'\) got a Tensor of shape \(2,\)": stepping(lambda m: m.log("x", torch.ones(2))),
     "has reduce_fx='median'": stepping(lambda m: m.log("x", 1, reduce_fx="median")),
@@ -192,6 +191,11 @@ def test_a_workers_own_count_cannot_be_read_at_an_epochs_end(tmp_path, start, co
     }
     with pytest.raises(TaskError, match=r"on_train_epoch_end reads self\.kept"):
         local(tmp_path, changed(**members)).fit()
+
+
+def test_the_missing_logger_is_explained(tmp_path):
+    with pytest.raises(TaskError, match=r"self\.logger is None"):
+        local(tmp_path, changed(**stepping(lambda m: m.logger.save_dir))).fit()
 
 
 def test_a_cache_can_be_read_at_an_epochs_end(tmp_path):
