@@ -148,8 +148,8 @@ class _Connection:
                 reinit="create_new",
                 settings=self._tracker._settings(),
             )
-        except wandb.Error:
-            # W&B's helper process keeps the id of a failed `init`, and refuses it as "in use".
+        except Exception:
+            # W&B's helper process keeps the id of a failed `init` or a killed driver "in use".
             with if_still_there("wandb", "A W&B run that could not start is not tried again."):
                 wandb.setup().assert_service().inform_finish(run.id)
             raise
