@@ -1,5 +1,5 @@
 # Fine-tune a Hugging Face model on text files or JSON Lines (needs the `hf` extra):
-#   elastic train conf/causal_lm.yaml task.path=FILE_OR_FOLDER run.name=tuned
+#   elastic train causal_lm task.path=FILE_OR_FOLDER run.name=tuned
 #   elastic export runs/tuned my-model
 task:
   _target_: elastic.recipes.CausalLM

@@ -1,5 +1,5 @@
-# Tune a chat model with LoRA on your own chats (needs the `hf` extra and peft; see docs/chat.md):
-#   elastic train conf/chat.yaml task.path=chats.jsonl run.name=tuned
+# Tune a chat model with LoRA on your own chats (needs the `hf` extra; see docs/chat.md):
+#   elastic train chat task.path=chats.jsonl run.name=tuned
 #   elastic export runs/tuned my-adapter          # or, with --merge, a whole model
 task:
   _target_: elastic.recipes.CausalLM

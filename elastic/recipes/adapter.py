@@ -29,7 +29,7 @@ def checked(lora: Any) -> dict[str, Any] | None:
             "as a mapping, such as {r: 16, target_modules: all-linear}."
         )
     if find_spec("peft") is None:
-        raise ConfigError("CausalLM: lora needs PEFT. Install it with `pip install peft`.")
+        raise ConfigError("CausalLM: lora needs PEFT. Install the `hf` extra.")
     settings = {}
     for name, value in ({} if flag is True else lora).items():
         value = converted(value, _NUMBERS.get(name, bool))
