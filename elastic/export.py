@@ -1,11 +1,13 @@
 """A checkpoint's weights in a form that other programs load, for `Result` and `elastic export`."""
 
 import contextlib
+import copy
 import json
 import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,17 @@ from safetensors import SafetensorError
 from torch import nn
 
 from elastic.errors import CheckpointError, ConfigError
+from elastic.ray_backend.pickling import dumps_by_value
 from elastic.rundir import checkpoints
 from elastic.rundir.storage import Folder, is_uri
 from elastic.state.exclusion import magnitude, mismatch
-from elastic.state.loading import initialize
+from elastic.state.loading import initialize, read_weights
 from elastic.state.tensor_files import write_file
 from elastic.task import Task, method_of
 from elastic.util.credentials import without_credentials
 from elastic.util.file_modes import give_default_mode
+from elastic.util.hash_seed import own_hash_seed
+from elastic.util.other_process import call_under_hash_seed
 from elastic.util.seeds import seed_all, unchanged_generators
 from elastic.worker.materialize import Blueprint
 
@@ -63,6 +68,26 @@ def _disk_errors(out: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Cannot export to {out}: {error}") from None
+
+
+def through_task(
+    task: Task, seed: int, init_from: str | None, checkpoint: Folder, out: Path, merge: bool
+) -> None:
+    """Let a copy of `task` build its model again, and write it with the checkpoint's weights."""
+    write = partial(_build_and_write, copy.deepcopy(task), seed, init_from, checkpoint, out, merge)
+    hash_seed = manifest_of(checkpoint).get("hash_seed")
+    if hash_seed in (None, own_hash_seed()):
+        write()
+    else:  # here, labels or a vocabulary from a set would have another order than in training
+        call_under_hash_seed(hash_seed, dumps_by_value(write), "The export")
+
+
+def _build_and_write(
+    task: Task, seed: int, init_from: str | None, checkpoint: Folder, out: Path, merge: bool
+) -> None:
+    model = initial_model(task, seed, init_from)
+    load_trained(model, read_weights(checkpoint), checkpoint)
+    write_model(task, model, out, merge)
 
 
 def initial_model(task: Task, seed: int, init_from: str | None, with_data: bool = True) -> Any:

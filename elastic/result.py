@@ -74,7 +74,7 @@ class Result:
 
     def state_dict(self) -> dict[str, Any]:
         """The final model: whole, plain CPU tensors, under the Task's own key names."""
-        from elastic.export import check_left_out
+        from elastic.export import check_left_out, initial_model
         from elastic.rundir.checkpoints import left_out
         from elastic.state.loading import read_weights
 
@@ -82,7 +82,8 @@ class Result:
         saved = read_weights(checkpoint)
         if not left_out(checkpoint):
             return saved
-        rebuilt = dict(self._rebuilt()[1].state_dict())
+        model = initial_model(copy.deepcopy(self._task), self._config.run.seed, self._init_from())
+        rebuilt = dict(model.state_dict())
         check_left_out(rebuilt, checkpoint, "elastic.load_weights() returns the other weights.")
         return rebuilt | saved
 
@@ -99,13 +100,11 @@ class Result:
 
         out = export.destination(folder)
         checkpoint = self._best() if best else self._final()
-        weights = read_weights(checkpoint)
         if not merge and export.manifest_of(checkpoint).get("exporter") == "":
-            export.write_tensors(weights, out)
+            export.write_tensors(read_weights(checkpoint), out)
             return
-        task, model = self._rebuilt()
-        export.load_trained(model, weights, checkpoint)
-        export.write_model(task, model, out, merge)
+        seed = self._config.run.seed
+        export.through_task(self._task, seed, self._init_from(), checkpoint, out, merge)
 
     def _final(self) -> Folder:
         if self._checkpoint is None:
@@ -121,12 +120,8 @@ class Result:
             raise CheckpointError(f"{self.path} has no best step. The KeepBest callback keeps one.")
         return kept / str(newest[0])
 
-    def _rebuilt(self) -> tuple[Task, Any]:
-        """A copy of the Task that is set up, and its model with the weights that were left out."""
-        from elastic.export import initial_model
+    def _init_from(self) -> str | None:
+        """`run.init_from`, if the checkpoint lacks some of its weights. Else it may be gone."""
         from elastic.rundir.checkpoints import left_out
 
-        task = copy.deepcopy(self._task)
-        run = self._config.run
-        init_from = run.init_from if left_out(self._final()) else None  # else it may be gone
-        return task, initial_model(task, run.seed, init_from)
+        return self._config.run.init_from if left_out(self._final()) else None

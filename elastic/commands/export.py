@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elastic.errors import CheckpointError, ConfigError, ElasticError
+from elastic.util.hash_seed import own_hash_seed
 from elastic.util.printable import printable
 
 if TYPE_CHECKING:
     from elastic.rundir.storage import Folder
 
 _RECIPES_OWN = "elastic.recipes.causal_lm.CausalLM.export_model"
+_OTHER_HASH_SEED = (
+    "The export cannot have the run's hash seed. If the Task takes labels or a vocabulary from a "
+    "set, they are in a wrong order."
+)
 
 
 def register(subparsers: Any) -> None:
@@ -44,6 +49,10 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> int:
+    from elastic.commands.restart import recorded_hash_seed, restart_with_hash_seed
+
+    restart_with_hash_seed(recorded_hash_seed(args.source))
+
     from elastic import export
     from elastic.rundir import checkpoints
     from elastic.state.loading import read_found
@@ -101,6 +110,9 @@ def _export_task(args: Namespace, checkpoint: Folder, weights: dict[str, Any], o
             raise ConfigError(problem) from None
         print(f"elastic: {problem}\nSo only the bare weights are written.", file=sys.stderr)
         return False
+    hash_seed = export.manifest_of(checkpoint).get("hash_seed")
+    if hash_seed is None or hash_seed != own_hash_seed():
+        print(f"elastic: {_OTHER_HASH_SEED}", file=sys.stderr)
     export.write_model(task, model, out, args.merge)
     return True
 

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -64,6 +66,22 @@ class Labelled(Line):
     def export_model(self, model, folder):
         super().export_model(model, folder)
         (Path(folder) / "label.txt").write_text(self.label)
+
+
+class Tagger(Line):
+    def setup(self, device):
+        self.labels = " ".join(set("abcdefghijklmnop"))
+
+    def eval_dataset(self):
+        return self.dataset()
+
+    def eval_metrics(self, outputs):
+        return {"labels": self.labels}
+
+    def export_model(self, model, folder):
+        if self.width == 1:
+            raise ConfigError("Too narrow")
+        (Path(folder) / "labels.txt").write_text(self.labels)
 
 
 def written(folder, name="parts/weight.json"):
@@ -166,3 +184,23 @@ def test_code_that_a_run_brings_along_needs_trust(fit, tmp_path, capsys, monkeyp
         assert not ran.exists()
     assert main(["export", ".", str(tmp_path / "trusted"), "--trust-code"]) == 0
     assert torch.equal(written(tmp_path / "trusted"), result.state_dict()["weight"])
+
+
+@pytest.mark.parametrize("way", ["method", pytest.param("command", marks=pytest.mark.slow)])
+def test_labels_from_a_set_are_exported_in_the_workers_order(way, fit, tmp_path):
+    result = fit(Tagger(), 1, train={"steps": 2})
+    if way == "method":
+        result.export(tmp_path / "out")
+    else:
+        command = [sys.executable, "-m", "elastic", "export", result.path, tmp_path / "out"]
+        variables = os.environ | {"PYTHONHASHSEED": "5"}
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=100)
+        assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "out/labels.txt").read_text() == result.metrics["eval_labels"]
+
+
+@pytest.mark.slow
+def test_an_export_in_another_process_raises_its_error(fit, tmp_path):
+    with pytest.raises(ConfigError, match="Too narrow"):
+        fit(Tagger(1), 1, train={"steps": 2}).export(tmp_path / "out")
+    assert not list((tmp_path / "out").iterdir())
