@@ -60,6 +60,12 @@ def run(args: Namespace) -> int:
     if config.run.local and can_read_again(args.config):
         _take_runs_hash_seed(config)
     task = build_task(config.task)
+    if "make_trainer" in config.task:
+        print(
+            "elastic: Only from_transformers() runs a Trainer's callbacks. This command trains "
+            "without them: no early stopping, no report_to and no best model.",
+            file=sys.stderr,
+        )
 
     from elastic.report.progress import ProgressDisplay
     from elastic.rundir.storage import Folder

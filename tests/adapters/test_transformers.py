@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 import subprocess
 import sys
 import warnings
@@ -397,7 +398,81 @@ def test_a_callback_that_needs_the_trained_model_is_an_error(change, words, trai
         run(partial(trainers.causal, folder, callbacks=[Meddler()]))
 
 
-def test_what_has_no_effect_is_named(trainers, folder):
+WEIGHTS = {"aux": 1.0}
+
+
+@pytest.mark.parametrize(
+    "name", ["steer.weight", "trainer.weights['aux']", "state.weight", "WEIGHTS['aux']", "cut[0]"]
+)
+def test_a_callback_that_steers_what_training_reads_is_named_once(name, trainers, folder, run):
+    def make():
+        cut, notes = [5], []
+
+        class Steer(trainers.transformers.TrainerCallback):
+            weight = 1.0
+
+            def on_step_end(self, args, state, control, **_):
+                notes.append(state.global_step)  # out of training's reach
+                trainer.log({"loss": 0.0})
+
+            def on_step_begin(self, args, state, control, **_):
+                holder, key = {
+                    "steer.weight": (vars(self), "weight"),
+                    "trainer.weights['aux']": (trainer.weights, "aux"),
+                    "state.weight": (vars(state), "weight"),
+                    "WEIGHTS['aux']": (WEIGHTS, "aux"),
+                    "cut[0]": (cut, 0),
+                }[name]
+                holder[key] = state.global_step + 2
+
+        class Own(trainers.Trainer):
+            def compute_loss(self, *arguments, **options):
+                assert steer.weight and WEIGHTS["aux"]
+                return super().compute_loss(*arguments, **options)
+
+        steer = Steer()
+        trainer = trainers.causal(folder, Own, [steer], max_steps=2, eval_strategy="no")
+        trainer.weights = {"aux": 1.0}
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: collate(rows[: max(cut[0], 9)])
+        return trainer
+
+    with pytest.warns(UserWarning, match="from_transformers") as caught:
+        run(make)
+    (message,) = [str(each.message) for each in caught if "Steer" in str(each.message)]
+    assert f"Steer.on_step_begin() changes {name}, which no worker sees" in message
+
+
+def test_in_half_precision_the_loss_gets_float32_outside_autocast(trainers, folder, run):
+    class Checking(trainers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            logits = outputs.logits
+            assert (logits[0] @ logits[0].T).dtype == torch.float32
+            assert torch.equal(logits, logits.bfloat16().float())  # the model did compute in bf16
+            return (loss, outputs) if return_outputs else loss
+
+    make = partial(trainers.causal, folder, Checking, bf16=True, max_steps=2)
+    stock = make()
+    stock.train()
+    losses = [row["loss"] for row in stock.state.log_history if "loss" in row]
+    assert run(make).history["loss"].to_pylist() == pytest.approx(losses, rel=1e-4)
+
+
+def test_an_evaluation_passes_over_a_micro_batch_without_targets(trainers, folder, run):
+    def make(rows):
+        trainer = trainers.classifier(folder, trainers.Trainer, max_steps=2)
+        trainer.eval_dataset = trainer.eval_dataset.map(
+            lambda row, index: {"label": row["label"] if index < 8 else -100}, with_indices=True
+        ).select(range(rows))
+        return trainer
+
+    whole, labelled = (run(partial(make, rows)).metrics for rows in (10, 8))
+    assert whole["eval_loss"] == labelled["eval_loss"]
+    assert whole["eval_accuracy"] == pytest.approx(labelled["eval_accuracy"] * 0.8)
+
+
+def test_what_has_no_effect_is_named(trainers, folder, monkeypatch):
     class Saver(trainers.transformers.TrainerCallback):
         def on_save(self, *arguments, **extras):
             pass
@@ -406,12 +481,20 @@ def test_what_has_no_effect_is_named(trainers, folder):
         def evaluate(self, *arguments, **options):
             return {}
 
+        def log(self, logs, start_time=None):
+            super().log(logs)
+
     given = {"push_to_hub": True, "hub_token": "hf_secret", "data_seed": 1, "ddp_timeout": 5}
     given |= {"eval_on_start": True, "per_device_eval_batch_size": 2, "auto_find_batch_size": True}
     trainer, notes = adapted(partial(trainers.causal, folder, Own, [Saver()], **given))
-    for name in [*given, "Own.evaluate()", "Saver.on_save()"]:
+    for name in [*given, "Own.evaluate()", "Saver.on_save()", "Own.log() runs in the driver"]:
         assert name in notes
     assert "hf_secret" not in notes + repr(vars(trainer.task).keys()) + repr(trainer.config)
+    default = partial(trainers.embedder, folder, per_device_eval_batch_size=8)
+    assert "per_device_eval_batch_size" in adapted(default)[1]
+    monkeypatch.setenv("HF_MLFLOW_LOG_ARTIFACTS", "1")
+    tracked = partial(trainers.causal, folder, report_to="tensorboard")
+    assert "HF_MLFLOW_LOG_ARTIFACTS is set" in adapted(tracked)[1]
 
 
 def test_each_argument_that_counts_as_honoured_exists(trainers):
@@ -455,10 +538,25 @@ def test_a_subclass_that_counts_on_itself_is_named(trainers, folder):
 
 def test_a_resume_names_a_changed_argument(trainers, folder, tmp_path):
     config = {"run": {"storage_path": str(tmp_path), "name": "a", "local": True}}
-    adapted(partial(trainers.causal, folder, max_steps=2), config)[0].fit()
-    changed = partial(trainers.causal, folder, max_steps=3, label_smoothing_factor=0.1)
-    (warning,) = events(adapted(changed, config)[0].fit(), "warning")
-    assert "args.label_smoothing_factor from 0.0 to 0.1" in warning.message
+
+    def make(steps, alpha, loss, secret):
+        trainer = trainers.dpo(folder, True, max_steps=steps, beta=alpha / 80, loss_type=[loss])
+        trainer.model.peft_config["default"].lora_alpha = alpha
+        trainer.args.model_init_kwargs = {"token": secret}
+        return trainer
+
+    adapted(partial(make, 1, 8, "sigmoid", "hf_first"), config)[0].fit()
+    result = adapted(partial(make, 2, 16, "hinge", "hf_second"), config)[0].fit()
+    (warning,) = events(result, "warning")
+    assert re.findall(r"(\S+) from", warning.message) == [
+        "args.model_init_kwargs",
+        "args.loss_type",
+        "args.beta",
+        "peft.default.lora_alpha",
+    ]
+    assert "args.beta from 0.1 to 0.2" in warning.message
+    files = [each for each in Path(result.path).rglob("*") if each.is_file()]
+    assert not any(b"hf_second" in each.read_bytes() for each in files)
 
 
 def test_an_adapter_is_saved_without_its_base_and_exported(trainers, folder, run, tmp_path):
@@ -507,6 +605,8 @@ def test_the_command_exports_a_run_whose_function_is_trusted(
         assert words in capsys.readouterr().err
         assert main([*command, way]) == 0
         assert Path(f"{result.path}-out/model.safetensors").read_bytes() == wanted
+    assert main(["train", f"{named.path}/config.yaml"]) == 0
+    assert "trains without them" in capsys.readouterr().err
 
 
 def test_generated_predictions_and_metrics_by_batch(trainers, folder, run):
@@ -566,3 +666,16 @@ def test_a_sharded_model_gives_the_stock_weights(kind, trainers, folder, run, wa
         make = partial(make, per_device_eval_batch_size=12)
     result = run(make, 2, mesh={"shard": 2})
     assert_as_stock(result, stock, prefix="model." if kind == "dpo" else "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{}, {"shard": 2}])
+@pytest.mark.parametrize("kind", KINDS)
+def test_bf16_follows_the_stock_losses(kind, mesh, trainers, folder, run, warm_libraries):
+    sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4}
+    sizes["per_device_eval_batch_size"] = 12 if kind == "embedder" else 3
+    make = partial(getattr(trainers, kind), folder, bf16=True, max_steps=3, **sizes)
+    stock = make(**trainers.WHOLE_BATCH) if kind == "embedder" else make()
+    stock.train()
+    losses = [row["loss"] for row in stock.state.log_history if "loss" in row]
+    assert run(make, 2, mesh=mesh).history["loss"].to_pylist() == pytest.approx(losses, rel=0.01)

@@ -27,6 +27,7 @@ def adapt(
         *coverage.unused_arguments(args, default_args, config, is_joint),
         *coverage.uncalled_methods(trainer),
         *coverage.uncalled_hooks(trainer),
+        *coverage.missing_uploads(args),
         *sentence_losses.notes(trainer),
     ]
     train = config.train
@@ -38,7 +39,7 @@ def adapt(
         precision=train.precision,
     )
     # A resume names the Task's plain attributes that have changed.
-    vars(task).update(settings.recorded(args))
+    vars(task).update(settings.recorded(trainer))
     if path := _import_path(make_trainer):
         config.task["make_trainer"] = path
     own: list[Callback] = [TrainerCallbacks(trainer, length)]

@@ -30,6 +30,7 @@ class TrainerCallbacks(Callback):
         """`source` is the driver's Trainer, which gives up its weights here."""
         self._source = source
         self._length = length
+        self._named: set[str] = set()
         self._has_begun = False
         self._is_in_epoch = False
         for name in ("model", "ref_model"):
@@ -202,7 +203,7 @@ class TrainerCallbacks(Callback):
         for callback in self._handler.callbacks:
             method = getattr(callback, hook)
             watches = is_users(callback) and not method.__module__.startswith("transformers.")
-            with guarded(f"{type(callback).__name__}.{hook}()", self._source, watches):
+            with guarded(f"{type(callback).__name__}.{hook}()", self._source, watches, self._named):
                 control = method(args, state, control, **extras) or control
         return control
 

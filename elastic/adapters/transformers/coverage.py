@@ -1,6 +1,7 @@
 """Naming each argument, overridden method and callback hook of a Trainer that has no effect."""
 
 import inspect
+import os
 from dataclasses import fields
 from typing import Any
 
@@ -69,6 +70,11 @@ _CALLED_HOOKS = """
     on_log on_evaluate on_predict
 """
 _KNOWN_CALLBACKS = ("transformers.", "sentence_transformers.")
+_UPLOADS = """
+    WANDB_LOG_MODEL HF_MLFLOW_LOG_ARTIFACTS COMET_LOG_ASSETS HF_DAGSHUB_LOG_ARTIFACTS
+    CLEARML_LOG_MODEL HF_DVCLIVE_LOG_MODEL
+"""
+"""Variables that make the callbacks of `report_to` upload the Trainer's checkpoints."""
 
 
 def refuse_unsupported(trainer: Any) -> None:
@@ -108,6 +114,9 @@ def unused_arguments(args: Any, default_args: Any, config: Config, is_joint: boo
         for field in fields(default_args)
         if getattr(args, field.name) != getattr(default_args, field.name)
     ]
+    # The default's 8 counts too, where the batch decides the negatives, and so the eval_loss.
+    if is_joint and args.eval_strategy != "no" and "per_device_eval_batch_size" not in given:
+        given.append("per_device_eval_batch_size")
     given += ["activation_offloading"] * bool(getattr(args, "activation_offloading", False))
     by_reason: dict[str, list[str]] = {}
     for name in given:
@@ -130,7 +139,13 @@ def unused_arguments(args: Any, default_args: Any, config: Config, is_joint: boo
 def uncalled_methods(trainer: Any) -> list[str]:
     harmless = {*_CALLED.split(), *_UNRELATED.split()}
     names = [f"{owner}.{name}()" for owner, name in _overrides(trainer) if name not in harmless]
-    return [f"these overrides are never called: {', '.join(names)}."] if names else []
+    notes = [f"these overrides are never called: {', '.join(names)}."] if names else []
+    return notes + [
+        f"{owner}.log() runs in the driver, and sees nothing that compute_loss() has collected on "
+        "a worker. To log such numbers, pass them to self.log() in compute_loss()."
+        for owner, name in _overrides(trainer)
+        if name == "log"
+    ]
 
 
 def _overrides(trainer: Any) -> list[tuple[str, str]]:
@@ -142,6 +157,15 @@ def _overrides(trainer: Any) -> list[tuple[str, str]]:
         for title, owner in owners
         for name in vars(owner)
         if inspect.isroutine(getattr(Trainer, name, None)) and not name.endswith("__")
+    ]
+
+
+def missing_uploads(args: Any) -> list[str]:
+    return [
+        f"{name} is set, and the Trainer has no weights to upload. Unset it, and upload what "
+        "result.export() writes."
+        for name in _UPLOADS.split()
+        if args.report_to and os.environ.get(name, "").lower() not in ("", "0", "false")
     ]
 
 

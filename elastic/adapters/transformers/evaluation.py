@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
 
@@ -27,6 +28,12 @@ def predict(trainer: Any, batch: Any) -> tuple[Any, dict[str, Any] | None]:
     if "loss" in args.include_for_metrics and loss is not None:
         parts["losses"] = loss.repeat(find_batch_size(batch))
     return loss, {name: [part] for name, part in parts.items() if part is not None}
+
+
+def has_targets(batch: Any) -> bool:
+    """False if every label is -100, as after truncation. The mean over none of them is NaN."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return not isinstance(labels, torch.Tensor) or bool(labels.ne(-100).any())
 
 
 def _set_generation_options(trainer: Any) -> None:

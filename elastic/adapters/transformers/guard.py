@@ -1,6 +1,7 @@
 """Keeping callbacks from using the driver's model as if it were the one that trains."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from elastic import TaskError
+from elastic.adapters.transformers.reach import reachable_values
 
 _ADVICE = (
     "Callbacks run in the driver, apart from the workers' models and optimizers. Change training "
     "in compute_loss(), by self.state.global_step, and score the model in compute_metrics or "
-    "prediction_step(). Or write an elastic.Task, which has after_update()."
+    "prediction_step(). To thaw or change weights, write an elastic.Task with after_update()."
 )
 _OF_THE_SHAPE = ("numel", "size", "dim", "element_size", "__hash__", "__len__", "is_floating_point")
 _READABLE = ("shape", "dtype", "ndim", "requires_grad")
@@ -51,14 +53,29 @@ class Rates:
 
 
 @contextlib.contextmanager
-def guarded(title: str, trainer: Any, watches_settings: bool) -> Iterator[None]:
-    """Raises if the block, a hook called `title`, uses weights or changes a setting."""
-    before = _settings(trainer) if watches_settings else {}
+def guarded(title: str, trainer: Any, watches: bool, named: set[str]) -> Iterator[None]:
+    """Raises if the block, a hook called `title`, uses weights or changes a setting.
+
+    What training merely could read gets a warning, once for each hook that is not yet `named`.
+    """
+    settings = _settings(trainer) if watches else {}
+    searches = watches and title not in named
+    within_reach = reachable_values(trainer) if searches else {}
     with _NoWeights(title):
         yield
-    after = _settings(trainer) if watches_settings else {}
-    if changed := [name for name in before | after if before.get(name) != after.get(name)]:
-        raise TaskError(f"{title} changes {changed[0]}, which no worker would see. {_ADVICE}")
+    if watches and (name := _changed(settings, _settings(trainer))):
+        raise TaskError(f"{title} changes {name}, which no worker would see. {_ADVICE}")
+    if searches and (name := _changed(within_reach, reachable_values(trainer))):
+        named.add(title)
+        warnings.warn(
+            f"from_transformers: {title} changes {name}, which no worker sees. If training reads "
+            f"it, the run differs from the stock trainer's. {_ADVICE}",
+            stacklevel=1,
+        )
+
+
+def _changed(before: dict[str, str], after: dict[str, str]) -> str | None:
+    return next((name for name in before | after if before.get(name) != after.get(name)), None)
 
 
 def _settings(trainer: Any) -> dict[str, str]:

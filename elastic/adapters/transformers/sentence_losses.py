@@ -11,8 +11,10 @@ from torch import nn
 from elastic import TaskError
 
 _BY_SAMPLE = {
+    "BinaryCrossEntropyLoss",
     "ContrastiveLoss",
     "CosineSimilarityLoss",
+    "CrossEntropyLoss",
     "DistillKLDivLoss",
     "EmbedDistillLoss",
     "MSELoss",

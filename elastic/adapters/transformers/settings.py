@@ -1,7 +1,9 @@
 """The config that follows from a Trainer's arguments, under what the user's config says."""
 
+import json
 import math
 import re
+import zlib
 from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any
@@ -13,7 +15,8 @@ from elastic.config import ConfigSource, TrainConfig, load_config
 
 _UNRECORDED = re.compile(
     r"hub_|log|save_|eval_|do_|report_|dataloader_|trackio_|.*_batch_size$|.*_dir$|"
-    r"(run_name|disable_tqdm|max_steps|num_train_epochs|gradient_accumulation_steps)$"
+    r"(run_name|disable_tqdm|max_steps|num_train_epochs|gradient_accumulation_steps)$|"
+    r"peft_version|base_model_name_or_path"
 )
 """Arguments that a resume may change without a word, or that the config has too."""
 
@@ -126,8 +129,30 @@ def _intervals(args: Any, length: Length) -> dict[str, int]:
     return intervals
 
 
-def recorded(args: Any) -> dict[str, Any]:
-    """The arguments that decide what is trained, for the checkpoints' manifests."""
-    values = {f.name: getattr(args, f.name) for f in fields(args) if not _UNRECORDED.match(f.name)}
-    plain = {name: v.value if isinstance(v, Enum) else v for name, v in values.items()}
-    return {f"args.{k}": v for k, v in plain.items() if isinstance(v, int | float | str | None)}
+def recorded(trainer: Any) -> dict[str, Any]:
+    """The arguments that decide what is trained, and PEFT's, for the checkpoints' manifests."""
+    owners = {"args": trainer.args}
+    for module in trainer.model.modules():
+        adapters = vars(module).get("peft_config", {})
+        owners |= {f"peft.{name}": config for name, config in adapters.items()}
+    return {
+        f"{title}.{field.name}": _summary(getattr(owner, field.name))
+        for title, owner in owners.items()
+        for field in fields(owner)
+        if not _UNRECORDED.match(field.name)
+    }
+
+
+def _summary(value: Any) -> Any:
+    """A number or a short text. A dict becomes a digest, since it may hold a token."""
+    value = _as_json(value) if isinstance(value, Enum) else value
+    if isinstance(value, int | float | str | None):
+        return value
+    text = json.dumps(value, default=_as_json, skipkeys=True)
+    return text if len(text) <= 200 and "{" not in text else f"#{zlib.crc32(text.encode()):08x}"
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    return sorted(map(str, value)) if isinstance(value, set) else type(value).__name__

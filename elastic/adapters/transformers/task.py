@@ -14,6 +14,7 @@ from elastic import ConfigError, Loss, Schedule, Task
 from elastic.adapters.transformers import accumulation, evaluation, loaders, sentence_losses
 from elastic.adapters.transformers.building import build_on_worker
 from elastic.adapters.transformers.logged import Logged
+from elastic.adapters.transformers.precision import narrow_forward
 from elastic.data import Planned
 
 REFERENCE_SYNC = "SyncRefModelCallback"
@@ -69,6 +70,7 @@ class TrainerTask(Task):
             self._build()
         self._is_untouched = False
         self._trainer.model.train()
+        narrow_forward(self._trainer.model, self._device, self._precision)
         return model_of(self._trainer)
 
     def optimizer(self, model: Any) -> Any:
@@ -111,12 +113,15 @@ class TrainerTask(Task):
     def loss(self, model: Any, batch: Any) -> Loss:
         trainer = self._trainer
         self._follow_progress()
-        if not self.progress.training:
+        with torch.autocast(self._device.type, enabled=False):  # the model's forward has its own
+            if self.progress.training:
+                batches = self._batches_in_step()
+                value, weight = accumulation.loss_and_weight(trainer, batch, batches)
+                return Loss(value, weight, self._logged.take())
             trainer.current_gradient_accumulation_steps = 1
-            value, outputs = evaluation.predict(trainer, batch) if batch else (None, None)
-            return Loss(value, metrics=self._logged.take(), outputs=outputs)
-        value, weight = accumulation.loss_and_weight(trainer, batch, self._batches_in_step())
-        return Loss(value, weight, self._logged.take())
+            eval_weight = None if evaluation.has_targets(batch) else 0
+            loss, outputs = evaluation.predict(trainer, batch) if batch else (None, None)
+            return Loss(loss, eval_weight, self._logged.take(), outputs)
 
     def _batches_in_step(self) -> int:
         """An epoch's last step may have fewer."""
