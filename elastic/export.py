@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -151,10 +152,20 @@ def write_model(task: Task, model: Any, out: Path, merge: bool) -> None:
     if merge:
         if not hasattr(model, "merge_and_unload"):
             raise no_adapter()
+        _untie_adapted_weights(model)
         model = model.merge_and_unload()
     model.eval()
     with drafting(out) as draft:
         method_of(task, "export_model")(model, draft)
+
+
+def _untie_adapted_weights(model: nn.Module) -> None:
+    """PEFT merges in place, which would also change the embeddings that a head is tied to."""
+    users = Counter(id(weight) for each in model.modules() for weight in each.parameters(False))
+    for module in model.modules():
+        layer = getattr(module, "base_layer", None)
+        if users[id(weight := getattr(layer, "weight", None))] > 1:
+            layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
 
 
 def no_adapter() -> ConfigError:
