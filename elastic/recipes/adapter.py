@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -67,10 +68,34 @@ def adapted(model: Any, lora: Mapping[str, Any], revision: str | None) -> Any:
     """`model`, frozen, with an adapter. Checkpoints leave the frozen weights out."""
     import peft
 
+    modules = [name for name, _ in model.named_modules()]
     try:
         model = peft.get_peft_model(model, peft_config(lora), revision=revision)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise ConfigError(f"CausalLM: lora does not fit the model: {error}") from None
+    _warn_of_unused_names(lora, modules)
     parameters = model.named_parameters(remove_duplicate=False)
     model.elastic_exclude = tuple(name for name, each in parameters if not each.requires_grad)
     return model
+
+
+def _warn_of_unused_names(lora: Mapping[str, Any], modules: list[str]) -> None:
+    """PEFT passes over them, as long as one target is found."""
+    for setting in ("target_modules", "modules_to_save"):
+        if isinstance(names := lora.get(setting), list | tuple):
+            unused = [name for name in names if not any(m.endswith(str(name)) for m in modules)]
+            if unused:
+                warnings.warn(
+                    f"CausalLM: lora.{setting} has {unused}, which no module of the model is "
+                    "called, so nothing is trained there. Check the spelling.",
+                    stacklevel=3,
+                )
+
+
+def check_loads_alone(config: Any) -> None:
+    """PEFT changes the base again when it loads such an adapter, and with other random numbers."""
+    if str(start := getattr(config, "init_lora_weights", "")).startswith("pissa_niter"):
+        raise ConfigError(
+            f"An adapter with init_lora_weights={start} fits only the weights that its own run "
+            "has drawn, so PEFT would load it wrongly. Export it with --merge."
+        )

@@ -143,9 +143,14 @@ class CausalLM(Task):
             holdout = Holdout(self.eval_fraction, self.max_eval_samples, self.context)
             self._corpus = Corpus(self._sources, Encoder(tokenizer), holdout)
             return
-        self._tokens = self._documents(tokenizer, model_config.stop_tokens(config))
+        self._tokens = self._documents(tokenizer)
         starts = chat_files.row_starts(self._tokens)
         if len(starts) < (2 if self.eval_fraction else 1):
+            if "scored" in self._tokens.column_names:
+                raise DataError(
+                    f"{without_credentials(self.path)} has one chat: too few to train on and to "
+                    "hold one out. Add chats, or set `eval_fraction` to 0."
+                )
             raise DataError(
                 f"{without_credentials(self.path)} gives {len(starts)} samples: too few to "
                 "train on and to hold one out. Add text, lower `context`, or set `eval_fraction` "
@@ -155,7 +160,7 @@ class CausalLM(Task):
         kept = int(starts[held_out.start]) if held_out else len(self._tokens)
         self._rows = range(kept), range(kept, len(self._tokens))
 
-    def _documents(self, tokenizer: Any, stops: list[int]) -> pa.Table:
+    def _documents(self, tokenizer: Any) -> pa.Table:
         """Whatever reads as text is text, so that a file with both kinds of fields stays so."""
         if self.text_field is not None:
             try:
@@ -168,6 +173,7 @@ class CausalLM(Task):
                     chat_files.warn_of_unused_chats(self.path)
                 return table
         only = self.assistant_only in (True, None)
+        stops = self._pretrained.stop_tokens()
         return chat_files.tokenized_chats(self.path, tokenizer, self.context, only, stops)
 
     def model(self) -> Any:
@@ -245,6 +251,7 @@ class CausalLM(Task):
         if not hasattr(model, "active_peft_config"):
             self._pretrained.save_with(model.state_dict(), folder)
             return
+        adapter.check_loads_alone(model.active_peft_config)
         # PEFT would ask the Hub whether the embeddings have been resized.
         model.save_pretrained(folder, **({} if self._lora is None else _ADAPTER_ALONE))
         self._pretrained.load("AutoTokenizer").save_pretrained(folder)

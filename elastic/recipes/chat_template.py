@@ -43,7 +43,7 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, assistant_only: bool, stops: Collection[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._assistant_only = assistant_only
-        self._stops = tokenizer.convert_ids_to_tokens(list(stops))
+        self._stops = list(filter(None, tokenizer.convert_ids_to_tokens(list(stops))))
         self._marks = tuple(mark for mark in tokenizer.get_added_vocab() if mark.strip())
         self._shows_all_at_once: dict[str, bool] = {}
 
@@ -65,7 +65,7 @@ class ChatEncoder:
             return [self._tokenized(_Text(text, [(0, len(text))]))]
         is_every_answer = len(chat.answers) == sum(m["role"] == "assistant" for m in chat.messages)
         if is_whole and is_every_answer and self._marks_answers:
-            return [self._as_marked(chat.messages, chat.tools)]
+            return [self._as_marked(chat.messages[: chat.answers[-1] + 1], chat.tools)]
         texts: list[_Text] = []
         for index in reversed(chat.answers):
             prompt, answer = self._exchange(chat.messages[:index], chat.messages[index], chat.tools)
@@ -78,9 +78,21 @@ class ChatEncoder:
         """Not if there is none, or if the prompt was written with it."""
         if not self._tokenizer.chat_template:
             return False
-        header = self._render([_QUESTION], None, prompt=True).rpartition(_QUESTION["content"])[2]
-        is_marked = any(mark in header for mark in self._marks)
-        return not (is_marked and prompt.rstrip().endswith(header.strip()))
+        prompt = prompt.strip()
+        # What follows the header, such as an empty <think>, is then the answer's given start.
+        is_marked = prompt.startswith(self._marks)
+        return not any(prompt.endswith(h) or (is_marked and h in prompt) for h in self._headers)
+
+    @cached_property
+    def _headers(self) -> list[str]:
+        """What follows a question in a prompt, and as much of it as an answered one has too."""
+        asked = self._after(_QUESTION, [_QUESTION], prompt=True)
+        answered = self._after(_QUESTION, [_QUESTION, _ANSWER])
+        return list(filter(None, [asked.strip(), _shared_text(asked, answered).strip()]))
+
+    def _after(self, message: Message, messages: list[Message], prompt: bool = False) -> str:
+        """What the template writes after the content of `message`, which is among `messages`."""
+        return self._render(messages, None, prompt).rpartition(message["content"])[2]
 
     def _joined(self, prompt: str, completion: str) -> Document:
         encode = self._plain
@@ -123,7 +135,7 @@ class ChatEncoder:
             return len(prompt)
         # A prompt may end with more than the turn's header, such as an opened <think>.
         context = _shared(prompt, self._render(before, tools))
-        shared = re.sub(r"<[^<>\s]*\Z", "", prompt[: _shared(prompt, whole)])
+        shared = _shared_text(prompt, whole)
         return len(shared) if len(shared) > context else None
 
     def _ended(self, answer: str, reply: Message) -> str:
@@ -131,21 +143,33 @@ class ChatEncoder:
         closing = self._closing
         if not closing.strip() and not answer.rstrip().endswith(tuple(self._stops)):
             return answer.removesuffix(closing) + self._implied_end(reply)
-        ends = [closing.index(mark) + len(mark) for mark in self._marks if mark in closing]
-        if ends and answer.endswith(closing):
-            return answer.removesuffix(closing[min(ends) :])
+        if self._end_of_closing and answer.endswith(closing):
+            return answer.removesuffix(closing[self._end_of_closing :])
         return answer.rstrip()
+
+    @cached_property
+    def _end_of_closing(self) -> int:
+        """After the first stop token that closes every answer, or else the first mark. Else 0."""
+        closing = self._closing
+        marks = [mark for mark in self._marks if mark in closing]
+        if len(marks) > 1:
+            always = _shared_text(closing, self._after(_ANSWER, [_QUESTION, _ANSWER, _QUESTION]))
+            stops = (*self._stops, self._tokenizer.eos_token)
+            marks = [mark for mark in marks if mark in stops and mark in always] or marks
+        return min((closing.index(mark) + len(mark) for mark in marks), default=0)
 
     @cached_property
     def _closing(self) -> str:
         """What the template writes after the last answer."""
-        return self._render([_QUESTION, _ANSWER], None).rpartition(_ANSWER["content"])[2]
+        return self._after(_ANSWER, [_QUESTION, _ANSWER])
 
     def _implied_end(self, reply: Message) -> str:
         """With no end mark, a model stops at the next turn's opening, or at the end of text."""
         following = _QUESTION | {"role": "tool" if "tool_calls" in reply else "user"}
-        closed = self._render([_QUESTION, reply], None)
-        rest = self._render([_QUESTION, reply, following], None).removeprefix(closed).lstrip()
+        # Only what follows the answer is compared, since the next turn may rewrite its reasoning.
+        reply = reply | _ANSWER
+        closed = self._after(reply, [_QUESTION, reply])
+        rest = self._after(reply, [_QUESTION, reply, following]).removeprefix(closed).lstrip()
         end = next(filter(rest.startswith, self._stops), self._tokenizer.eos_token)
         if end is None:
             raise UnusableRow("neither the chat template nor the tokenizer has an end mark")
@@ -158,7 +182,9 @@ class ChatEncoder:
             return False
         tokens, scored = self._as_marked([_QUESTION, _ANSWER], None)
         marked = self._tokenizer.decode([t for t, s in zip(tokens, scored, strict=True) if s])
-        return bool(marked.rpartition(_ANSWER["content"])[2].strip())
+        end = marked.rpartition(_ANSWER["content"])[2].strip()
+        needed = self._closing[: self._end_of_closing]
+        return bool(end) and all(mark in end for mark in self._marks if mark in needed)
 
     def _as_marked(self, messages: list[Message], tools: Any) -> Document:
         options = {"return_dict": True, "return_assistant_tokens_mask": True}
@@ -216,6 +242,11 @@ class ChatEncoder:
     def _template(self, tools: Any) -> str:
         template = self._tokenizer.get_chat_template(tools=tools)
         return _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), template)
+
+
+def _shared_text(one: str, other: str) -> str:
+    """The beginning that two texts have in common, less any half of a mark such as <think>."""
+    return re.sub(r"<[^<>\s]*\Z", "", one[: _shared(one, other)])
 
 
 def _shared(one: Any, other: Any) -> int:

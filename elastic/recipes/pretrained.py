@@ -1,5 +1,6 @@
 """A pretrained Hugging Face model: loading its parts, and writing it again with other weights."""
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from elastic import CheckpointError, TaskError
+from elastic.recipes import model_config
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Pretrained:
                 f"Cannot load {self.name}: {reason}\nGive the name of a causal language "
                 "model on the Hugging Face Hub, or a folder that `save_pretrained` wrote."
             ) from None
+
+    def stop_tokens(self) -> list[int]:
+        """The ids of the tokens that end the model's answer, by either of its configs."""
+        stops = model_config.stop_tokens(self.load("AutoConfig"))
+        with contextlib.suppress(TaskError):  # a model need not have this one
+            stops += model_config.stop_tokens(self.load("GenerationConfig"))
+        return list(dict.fromkeys(stops))
 
     def save_with(
         self, weights: Mapping[str, torch.Tensor], folder: str, excluded: Collection[str] = ()

@@ -17,10 +17,11 @@ PAIR = {"prompt": "one two", "completion": " three"}
 OLD_REASONING_DROPPED = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
 
 
-def encoded(row, template=TEMPLATE, assistant_only=True):
+def encoded(row, template=TEMPLATE, assistant_only=True, stops=()):
     """For each document, its text and its answers."""
     tokenizer = chat_tokenizer(template)
-    documents = ChatEncoder(tokenizer, assistant_only)(chat_of(row))
+    stops = tokenizer.convert_tokens_to_ids(list(stops))
+    documents = ChatEncoder(tokenizer, assistant_only, stops)(chat_of(row))
     return [(tokenizer.decode(each.tokens), scored_texts(tokenizer, *each)) for each in documents]
 
 
@@ -72,6 +73,49 @@ def test_an_answer_that_later_turns_rewrite_is_trained_on_as_it_was_given(templa
     assert "five" not in second[0]
 
 
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["unmarked", "marked"])
+def test_a_question_after_the_last_answer_does_not_rewrite_it(template):
+    row = {"messages": turns("one", "<think>five</think>two", "three")}
+    [(_, answers)] = encoded(row, template.replace("{{ m.content }}", OLD_REASONING_DROPPED))
+    assert answers == ["<think>five</think>two<|end|>"]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, MARKED], ids=["unmarked", "marked"])
+def test_of_several_closing_marks_the_loss_reaches_that_which_stops_the_model(template):
+    [(_, answers)] = encoded(CHAT, template.replace("{{ '\\n' }}", "<|endoftext|> "))
+    assert answers == ["two<|end|><|endoftext|>", "four<|end|><|endoftext|>"]
+    # This one closes only the whole text, so the model never learns it after a turn.
+    [(_, answers)] = encoded(CHAT, template + "{{ '' if add_generation_prompt else eos_token }}")
+    assert answers == ["two<|end|>", "four<|end|>"]
+
+
+def test_the_next_turns_opening_ends_an_answer_that_it_rewrites():
+    template = TEMPLATE.replace("<|end|>", "").replace("{{ m.content }}", OLD_REASONING_DROPPED)
+    row = {"messages": turns("one", "<think>five</think>two")}
+    [(_, answers)] = encoded(row, "six" + template, stops=["<|turn|>"])
+    assert answers == ["<think>five</think>two<|turn|>"]
+
+
+INST = (
+    "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' "
+    "else m.content + '<|end|>' }}{% endfor %}"
+)
+OPENS_THINK = TEMPLATE.replace("assistant\\n' }}{% endif", "assistant\\n<think>' }}{% endif")
+ASKED = "<|turn|>user\none<|end|>\n<|turn|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [(INST, "[INST] one [/INST]"), (OPENS_THINK, ASKED), (TEMPLATE, ASKED + "<think></think>")],
+    ids=["plain header", "less than the header", "more than the header"],
+)
+def test_a_prompt_written_with_the_template_is_left_as_it_is(template, prompt):
+    row = {"prompt": prompt, "completion": "two"}
+    assert encoded(row, template) == [(prompt + "two<|end|>", ["two<|end|>"])]
+    [(text, _)] = encoded(row | {"prompt": f"Is {prompt} a chat?"}, template)
+    assert not text.startswith("Is")
+
+
 def test_a_templates_date_does_not_follow_the_clock():
     [(text, _)] = encoded(CHAT, "{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
     assert text.startswith("01 Jan 2025<|turn|>")
@@ -121,6 +165,7 @@ def test_what_a_template_cannot_write_is_refused(row, template, cause):
         ("qwen3", "<|im_end|>"),
         ("gemma3", "<end_of_turn>"),
         ("phi3", "<|end|>"),
+        ("cohere2", "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"),
         ("gptoss", "<|return|>"),
         ("deepseekv3", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     ],
@@ -130,9 +175,10 @@ def test_the_templates_of_real_models(name, end):
     template = files("trl").joinpath(f"chat_templates/{name}.jinja").read_text()
     tokenizer = chat_tokenizer(template)
     tokenizer.bos_token = "<s>"
-    marks = {end, *re.findall(r"<\|\w+\|>", template)}
+    stop = end[end.rindex("<") :]
+    marks = {stop, *re.findall(r"<\|\w+\|>", template)}
     tokenizer.add_tokens(sorted(marks), special_tokens=True)
-    documents = ChatEncoder(tokenizer, assistant_only=True)(chat_of(CHAT))
+    documents = ChatEncoder(tokenizer, True, tokenizer.convert_tokens_to_ids([stop]))(chat_of(CHAT))
     first, second = (text for each in documents for text in scored_texts(tokenizer, *each))
     assert first.endswith("two" + end)
     assert second.endswith("four" + end)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from elastic import ConfigError
+from elastic import ConfigError, export
 from elastic.cli import main
 from elastic.recipes import CausalLM
 from elastic.util.seeds import seed_all
@@ -138,6 +138,31 @@ def test_lora_matches_a_plain_loop_and_exports_for_peft_and_merged(fit, chats, b
 
     other = save_tiny_chat(tmp_path / "other", tie_word_embeddings=True, initializer_range=0.1)
     assert main(["export", result.path, str(tmp_path / "wrong"), "--base", str(other)]) == 1
+
+
+@pytest.mark.parametrize("tied", [["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_an_adapter_on_a_tied_weight_is_merged_into_its_own_side(base, tmp_path, tied):
+    task = CausalLM(base, "unread", lora={"target_modules": tied, "init_lora_weights": False})
+    model = task.model()
+    expected = model(PROBE).logits
+    export.write_model(task, model, tmp_path / "merged", merge=True)
+    torch.testing.assert_close(
+        loaded(tmp_path / "merged")(PROBE).logits, expected, rtol=1e-4, atol=1e-4
+    )
+
+
+def test_an_adapter_whose_base_peft_cannot_make_again_is_only_exported_merged(base, tmp_path):
+    task = CausalLM(base, "unread", lora={"r": 2, "init_lora_weights": "pissa_niter_2"})
+    with pytest.raises(ConfigError, match="--merge"):
+        export.write_model(task, task.model(), tmp_path / "out", merge=False)
+    export.write_model(task, task.model(), tmp_path / "out", merge=True)
+
+
+@pytest.mark.parametrize("setting", ["target_modules", "modules_to_save"])
+def test_a_name_in_lora_that_fits_no_module_is_told(base, setting):
+    with pytest.warns(UserWarning, match=rf"lora\.{setting} has \['v_porj'\]"):
+        CausalLM(base, "unread", lora={setting: ["mlp.up_proj", "v_porj"]}).model()
 
 
 def test_packed_lora_survives_shaking(fit, chats, base):
