@@ -31,7 +31,7 @@ _SCHEMA = pa.schema(
     ]
 )
 # Raise this when the same rows would give other documents, so that caches are made anew.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 _SAMPLED_ROWS = 100
 _MOST_NAMED = 30
 NOT_STREAMED = "Chats cannot be streamed or mixed: give one plain path, such as a folder."
@@ -89,7 +89,8 @@ def tokenized_chats(
     if not tables:
         raise DataError(f"{path} has no chats. Those are rows of a .jsonl, .json or .parquet file.")
     if others:
-        _warn(f"{others[0]} is no table, so it is not trained on beside the chats")
+        more = f", nor are {len(others) - 1:,} more files" if len(others) > 1 else ""
+        _warn(f"{others[0]} is not trained on beside the chats{more}. It is no table of chats")
     digest = xxhash.xxh3_128()
     for row in chat_rows.rows(tables):
         digest.update(ascii(row).encode())

@@ -15,7 +15,7 @@ from elastic.tables.csv_types import Evidence, Readings
 from elastic.tables.dialect import Dialect, noted
 from elastic.tables.files import File
 from elastic.tables.names import Columns
-from elastic.tables.options import TYPES, Options
+from elastic.tables.options import AS_FOUND, TYPES, Options
 from elastic.tables.spool import BatchSpool
 from elastic.tables.text import open_text
 
@@ -81,7 +81,7 @@ class CsvReader:
                 line += batch.num_rows
         rows = records(text, name, line, layout.delimiter, layout.quotes)
         rows = without_footer(rows, self._options.footer_rows, layout.delimiter, name)
-        rows = self._body(rows, layout, name, model)
+        rows = _body(rows, layout, name, model, self._options)
         while True:
             lines: list[int] = []
             cells: list[str] = []
@@ -96,44 +96,6 @@ class CsvReader:
             flat = pa.array(cells, pa.string())
             yield pa.array(lines), [flat.take(np.arange(i, len(flat), width)) for i in range(width)]
 
-    def _body(
-        self, rows: Iterator[Record], layout: Layout, name: str, model: tuple[int, int] | None
-    ) -> Iterator[Record]:
-        """Fits rows to the header's width. `model` is the line and length of an earlier row."""
-        width = len(layout.names)
-        # An unnamed first column holds the row labels that pandas and R write.
-        unnamed = [index for index in range(1, width) if not layout.names[index]]
-        needed = max(index for index in range(width) if index not in unnamed) + 1
-        # Text that is rightly quoted often has as many commas on each line, but seldom tabs.
-        doubt_quotes = layout.quotes is None and layout.delimiter in "\t|" and width > 1
-        for line, row in rows:
-            if width > 1 and row == layout.cells:
-                continue
-            if doubt_quotes and _joins_rows(row, layout):
-                raise DataError(
-                    f"{name}, line {line}: a quote here joins lines that each look like a whole "
-                    "row. Pass quotes=False if quotes are just text, or quotes=True if this is "
-                    "one row."
-                )
-            length = len(row)
-            if length != width:
-                if length < needed or "".join(row[width:]).strip():
-                    raise _wrong_length(name, layout, (line, length), None)
-                row = row[:width] + [""] * (width - length)
-            # Unless every row has it, an empty cell too many was pushed out by a stray separator.
-            model = model or (line, length)
-            if length != model[1] and max(length, model[1]) > width:
-                short, long = sorted([model, (line, length)], key=lambda pair: pair[1])
-                raise _wrong_length(name, layout, long, short)
-            for index in unnamed:
-                if row[index].strip() and self._options.columns is None:
-                    raise DataError(
-                        f"{name}, line {line}: column {index + 1} holds {row[index][:40]!r} but "
-                        f"has no name in the header on line {layout.line}. Name it, or pass "
-                        "columns=[...] or header_line=."
-                    )
-            yield line, row
-
     def _spool_cells(self, lines: pa.Array, columns: list[pa.Array], name: str) -> None:
         cleaned = []
         for evidence, cells in zip(self._evidence, columns, strict=True):
@@ -143,6 +105,63 @@ class CsvReader:
             cleaned.append(pc.if_else(pc.is_in(cells, self._missing), None, cells))
             evidence.add(cleaned[-1], lines, name)
         self._spool.add(pa.RecordBatch.from_arrays(cleaned, self._columns.names))
+
+
+def numbered_cells(path: str, name: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """A file's rows, each with its line. All cells are text, and empty ones are left out."""
+    with open_text(path, name, AS_FOUND) as text:
+        if (layout := find_layout(text, name, AS_FOUND)) is None:
+            return
+        names = list(filter(None, layout.names))
+        Columns(None).positions(names, f"{name}, line {layout.line}")  # refuses a name given twice
+        first = layout.line + 1 + "".join(layout.cells).count("\n")
+        rows = records(text, name, first, layout.delimiter, layout.quotes)
+        for line, row in _body(rows, layout, name, None, AS_FOUND):
+            cells = zip(layout.names, (c if "\n" in c else c.strip() for c in row), strict=True)
+            yield line, {column: cell for column, cell in cells if column and cell}
+
+
+def _body(
+    rows: Iterator[Record],
+    layout: Layout,
+    name: str,
+    model: tuple[int, int] | None,
+    options: Options,
+) -> Iterator[Record]:
+    """Fits rows to the header's width. `model` is the line and length of an earlier row."""
+    width = len(layout.names)
+    # An unnamed first column holds the row labels that pandas and R write.
+    unnamed = [index for index in range(1, width) if not layout.names[index]]
+    needed = max(index for index in range(width) if index not in unnamed) + 1
+    # Text that is rightly quoted often has as many commas on each line, but seldom tabs.
+    doubt_quotes = layout.quotes is None and layout.delimiter in "\t|" and width > 1
+    for line, row in rows:
+        if width > 1 and row == layout.cells:
+            continue
+        if doubt_quotes and _joins_rows(row, layout):
+            raise DataError(
+                f"{name}, line {line}: a quote here joins lines that each look like a whole "
+                "row. Pass quotes=False if quotes are just text, or quotes=True if this is "
+                "one row."
+            )
+        length = len(row)
+        if length != width:
+            if length < needed or "".join(row[width:]).strip():
+                raise _wrong_length(name, layout, (line, length), None)
+            row = row[:width] + [""] * (width - length)
+        # Unless every row has it, an empty cell too many was pushed out by a stray separator.
+        model = model or (line, length)
+        if length != model[1] and max(length, model[1]) > width:
+            short, long = sorted([model, (line, length)], key=lambda pair: pair[1])
+            raise _wrong_length(name, layout, long, short)
+        for index in unnamed:
+            if row[index].strip() and options.columns is None:
+                raise DataError(
+                    f"{name}, line {line}: column {index + 1} holds {row[index][:40]!r} but "
+                    f"has no name in the header on line {layout.line}. Name it, or pass "
+                    "columns=[...] or header_line=."
+                )
+        yield line, row
 
 
 def _joins_rows(row: list[str], layout: Layout) -> bool:

@@ -8,11 +8,10 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from elastic.errors import DataError
-from elastic.tables.dialect import Dialect
 from elastic.tables.files import File
 from elastic.tables.missing import blanked_values
 from elastic.tables.names import fold, position, tidy
-from elastic.tables.options import Options
+from elastic.tables.options import AS_FOUND, Options
 from elastic.tables.retype import retyped
 from elastic.tables.spool import ARROW_ERRORS, BatchSpool, common_schema
 from elastic.tables.text import open_text
@@ -22,21 +21,6 @@ MAX_RECORD = 256 << 20
 MAX_COLUMNS = 20_000
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a\x1e\x00]*")
 _BAD_VALUES = (*ARROW_ERRORS, DataError, OverflowError, UnicodeError, RecursionError)
-_AS_FOUND = Options(
-    columns=None,
-    format=None,
-    types={},
-    encoding=None,
-    delimiter=None,
-    decimal=None,
-    missing=(),
-    header_line=None,
-    names=None,
-    footer_rows=None,
-    quotes=None,
-    numbers_in_text=False,
-    like=Dialect(),
-)
 
 
 class JsonReader:
@@ -136,7 +120,7 @@ class JsonReader:
 
 def numbered_objects(path: str, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """A file's objects as they are written, each with the line that it starts on."""
-    with open_text(path, name, _AS_FOUND) as text:
+    with open_text(path, name, AS_FOUND) as text:
         for lines, records in _chunks(text, name):
             yield from zip(lines, records, strict=True)
 

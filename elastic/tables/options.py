@@ -70,3 +70,21 @@ def _is_encoding(name: Any) -> bool:
         return isinstance(codecs.encode("a", name), bytes)
     except (LookupError, TypeError):
         return False
+
+
+AS_FOUND = Options(
+    columns=None,
+    format=None,
+    types={},
+    encoding=None,
+    delimiter=None,
+    decimal=None,
+    missing=(),
+    header_line=None,
+    names=None,
+    footer_rows=None,
+    quotes=None,
+    numbers_in_text=False,
+    like=Dialect(),
+)
+"""No keyword is given."""

@@ -10,7 +10,14 @@ import torch
 
 from elastic import ConfigError, DataError
 from elastic.recipes import CausalLM
-from tests.support.tiny_chat import chat_tokenizer, save_tiny_chat, scored_texts, turns, write_rows
+from tests.support.tiny_chat import (
+    TEMPLATE,
+    chat_tokenizer,
+    save_tiny_chat,
+    scored_texts,
+    turns,
+    write_rows,
+)
 
 pytest.importorskip("transformers")
 
@@ -136,6 +143,53 @@ def test_a_row_that_cannot_be_used_names_its_line(read, tmp_path, row, cause):
     (tmp_path / "bad.jsonl").write_text("\n".join(lines))
     with pytest.raises(DataError, match=rf"bad\.jsonl, line 3\b.*{cause}"):
         read(tmp_path / "bad.jsonl")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [[("one", "1,234")], [("one", "1")] * 4 + [("two", "six")], [("one", "two"), ("Total", "3")]],
+    ids=["thousands", "mostly numbers", "like a footer"],
+)
+def test_each_cell_of_a_csv_is_text(read, tmp_path, rows):
+    lines = [f'{prompt},"{answer}"\n' for prompt, answer in [("prompt", "completion"), *rows]]
+    (tmp_path / "sums.csv").write_text("".join(lines))
+    assert read(tmp_path / "sums.csv") == read([{"prompt": p, "completion": c} for p, c in rows])
+
+
+def test_a_csv_row_names_its_line(read, tmp_path):
+    (tmp_path / "bad.csv").write_text('prompt,completion\n"one\ntwo",three\n\nfour,\n')
+    with pytest.raises(DataError, match=r"bad\.csv, line 5\b"):
+        read(tmp_path / "bad.csv")
+
+
+@pytest.mark.parametrize("text_field", ["text", None])
+def test_too_few_chats_are_called_so(read, tmp_path, text_field):
+    (tmp_path / "header.csv").write_text("prompt,completion\n")
+    with pytest.raises(DataError, match=r"header\.csv has no rows"):
+        read(tmp_path / "header.csv", text_field=text_field)
+    with pytest.raises(DataError, match=r"has one chat.*Add chats"):
+        read([GOOD], text_field=text_field, eval_fraction=0.1)
+
+
+def test_a_json_file_of_chats_beside_other_tables_is_read(read, tmp_path, caplog):
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "a.json").write_text(json.dumps(PAIRS))
+    write_rows(folder / "b.jsonl", [GOOD])
+    (folder / "info.json").write_text('{"license": "none"}')
+    assert read(folder) == read([*PAIRS, GOOD])
+    assert "info.json is not trained on" in caplog.text
+
+
+def test_the_stop_tokens_of_the_generation_config_count(tmp_path, monkeypatch):
+    monkeypatch.setenv("ELASTIC_CACHE_DIR", str(tmp_path / "cache"))
+    base = save_tiny_chat(tmp_path / "base")
+    tokenizer = chat_tokenizer(TEMPLATE.replace("<|end|>", ""))
+    tokenizer.save_pretrained(base)
+    stop = tokenizer.convert_tokens_to_ids("<|turn|>")
+    (base / "generation_config.json").write_text(json.dumps({"eos_token_id": [stop, 99999]}))
+    task = CausalLM(base, write_rows(tmp_path / "c.jsonl", [GOOD]), context=64, eval_fraction=0)
+    task.setup(torch.device("cpu"))
+    assert task.dataset()[0]["input_ids"][-1] == stop
 
 
 def test_one_error_names_all_rows_to_mend(read):
