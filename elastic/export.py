@@ -163,9 +163,9 @@ def _untie_adapted_weights(model: nn.Module) -> None:
     """PEFT merges in place, which would also change the embeddings that a head is tied to."""
     users = Counter(id(weight) for each in model.modules() for weight in each.parameters(False))
     for module in model.modules():
-        layer = getattr(module, "base_layer", None)
-        if users[id(weight := getattr(layer, "weight", None))] > 1:
-            layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        layer: Any = getattr(module, "base_layer", None)
+        if users[id(getattr(layer, "weight", None))] > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
 
 
 def no_adapter() -> ConfigError:
