@@ -1,13 +1,12 @@
 """A checkpoint's weights in a form that other programs load, for `Result` and `elastic export`."""
 
 import contextlib
-import copy
 import json
 import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from elastic.state.exclusion import magnitude, mismatch
 from elastic.state.loading import initialize, read_weights
 from elastic.state.tensor_files import write_file
 from elastic.task import Task, method_of
+from elastic.util.copying import copy_as_pickled
 from elastic.util.credentials import without_credentials
 from elastic.util.file_modes import give_default_mode
 from elastic.util.hash_seed import own_hash_seed
@@ -75,12 +75,26 @@ def through_task(
     task: Task, seed: int, init_from: str | None, checkpoint: Folder, out: Path, merge: bool
 ) -> None:
     """Let a copy of `task` build its model again, and write it with the checkpoint's weights."""
-    write = partial(_build_and_write, copy.deepcopy(task), seed, init_from, checkpoint, out, merge)
+    with drafting(out) as draft:  # also here, since an interrupt kills any other process
+        write = partial(_build_and_write, task, seed, init_from, checkpoint, Path(draft), merge)
+        _as_on_a_worker(write, checkpoint)
+
+
+def rebuilt_weights(
+    task: Task, seed: int, init_from: str | None, checkpoint: Folder
+) -> dict[str, Any]:
+    """The initial weights, checked against those that the checkpoint has left out."""
+    weights = _as_on_a_worker(partial(_initial_weights, task, seed, init_from), checkpoint)
+    check_left_out(weights, checkpoint, "elastic.load_weights() returns the other weights.")
+    return dict(weights)
+
+
+def _as_on_a_worker(call: Callable[[], Any], checkpoint: Folder) -> Any:
+    """Pickled, and under the run's hash seed. Else labels from a set would have another order."""
     hash_seed = manifest_of(checkpoint).get("hash_seed")
-    if hash_seed in (None, own_hash_seed()):
-        write()
-    else:  # here, labels or a vocabulary from a set would have another order than in training
-        call_under_hash_seed(hash_seed, dumps_by_value(write), "The export")
+    if hash_seed is None or hash_seed == own_hash_seed():
+        return copy_as_pickled(call)()
+    return call_under_hash_seed(hash_seed, dumps_by_value(call))
 
 
 def _build_and_write(
@@ -89,6 +103,10 @@ def _build_and_write(
     model = initial_model(task, seed, init_from)
     load_trained(model, read_weights(checkpoint), checkpoint)
     write_model(task, model, out, merge)
+
+
+def _initial_weights(task: Task, seed: int, init_from: str | None) -> Any:
+    return initial_model(task, seed, init_from).state_dict()
 
 
 def initial_model(task: Task, seed: int, init_from: str | None, with_data: bool = True) -> Any:

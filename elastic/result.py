@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import warnings
 from dataclasses import dataclass, field
@@ -74,7 +73,7 @@ class Result:
 
     def state_dict(self) -> dict[str, Any]:
         """The final model: whole, plain CPU tensors, under the Task's own key names."""
-        from elastic.export import check_left_out, initial_model
+        from elastic.export import rebuilt_weights
         from elastic.rundir.checkpoints import left_out
         from elastic.state.loading import read_weights
 
@@ -82,10 +81,8 @@ class Result:
         saved = read_weights(checkpoint)
         if not left_out(checkpoint):
             return saved
-        model = initial_model(copy.deepcopy(self._task), self._config.run.seed, self._init_from())
-        rebuilt = dict(model.state_dict())
-        check_left_out(rebuilt, checkpoint, "elastic.load_weights() returns the other weights.")
-        return rebuilt | saved
+        seed = self._config.run.seed
+        return rebuilt_weights(self._task, seed, self._init_from(), checkpoint) | saved
 
     def export(
         self, folder: str | os.PathLike[str], merge: bool = False, best: bool = False

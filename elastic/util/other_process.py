@@ -5,30 +5,45 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
+from typing import Any
 
-from elastic.errors import ElasticError
+import cloudpickle
+
+from elastic.errors import ElasticError, TaskError
 from elastic.util.hash_seed import VARIABLE
 
 
-def call_under_hash_seed(seed: int, pickled_call: bytes, title: str) -> None:
-    """Raises the call's `ElasticError`. Any other failure shows its traceback on stderr."""
-    variables = {VARIABLE: str(seed), "PYTHONPATH": os.pathsep.join(sys.path)}
+def call_under_hash_seed(seed: int, pickled_call: bytes) -> Any:
+    """The call's result. What it raises comes back as an `ElasticError`."""
+    variables = {VARIABLE: str(seed), "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
-        raised = Path(folder, "error")
-        command = [sys.executable, "-m", __name__, str(raised)]
+        answer = Path(folder, "answer")
+        command = [sys.executable, "-m", __name__, str(answer)]
         done = subprocess.run(command, input=pickled_call, env=os.environ | variables, check=False)
-        if raised.exists():
-            raise pickle.loads(raised.read_bytes())
-    if done.returncode:
-        raise ElasticError(
-            f"{title} failed: its process ended with status {done.returncode}. See what it has "
-            "printed, or without a traceback, whether memory ran out."
-        )
+        if done.returncode:
+            raise ElasticError(
+                f"The process that builds the run's model again ended with status "
+                f"{done.returncode}. If it has printed no cause, memory may have run out."
+            )
+        with answer.open("rb") as file:
+            result = pickle.load(file)
+    if isinstance(result, ElasticError):
+        raise result
+    return result
+
+
+def _answer() -> Any:
+    try:
+        return pickle.load(sys.stdin.buffer)()
+    except ElasticError as error:
+        return error
+    except Exception as error:  # the user's own may not survive pickling
+        traceback.print_exc()
+        return TaskError(f"The Task raised {type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":
-    try:
-        pickle.load(sys.stdin.buffer)()
-    except ElasticError as error:
-        Path(sys.argv[1]).write_bytes(pickle.dumps(error))
+    with open(sys.argv[1], "wb") as answer_file:
+        cloudpickle.dump(_answer(), answer_file)

@@ -1,5 +1,6 @@
 """Adapted Trainers against the stock ones. One file, so that one process imports the libraries."""
 
+import copy
 import importlib
 import itertools
 import re
@@ -402,7 +403,11 @@ WEIGHTS = {"aux": 1.0}
 
 
 @pytest.mark.parametrize(
-    "name", ["steer.weight", "trainer.weights['aux']", "state.weight", "WEIGHTS['aux']", "cut[0]"]
+    "name",
+    [
+        *("steer.weight", "trainer.weights['aux']", "state.weight", "WEIGHTS['aux']", "cut[0]"),
+        *("trainer.criterion.label_smoothing", "trainer.criterion.weight"),
+    ],
 )
 def test_a_callback_that_steers_what_training_reads_is_named_once(name, trainers, folder, run):
     def make():
@@ -422,6 +427,8 @@ def test_a_callback_that_steers_what_training_reads_is_named_once(name, trainers
                     "state.weight": (vars(state), "weight"),
                     "WEIGHTS['aux']": (WEIGHTS, "aux"),
                     "cut[0]": (cut, 0),
+                    "trainer.criterion.label_smoothing": (vars(criterion), "label_smoothing"),
+                    "trainer.criterion.weight": (criterion.weight, 0),
                 }[name]
                 holder[key] = state.global_step + 2
 
@@ -432,7 +439,8 @@ def test_a_callback_that_steers_what_training_reads_is_named_once(name, trainers
 
         steer = Steer()
         trainer = trainers.causal(folder, Own, [steer], max_steps=2, eval_strategy="no")
-        trainer.weights = {"aux": 1.0}
+        trainer.weights = {"aux": 1.0, "lazy": torch.nn.UninitializedParameter()}
+        criterion = trainer.criterion = torch.nn.CrossEntropyLoss(torch.ones(2))
         collate = trainer.data_collator
         trainer.data_collator = lambda rows: collate(rows[: max(cut[0], 9)])
         return trainer
@@ -450,6 +458,7 @@ def test_in_half_precision_the_loss_gets_float32_outside_autocast(trainers, fold
             logits = outputs.logits
             assert (logits[0] @ logits[0].T).dtype == torch.float32
             assert torch.equal(logits, logits.bfloat16().float())  # the model did compute in bf16
+            assert (twin := copy.deepcopy(model)).forward.__self__ is twin
             return (loss, outputs) if return_outputs else loss
 
     make = partial(trainers.causal, folder, Checking, bf16=True, max_steps=2)
@@ -470,6 +479,13 @@ def test_an_evaluation_passes_over_a_micro_batch_without_targets(trainers, folde
     whole, labelled = (run(partial(make, rows)).metrics for rows in (10, 8))
     assert whole["eval_loss"] == labelled["eval_loss"]
     assert whole["eval_accuracy"] == pytest.approx(labelled["eval_accuracy"] * 0.8)
+
+    def with_finite_loss():
+        trainer = make(10)
+        trainer.compute_loss_func = lambda outputs, *_, **__: outputs.logits.square().mean()
+        return trainer
+
+    assert_as_stock(run(with_finite_loss), with_finite_loss, ["eval_loss"])
 
 
 def test_what_has_no_effect_is_named(trainers, folder, monkeypatch):

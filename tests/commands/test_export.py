@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file
 from torch import nn
 
-from elastic import CheckpointError, ConfigError, Task
+from elastic import CheckpointError, ConfigError, Loss, Task, TaskError
 from elastic.cli import main
 from tests.support.tasks import Tokens
 
@@ -81,6 +81,8 @@ class Tagger(Line):
     def export_model(self, model, folder):
         if self.width == 1:
             raise ConfigError("Too narrow")
+        if self.width == 2:
+            raise KeyError("colour")
         (Path(folder) / "labels.txt").write_text(self.labels)
 
 
@@ -144,7 +146,7 @@ def test_an_adapter_is_merged_into_the_base_that_it_was_trained_on(fit, tmp_path
     result._task.width = 4
     with pytest.raises(CheckpointError, match="other values"):
         result.export(tmp_path / "other")
-    assert not (tmp_path / "other").exists()
+    assert not list((tmp_path / "other").iterdir())
 
 
 def test_a_task_that_cannot_be_built_again_gives_its_bare_weights(fit, tmp_path, capsys):
@@ -203,4 +205,25 @@ def test_labels_from_a_set_are_exported_in_the_workers_order(way, fit, tmp_path)
 def test_an_export_in_another_process_raises_its_error(fit, tmp_path):
     with pytest.raises(ConfigError, match="Too narrow"):
         fit(Tagger(1), 1, train={"steps": 2}).export(tmp_path / "out")
+    with pytest.raises(TaskError, match="KeyError: 'colour'"):
+        fit(Tagger(2), 1, train={"steps": 2}).export(tmp_path / "out")
     assert not list((tmp_path / "out").iterdir())
+
+
+class Ordered(Line):
+    def model(self):
+        model = Adapted(self.width)
+        model.base.weight.copy_(torch.tensor([ord(each) / 100 for each in set("abcdefghijkl")]))
+        return model
+
+    def loss(self, model, batch):
+        seen = {f"w{index}": each for index, each in enumerate(model.base.weight[0])}
+        return Loss(super().loss(model, batch), metrics=seen)
+
+
+@pytest.mark.slow
+def test_weights_that_were_left_out_are_rebuilt_in_the_workers_order(fit, monkeypatch, tmp_path):
+    result = fit(Ordered(12), 1, train={"steps": 1}, checkpoint={"exclude": ["base.*"]})
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # scripts add Path objects
+    trained = [result.metrics[f"w{index}"] for index in range(12)]
+    assert result.state_dict()["base.weight"][0].tolist() == pytest.approx(trained)

@@ -30,10 +30,12 @@ def predict(trainer: Any, batch: Any) -> tuple[Any, dict[str, Any] | None]:
     return loss, {name: [part] for name, part in parts.items() if part is not None}
 
 
-def has_targets(batch: Any) -> bool:
-    """False if every label is -100, as after truncation. The mean over none of them is NaN."""
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    return not isinstance(labels, torch.Tensor) or bool(labels.ne(-100).any())
+def is_mean_of_nothing(loss: Any, labels: Any) -> bool:
+    """Whether the loss is NaN because every label is -100, as after truncation."""
+    if loss is None or not (isinstance(labels, torch.Tensor) and loss.isnan().any()):
+        return False
+    predicted = labels[..., 1:] if labels.ndim > 1 else labels  # a causal loss skips the first
+    return not predicted.ne(-100).any()
 
 
 def _set_generation_options(trainer: Any) -> None:

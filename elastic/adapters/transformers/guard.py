@@ -91,5 +91,5 @@ def _settings(trainer: Any) -> dict[str, str]:
         f"{name}.{key}": repr(value)
         for name, space in spaces.items()
         for key, value in space.items()
-        if isinstance(value, int | float | str)
+        if isinstance(value, int | float | str) or key == "scaling"  # a dict, in LoRA's layers
     }

@@ -1,6 +1,7 @@
 """Mixed precision as a Trainer has it: in the model's `forward`, and not in the loss around it."""
 
 import functools
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ def narrow_forward(model: nn.Module, device: torch.device, precision: str) -> No
     """Make `model` compute under autocast, and return float32."""
     if precision not in _DTYPES:
         return
-    plain = model.forward
+    # A method stays one, so that a deep copy of the model calls its own weights.
+    owner = getattr(model.forward, "__self__", None)
+    plain = getattr(model.forward, "__func__", model.forward)
 
     @functools.wraps(plain)  # `generate` reads the signature
     def forward(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device.type, _DTYPES[precision]):
             return convert_to_fp32(plain(*args, **kwargs))
 
-    model.forward = forward
+    model.forward = forward if owner is None else MethodType(forward, owner)

@@ -1,23 +1,27 @@
 """The plain values that a Trainer's loss and data could read, and so a callback could steer."""
 
+import contextlib
 import functools
 import gc
 import inspect
+import math
 import sys
+import sysconfig
+from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator
-from types import CodeType
+from collections.abc import Iterator, Mapping
+from types import CodeType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import TrainerState
 
-_LIBRARIES = {"accelerate", "datasets", "elastic", "numpy", "peft", "sentence_transformers"}
-_LIBRARIES |= {"torch", "transformers", "trl", *sys.stdlib_module_names} - {"argparse", "types"}
-"""Their objects are not searched. The two exceptions have namespaces, which hold settings."""
-_OF_THE_DRIVER = ("callback_handler", "control", "state", "log", "__init__")
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_NAMESPACES = (SimpleNamespace, Namespace)
+_OF_THE_DRIVER = ("accelerator", "callback_handler", "control", "state", "log", "__init__")
 _MOST_ITEMS = 64
-"""A larger container or tensor is data, and only its length counts."""
+"""A larger container or tensor is data, and its items do not count."""
 _MOST_VALUES = 2000
 """The nearest ones, since the search runs around every hook."""
 
@@ -29,12 +33,11 @@ def reachable_values(trainer: Any) -> dict[str, str]:
     values: dict[str, str] = {}
     while pending and len(values) < _MOST_VALUES:
         name, value = pending.popleft()
-        if isinstance(value, int | float | str | None):
-            values[name] = repr(value)
-        elif id(value) not in seen:
-            seen[id(value)] = value
+        with contextlib.suppress(Exception):  # a proxy or an odd tensor may raise at any look
             values[name] = _content(value)
-            pending.extend(_parts(name, value))
+            if id(value) not in seen:
+                seen[id(value)] = value
+                pending.extend(_parts(name, value))
     return values
 
 
@@ -48,9 +51,13 @@ def _roots(trainer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _content(value: Any) -> str:
-    if isinstance(value, torch.Tensor) and not value.is_meta and value.numel() <= _MOST_ITEMS:
-        return repr(value.tolist())
-    return str(len(value)) if isinstance(value, dict | list | set | deque) else ""
+    if isinstance(value, int | float | str | np.generic | None):
+        return repr(value)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return repr(value.tolist()) if math.prod(value.shape) <= _MOST_ITEMS else ""
+    if isinstance(value, dict | list | set | deque):
+        return str(len(value))
+    return str(id(value)) if callable(value) else ""  # a loss may be swapped for another
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -65,11 +72,21 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif inspect.isfunction(value):
         if _is_users(value):
             yield from _variables(value)
-    elif _is_users(value if inspect.isclass(value) else type(value)):
-        own = getattr(value, "__dict__", {})
-        for key, part in (_methods(type(value)) | dict(own)).items():
-            if not key.startswith(("on_", "__init")):  # a callback's hooks are not training
-                yield f"{name}.{key}", part
+    elif inspect.isclass(value) or inspect.ismodule(value):
+        if _is_users(value):
+            yield from _attributes(name, vars(value), private=False)
+    elif _is_users(type(value)) or isinstance(value, _NAMESPACES):
+        yield from _attributes(name, _methods(type(value)) | vars(value), private=True)
+    elif type(value).__module__.partition(".")[0] not in sys.stdlib_module_names:
+        # A library's private attributes are caches and locks.
+        yield from _attributes(name, vars(value) | vars(value).get("_buffers", {}), private=False)
+
+
+def _attributes(name: str, space: Mapping[str, Any], private: bool) -> Iterator[tuple[str, Any]]:
+    for key, value in space.items():
+        is_hook = key.startswith(("on_", "__init"))  # these are no part of training
+        if not is_hook and (private or not key.startswith("_")):
+            yield f"{name}.{key}", value
 
 
 def _variables(function: Any) -> Iterator[tuple[str, Any]]:
@@ -97,4 +114,8 @@ def _methods(kind: type) -> dict[str, Any]:
 
 
 def _is_users(definition: Any) -> bool:
-    return (definition.__module__ or "").partition(".")[0] not in _LIBRARIES
+    """Whether a function, class or module comes from no installed package."""
+    module = definition.__name__ if inspect.ismodule(definition) else definition.__module__
+    if module in sys.builtin_module_names:
+        return False
+    return not (getattr(sys.modules.get(module), "__file__", None) or "").startswith(_INSTALLED)

@@ -4,9 +4,11 @@ import json
 import math
 import re
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from typing import Any
+
+import torch
 
 from elastic import Config, ConfigError
 from elastic.adapters.transformers import loaders
@@ -133,8 +135,8 @@ def recorded(trainer: Any) -> dict[str, Any]:
     """The arguments that decide what is trained, and PEFT's, for the checkpoints' manifests."""
     owners = {"args": trainer.args}
     for module in trainer.model.modules():
-        adapters = vars(module).get("peft_config", {})
-        owners |= {f"peft.{name}": config for name, config in adapters.items()}
+        if isinstance(adapters := vars(module).get("peft_config"), dict):
+            owners |= {f"peft.{name}": c for name, c in adapters.items() if is_dataclass(c)}
     return {
         f"{title}.{field.name}": _summary(getattr(owner, field.name))
         for title, owner in owners.items()
@@ -155,4 +157,6 @@ def _summary(value: Any) -> Any:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
+    if isinstance(value, torch.dtype):
+        return str(value)
     return sorted(map(str, value)) if isinstance(value, set) else type(value).__name__

@@ -119,8 +119,10 @@ class TrainerTask(Task):
                 value, weight = accumulation.loss_and_weight(trainer, batch, batches)
                 return Loss(value, weight, self._logged.take())
             trainer.current_gradient_accumulation_steps = 1
-            eval_weight = None if evaluation.has_targets(batch) else 0
+            # compute_loss may take the labels out of the batch.
+            labels = batch.get("labels") if isinstance(batch, Mapping) else None
             loss, outputs = evaluation.predict(trainer, batch) if batch else (None, None)
+            eval_weight = 0 if evaluation.is_mean_of_nothing(loss, labels) else None
             return Loss(loss, eval_weight, self._logged.take(), outputs)
 
     def _batches_in_step(self) -> int:
