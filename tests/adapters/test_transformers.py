@@ -482,7 +482,7 @@ def test_an_evaluation_passes_over_a_micro_batch_without_targets(trainers, folde
 
     def with_finite_loss():
         trainer = make(10)
-        trainer.compute_loss_func = lambda outputs, *_, **__: outputs.logits.square().mean()
+        trainer.compute_loss_func = lambda out, labels, **_: (out.logits[:, 0] - labels).mean()
         return trainer
 
     assert_as_stock(run(with_finite_loss), with_finite_loss, ["eval_loss"])
