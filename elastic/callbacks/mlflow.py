@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from elastic.callbacks.sender import described
 from elastic.callbacks.tracked_run import Mark, Row, TrackedRun, digest, metrics_of
-from elastic.callbacks.tracker import Tracker
+from elastic.callbacks.tracker import Tracker, require_lasting
 from elastic.errors import ConfigError
 from elastic.protocol.records import storable
+from elastic.util.printable import printable
 from elastic.util.serial import within
 
 _ID_TAG = "elastic.run_id"
@@ -18,6 +20,8 @@ _LAST = "workers"
 _STATUS = {"finished": "FINISHED", "stopped": "FINISHED", "failed": "FAILED"}
 _NAME_BYTES = 200
 _VALUE_CHARACTERS = 6000
+_LOOKUP_S = 3.0
+"""The longest that a run's start waits to learn of its experiment."""
 
 
 class MLflow(Tracker):
@@ -44,14 +48,19 @@ class MLflow(Tracker):
         self.experiment = experiment
 
     def _check(self) -> None:
-        from mlflow import MlflowClient
+        from mlflow import MlflowClient, get_tracking_uri
         from mlflow.exceptions import MlflowException
 
+        if path := _local_path(self.uri or get_tracking_uri()):
+            advice = (
+                "Give an absolute path or a server as its `uri` (track.mlflow_uri in a config)."
+            )
+            require_lasting("MLflow", path, advice)
         # MLflow would print a link to the run, with the URI's password in it.
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         # A database that is down or slow is no mistake in the settings. The sender warns of it.
         try:
-            within(self.timeout_s, lambda: MlflowClient(self.uri))
+            client = within(self.timeout_s, lambda: MlflowClient(self.uri))
         except (MlflowException, ImportError) as error:
             raise ConfigError(
                 f"MLflow cannot use its store. {described(error)}. Give another as its `uri` "
@@ -59,6 +68,41 @@ class MLflow(Tracker):
             ) from None
         except Exception:
             return
+        try:
+            within(min(self.timeout_s, _LOOKUP_S), lambda: self._find_experiment(client))
+        except ConfigError:
+            raise
+        except Exception:
+            return
+
+    def _experiment_name(self) -> str:
+        return self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "elastic"
+
+    def _find_experiment(self, client: Any) -> str | None:
+        """Its id, or None if it is yet to be made. Raises ConfigError if it takes no runs."""
+        from mlflow.exceptions import MlflowException
+
+        advice = "name another as `experiment` (track.project in a config)."
+        # mlflow.set_experiment() sets that variable.
+        if not self.experiment and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            try:
+                found = client.get_experiment(chosen)
+            except MlflowException as error:
+                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                    raise
+                raise ConfigError(
+                    f"MLflow's store has no experiment with the id {printable(chosen)}, which "
+                    f"mlflow.set_experiment() or MLFLOW_EXPERIMENT_ID chose. Unset that, or "
+                    f"{advice}"
+                ) from None
+        elif (found := client.get_experiment_by_name(self._experiment_name())) is None:
+            return None
+        if found.lifecycle_stage == "deleted":
+            raise ConfigError(
+                f"MLflow's experiment {found.name!r} is deleted, and takes no runs. Restore it "
+                f"with `mlflow experiments restore -x {found.experiment_id}`, or {advice}"
+            )
+        return found.experiment_id
 
     def _connect(self, warn: Callable[[str], None]) -> "_Connection":
         return _Connection(self, warn)
@@ -121,17 +165,13 @@ class _Connection:
     def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException
 
-        # mlflow.set_experiment() sets that variable.
-        if not self._tracker.experiment and (chosen := os.environ.get("MLFLOW_EXPERIMENT_ID")):
-            return self._client.get_experiment(chosen).experiment_id
-        name = self._tracker.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "elastic"
-        if found := self._client.get_experiment_by_name(name):
-            return found.experiment_id
+        if found := self._tracker._find_experiment(self._client):
+            return found
         try:
-            return self._client.create_experiment(name)
+            return self._client.create_experiment(self._tracker._experiment_name())
         except MlflowException:
-            if found := self._client.get_experiment_by_name(name):  # another trial was quicker
-                return found.experiment_id
+            if found := self._tracker._find_experiment(self._client):  # another trial was quicker
+                return found
             raise
 
     def _describe(self, run: TrackedRun, params: dict[str, str], old_tags: dict[str, str]) -> None:
@@ -172,6 +212,16 @@ class _Connection:
         except Exception as error:
             return described(error)
         return None
+
+
+def _local_path(uri: str) -> str | None:
+    """The file or folder of a store that is one."""
+    scheme, colon, rest = uri.partition(":")
+    if scheme.partition("+")[0] == "sqlite":
+        return unquote(rest.removeprefix("///").partition("?")[0])
+    if scheme == "file":
+        return unquote(urlsplit(uri).path)
+    return None if colon or uri.startswith("databricks") else uri
 
 
 def _flat_name(name: str) -> str:

@@ -1,7 +1,10 @@
 """The base of the callbacks that copy a run's history to an experiment tracker."""
 
+import os
+import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
 
 from elastic.callbacks.base import Callback
@@ -12,6 +15,7 @@ from elastic.errors import ConfigError, ElasticError
 from elastic.events import Event
 from elastic.rundir.storage import Folder
 from elastic.util.credentials import without_credentials
+from elastic.util.printable import printable
 
 
 class Tracker(Callback):
@@ -67,6 +71,22 @@ class Tracker(Callback):
     def _connect(self, warn: Callable[[str], None]) -> Connection:
         """A new connection, which has contacted nobody yet."""
         raise NotImplementedError
+
+
+def require_lasting(tracker: str, path: str, advice: str) -> None:
+    """Raise if a tracker's only copy of the run would lie in a temporary folder of Ray's."""
+    place = Path(os.path.realpath(path))
+    owner = "Ray job" if "runtime_resources" in place.parts else None
+    if "ray.tune" in sys.modules:  # a local run does not import Ray
+        from elastic.ray_backend.tune import current_trial
+
+        if (trial := current_trial()) and place.is_relative_to(os.path.realpath(trial.scratch)):
+            owner = "Tune trial"
+    if owner:
+        raise ConfigError(
+            f"{tracker} would keep the run in {printable(str(place))}, and this {owner}'s working "
+            f"folder is a temporary one. {advice}"
+        )
 
 
 def _public(key: str, value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from elastic.callbacks.sender import described
 from elastic.callbacks.tracked_run import Mark, Row, TrackedRun, metrics_of
-from elastic.callbacks.tracker import Tracker
+from elastic.callbacks.tracker import Tracker, require_lasting
 from elastic.callbacks.wandb_files import last_row
 from elastic.errors import ConfigError
 from elastic.protocol.records import storable
@@ -17,6 +17,7 @@ from elastic.util.private_names import if_still_there
 
 _TEXT_CHARACTERS = 10_000
 _TAG_CHARACTERS = 64
+_DIR = "`dir` (track.wandb_dir in a config)"
 # The command line, the console and a git remote may hold secrets. The driver's load says nothing
 # about the workers'.
 _NOTHING_ELSE: dict[str, Any] = {
@@ -68,11 +69,10 @@ class WandB(Tracker):
                 f"WandB needs wandb 0.32 or later, and this is {wandb.__version__}. "
                 "Upgrade it with: pip install 'elastic-trainer[wandb]'"
             )
-        if self.dir:
-            _require_writable(self.dir)
         try:
             self._settings()
-            is_online = wandb.setup().settings.mode == "online" and self.mode != "offline"
+            own = wandb.setup().settings
+            is_online = own.mode == "online" and self.mode != "offline"
             # Else W&B would ask for a key on the terminal, from the sender's thread.
             lacks_key = is_online and not (wandb.run or wandb.login(verify=False, prompt=False))
         except (wandb.Error, ValueError) as error:
@@ -82,6 +82,12 @@ class WandB(Tracker):
                 "WandB has no key. Run `wandb login`, or set WANDB_API_KEY; or work without a "
                 "server, with mode='offline' (track.wandb_mode in a config)."
             )
+        folder = self.dir or own.root_dir
+        is_offline = (self.mode or own.mode) in ("offline", "dryrun")
+        if is_offline:
+            require_lasting("WandB", folder, f"Give an absolute path as its {_DIR}.")
+        if is_offline or self.dir:
+            _require_writable(folder)
 
     def _settings(self) -> Any:
         import wandb
@@ -162,8 +168,7 @@ def _require_writable(folder: str) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ConfigError(
-            f"WandB cannot write to {printable(folder)}: {error.strerror}. Give another `dir` "
-            "(track.wandb_dir in a config)."
+            f"WandB cannot write to {printable(folder)}: {error.strerror}. Give another {_DIR}."
         ) from None
 
 

@@ -31,6 +31,8 @@ class Trial:
     id: str
     folder: str | None
     """Where Tune keeps its results, if that is a path."""
+    scratch: str
+    """The temporary folder that Tune gives it to work in."""
     thread: Any
     """The one that runs its function."""
 
@@ -46,7 +48,8 @@ def current_trial() -> Trial | None:
         if session and session.world_rank is None:  # else it is a worker of Ray Train
             is_path = session.storage.storage_filesystem.type_name == "local"
             folder = session.storage.trial_fs_path if is_path else None
-            return Trial(session.trial_id, folder, session.training_thread)
+            scratch = session.storage.trial_working_directory
+            return Trial(session.trial_id, folder, scratch, session.training_thread)
     return None
 
 

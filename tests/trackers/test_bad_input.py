@@ -11,6 +11,7 @@ from elastic import ConfigError, ElasticTrainer, Loss, MLflow, Tune, WandB
 from elastic.config import load_config
 from tests.support.faults import events
 from tests.support.tasks import Regression
+from tests.support.trackers import MLflowStore
 
 ODD = ["acc@1", "acc#1", "loss/aux", "a/b", "../up", "_step", "日本語" * 50, "line\nbreak", "."]
 
@@ -141,3 +142,52 @@ def test_a_folder_that_wandb_cannot_write_is_an_error(configure, recent_wandb, t
 def test_a_trials_resources_need_no_batch_size():
     config = {"train": {"epochs": 1}, "scaling": {"max_workers": 2, "use_gpu": False}}
     assert Tune.resources(config).required_resources == {"CPU": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["file://", "sqlite:///"])
+def test_an_experiment_that_takes_no_runs_is_an_error(configure, tmp_path, monkeypatch, scheme):
+    store = MLflowStore(tmp_path, f"{scheme}{tmp_path}/store")
+    monkeypatch.chdir(tmp_path)
+    store.client().delete_experiment(deleted := store.client().create_experiment("elastic"))
+    config = local(configure, track=store.keys)
+    for chosen, problem in [("", "'elastic' is deleted"), (deleted, "is deleted"), ("77", "id 77")]:
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", chosen)
+        with pytest.raises(ConfigError, match=rf"{problem}.*track\.project"):
+            ElasticTrainer(Regression(), config).fit()
+    assert list(tmp_path.rglob("run.json")) == []
+
+
+@pytest.mark.slow
+def test_wandbs_own_choice_of_a_folder_is_checked_too(configure, stores, tmp_path, monkeypatch):
+    import wandb
+
+    wandb.teardown()  # it reads its variables once
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path / "file" / "below"))
+    try:
+        with pytest.raises(ConfigError, match=r"WandB cannot write to .*below"):
+            ElasticTrainer(Regression(), local(configure, track={"wandb": True})).fit()
+    finally:
+        wandb.teardown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "track",
+    [
+        {"mlflow": True},
+        {"mlflow_uri": "sqlite:///mlflow.db?timeout=9"},
+        {"mlflow_uri": "mlruns"},
+        {"mlflow_uri": "file:mlruns"},
+        {"wandb_mode": "offline", "wandb_dir": "logs"},
+    ],
+)
+def test_a_store_in_a_jobs_working_folder_is_an_error(configure, tmp_path, monkeypatch, track):
+    (folder := tmp_path / "runtime_resources" / "working_dir_files").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    with pytest.raises(
+        ConfigError, match=r"Ray job's working folder.*track\.(mlflow_uri|wandb_dir)"
+    ):
+        ElasticTrainer(Regression(), local(configure, track=track)).fit()
+    assert list(folder.iterdir()) == []

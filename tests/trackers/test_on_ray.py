@@ -10,7 +10,7 @@ import pytest
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
-from elastic import Callback, ElasticTrainer, KeepBest, Loss, Tune, load_weights
+from elastic import Callback, ConfigError, ElasticTrainer, KeepBest, Loss, Tune, load_weights
 from elastic.cli import main
 from elastic.control.lookup import state_of
 from elastic.rundir.history import read_events, read_history
@@ -23,12 +23,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 TRAIN = {"steps": 16, "global_batch_size": 20, "micro_batch_size": 10, "eval_every_steps": 4}
 
 
-def sweep(tmp_path, trial, resources, values=(0,), stop=None, **options):
+def sweep(tmp_path, trial, resources, values=(0,), failures=None, **options):
     return tune.Tuner(
         tune.with_resources(trial, resources),
         param_space={"value": tune.grid_search(list(values))},
         tune_config=tune.TuneConfig(max_concurrent_trials=1, **options),
-        run_config=tune.RunConfig(storage_path=str(tmp_path / "tune"), stop=stop, verbose=0),
+        run_config=tune.RunConfig(
+            storage_path=str(tmp_path / "tune"), failure_config=failures, verbose=0
+        ),
     ).fit()
 
 
@@ -92,6 +94,24 @@ def test_local_trials_report_steps_and_are_warned_of_a_shared_folder(tmp_path, c
         e.message for e in read_events(Folder.at(tmp_path / "run-0")) if e.kind == "warning"
     ]
     assert len([warning for warning in warnings if "another trial's run" in warning]) == 1
+
+
+def test_a_store_in_a_trials_working_folder_is_an_error(tmp_path, stores):
+    config = {"train": TRAIN, "run": {"local": True}}
+
+    def trial(_):
+        for track in ({"mlflow": True}, {"wandb_mode": "offline"}):
+            try:
+                ElasticTrainer(Regression(), config | {"track": track}).fit()
+            except ConfigError as error:
+                assert "Tune trial's working folder" in str(error)
+            else:  # pytest's own failure is no Exception, and would not reach Tune
+                raise AssertionError(track)
+        lasting = stores[0].keys | stores[1].keys | {"tune": True}
+        ElasticTrainer(Regression(), config | {"track": lasting}).fit()
+
+    assert not sweep(tmp_path, trial, Tune.resources(config)).errors
+    assert [store.runs()[0].state for store in stores] == ["finished"] * 2
 
 
 def test_trackers_do_not_hold_a_detached_run_and_attach_feeds_them(tmp_path, configure, stores):
