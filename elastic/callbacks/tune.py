@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from elastic.callbacks.base import Callback
 from elastic.config import Config, ConfigSource, load_config
@@ -13,6 +14,9 @@ from elastic.rundir.storage import is_uri
 
 # An adapter or the trial may fill these in later. Every usual mesh.shard divides this size.
 _ANY_BATCH = (f"train.global_batch_size={2**10 * 3**2 * 5 * 7}", "train.micro_batch_size=1")
+_NO_TASK = ("task=none", "task={}")  # the first keeps the second from being merged
+_unnamed_runs: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+"""Their count, by the trial's thread. A retry has a new thread, and so finds the same names."""
 
 
 class Tune(Callback):
@@ -34,7 +38,11 @@ class Tune(Callback):
         """What a trial of this config needs, for `ray.tune.with_resources`."""
         from elastic.ray_backend.tune import trial_resources
 
-        return trial_resources(load_config(config, _ANY_BATCH, {"train.steps": 1}))
+        try:
+            loaded = load_config(config, _ANY_BATCH, {"train.steps": 1})
+        except ConfigError:  # the trial may fill in a `???`
+            loaded = load_config(config, _ANY_BATCH + _NO_TASK, {"train.steps": 1})
+        return trial_resources(loaded)
 
     def on_step(self, record: dict[str, Any]) -> None:
         self._last = record
@@ -67,7 +75,10 @@ class Tune(Callback):
                 "The tracker Tune works only inside the function of a Ray Tune trial, and this is "
                 "none. Take it out of the callbacks, or set track.tune=false."
             )
-        run = replace(config.run, name=config.run.name or trial.id)
+        run = config.run
+        if not run.name:
+            count = _unnamed_runs[trial.thread] = _unnamed_runs.get(trial.thread, 0) + 1
+            run = replace(run, name=trial.id if count == 1 else f"{trial.id}-{count}")
         # A trial's working folder is a temporary one.
         if not (is_uri(run.storage_path) or os.path.isabs(os.path.expanduser(run.storage_path))):
             if trial.folder is None:

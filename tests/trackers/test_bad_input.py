@@ -145,6 +145,12 @@ def test_a_trials_resources_need_no_batch_size():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["text_gpt", "chat"])
+def test_a_trials_resources_need_no_task(name):
+    assert Tune.resources(name).required_resources["CPU"] == 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["file://", "sqlite:///"])
 def test_an_experiment_that_takes_no_runs_is_an_error(configure, tmp_path, monkeypatch, scheme):
     store = MLflowStore(tmp_path, f"{scheme}{tmp_path}/store")

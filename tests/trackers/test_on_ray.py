@@ -96,6 +96,30 @@ def test_local_trials_report_steps_and_are_warned_of_a_shared_folder(tmp_path, c
     assert len([warning for warning in warnings if "another trial's run" in warning]) == 1
 
 
+def test_each_fit_of_a_trial_is_a_run_that_a_retry_resumes(tmp_path):
+    config = {"train": TRAIN, "run": {"local": True}, "track": {"tune": True}}
+
+    def trial(_):
+        for lr in (0.02, 0.001):
+            ElasticTrainer(Regression(lr=lr), config).fit()
+        if not (tmp_path / "tried").exists():
+            (tmp_path / "tried").touch()
+            raise RuntimeError("The first try fails.")
+
+    retry = tune.FailureConfig(max_failures=1)
+    (result,) = sweep(tmp_path, trial, Tune.resources(config), failures=retry)
+    assert not result.error
+    runs = [Folder.at(each) for each in sorted(Path(result.path, "runs").iterdir())]
+    trial_id = result.metrics["trial_id"]
+    assert [run.name for run in runs] == [trial_id, f"{trial_id}-2"]
+    for run in runs:
+        kinds = [event.kind for event in read_events(run)]
+        assert [each for each in kinds if each in ("start", "resume", "warning")] == [
+            "start",
+            "resume",
+        ]
+
+
 def test_a_store_in_a_trials_working_folder_is_an_error(tmp_path, stores):
     config = {"train": TRAIN, "run": {"local": True}}
 
