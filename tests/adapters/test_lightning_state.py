@@ -1,9 +1,13 @@
 """What a module keeps in itself: modes, metrics, lists, data and hyperparameters."""
 
+from argparse import Namespace
+from dataclasses import make_dataclass
+
 import pytest
 import torch
 import torchmetrics as tm
 import yaml
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, random_split
 
 from elastic.adapters.lightning.collected import Collected, lending
@@ -158,3 +162,25 @@ def test_hyperparameters_are_recorded_without_secrets(tmp_path):
     assert (task["hparams_lr"], task["hparams_head_sizes"], task["data_crop"]) == (0.3, [3, 4], 28)
     files = (each for each in tmp_path.rglob("*") if each.is_file())
     assert [each for each in files if b"hunter2" in each.read_bytes()] == []
+
+
+def test_hyperparameters_are_found_inside_a_namespace_or_a_dataclass(tmp_path):
+    module = Plain()
+    head = make_dataclass("Head", ["width"])(4)
+    module.hparams.update(args=Namespace(decay=0.1, head=head), kind=type(head))
+    task = vars(local(tmp_path, lambda: module).task)
+    recorded = {key: value for key, value in task.items() if key.startswith("hparams_args")}
+    assert recorded == {"hparams_args_decay": 0.1, "hparams_args_head_width": 4}
+
+
+@slow
+@pytest.mark.parametrize("called", ["net", "forward", "__call__"])
+def test_a_step_that_passes_the_compiled_forward_by_is_named(tmp_path, monkeypatch, caplog, called):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    module = changed(
+        forward=lambda self, x: self.net(x),
+        loss=lambda self, batch: cross_entropy(getattr(self, called)(batch[0]), batch[1]),
+    )
+    result = local(tmp_path, module, compile=True).fit()
+    assert_like_stock(result, stock(module(), loaders(), max_epochs=3))
+    assert sum("train.compile" in each for each in caplog.messages) == (called == "net")

@@ -1,7 +1,10 @@
 """A module with the stand-ins for `self.trainer` and `self.log`, and how its hooks are called."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +18,7 @@ from elastic.adapters.lightning.library import overrides, package_of
 from elastic.adapters.lightning.logs import Entry, Log, Recording
 from elastic.adapters.lightning.stand_in import Position, StandInTrainer
 
+logger = logging.getLogger(__name__)
 _OF_A_LOGGER = ("experiment", "log_", "save_dir", "root_dir", "version", "watch")
 
 
@@ -41,6 +45,8 @@ class Attached:
         self.log = Log(module)
         self.counters = Counters(module)
         self._is_set_up = False
+        # Of a module without a forward(), the driver has warned.
+        self._awaits_forward = config.train.compile and overrides(module, "forward")
         self._attach()
 
     def _attach(self) -> None:
@@ -124,6 +130,33 @@ class Attached:
 
         module.forward = forward
         return module()
+
+    @contextlib.contextmanager
+    def expecting_forward(self) -> Iterator[None]:
+        """Around a training step. Warns if the first does not use what `train.compile` compiled."""
+        module = self.module
+        if not (self._awaits_forward and "forward" in vars(module)):
+            yield
+            return
+        compiled = module.forward
+
+        @functools.wraps(compiled)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            self._awaits_forward = False
+            return compiled(*args, **kwargs)
+
+        module.forward = forward
+        try:
+            yield
+        finally:
+            module.forward = compiled
+        if self._awaits_forward:
+            self._awaits_forward = False
+            logger.warning(
+                "train.compile compiles %s.forward(), and training_step has not called it, so the "
+                "step runs uncompiled. Call self(...) there, in place of the module's layers.",
+                type(module).__name__,
+            )
 
     def transferred(self, batch: Any, dataloader_idx: int) -> Any:
         datamodule = self.data.datamodule

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 _PLAIN = str | int | float | os.PathLike | None
@@ -15,6 +18,10 @@ def settings_of(prefix: str, value: Any, depth: int = 0) -> dict[str, Any]:
         return {prefix: value}
     if isinstance(value, list | tuple) and all(isinstance(each, _PLAIN) for each in value):
         return {prefix: list(value)}
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {each.name: getattr(value, each.name, None) for each in fields(value)}
     found: dict[str, Any] = {}
     for key in value if isinstance(value, Mapping) and depth < _DEEPEST else ():
         with contextlib.suppress(Exception):  # OmegaConf raises for a value that it cannot resolve

@@ -31,7 +31,11 @@ def training_loss(attached: Attached, epochs: EpochState, batch: Any, samples: i
     recording = Recording("training_step", attached.transferred(batch, 0), samples)
     earlier = epochs.collected.lists
     collected = Collected(lists=dict(earlier))
-    with attached.counters.watching(), lending(attached.module, collected):
+    with (
+        attached.counters.watching(),
+        lending(attached.module, collected),
+        attached.expecting_forward(),
+    ):
         loss = attached.as_forward(lambda: _loss_of(attached.step(recording, batch_idx)))
     for path, items in earlier.items():
         now = collected.lists.get(path, [])
