@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from filelock import FileLock
+
 from elastic.callbacks.sender import described
 from elastic.callbacks.tracked_run import Mark, Row, TrackedRun, digest, metrics_of
 from elastic.callbacks.tracker import Tracker, require_lasting
@@ -48,10 +50,9 @@ class MLflow(Tracker):
         self.experiment = experiment
 
     def _check(self) -> None:
-        from mlflow import MlflowClient, get_tracking_uri
         from mlflow.exceptions import MlflowException
 
-        if path := _local_path(self.uri or get_tracking_uri()):
+        if path := _local_path(self._store()):
             advice = (
                 "Give an absolute path or a server as its `uri` (track.mlflow_uri in a config)."
             )
@@ -60,20 +61,36 @@ class MLflow(Tracker):
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         # A database that is down or slow is no mistake in the settings. The sender warns of it.
         try:
-            client = within(self.timeout_s, lambda: MlflowClient(self.uri))
-        except (MlflowException, ImportError) as error:
+            client = within(self.timeout_s, self._new_client)
+        except Exception as error:
+            is_busy = isinstance(error, TimeoutError) or "database is locked" in str(error)
+            is_broken = _is_sqlite(self._store()) and not is_busy
+            if not (is_broken or isinstance(error, MlflowException | ImportError)):
+                return
             raise ConfigError(
                 f"MLflow cannot use its store. {described(error)}. Give another as its `uri` "
                 "(track.mlflow_uri in a config). For a database, install elastic-trainer[mlflow]."
             ) from None
-        except Exception:
-            return
         try:
             within(min(self.timeout_s, _LOOKUP_S), lambda: self._find_experiment(client))
         except ConfigError:
             raise
         except Exception:
             return
+
+    def _store(self) -> str:
+        from mlflow import get_tracking_uri
+
+        return self.uri or get_tracking_uri()
+
+    def _new_client(self) -> Any:
+        from mlflow import MlflowClient
+
+        if not _is_sqlite(store := self._store()):
+            return MlflowClient(self.uri)
+        # The first client makes the tables. Two at once, as in a sweep, break the file for good.
+        with FileLock(f"{_local_path(store)}.lock", timeout=self.timeout_s):
+            return MlflowClient(self.uri)
 
     def _experiment_name(self) -> str:
         return self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "elastic"
@@ -117,9 +134,7 @@ class _Connection:
         self._lacks_text = False
 
     def open(self, run: TrackedRun) -> Mark:
-        from mlflow import MlflowClient
-
-        self._client = client = MlflowClient(self._tracker.uri)
+        self._client = client = self._tracker._new_client()
         experiment = self._experiment()
         tags = {_ID_TAG: run.id}
         found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run.id}'")
@@ -214,10 +229,14 @@ class _Connection:
         return None
 
 
+def _is_sqlite(uri: str) -> bool:
+    return uri.startswith(("sqlite:", "sqlite+"))
+
+
 def _local_path(uri: str) -> str | None:
     """The file or folder of a store that is one."""
     scheme, colon, rest = uri.partition(":")
-    if scheme.partition("+")[0] == "sqlite":
+    if _is_sqlite(uri):
         return unquote(rest.removeprefix("///").partition("?")[0])
     if scheme == "file":
         return unquote(urlsplit(uri).path)

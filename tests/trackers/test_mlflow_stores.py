@@ -5,12 +5,15 @@ import math
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from elastic import ElasticTrainer, Loss
+from elastic import ConfigError, ElasticTrainer, Loss, MLflow
 from tests.support.faults import Script, events, until
 from tests.support.tasks import Regression
 from tests.support.trackers import MLflowStore
@@ -63,6 +66,28 @@ def test_the_default_database_takes_a_run_and_its_resume(train, tmp_path, monkey
     (run,) = MLflowStore(tmp_path, f"sqlite:///{tmp_path}/mlflow.db").runs()
     run.assert_has(result.history)
     assert [math.isnan(value) for _, value in run.curves["nan"]] == [True] * 6
+
+
+def test_drivers_that_start_together_take_turns_to_make_a_database(tmp_path, monkeypatch):
+    both = threading.Barrier(2)
+    met = []
+
+    def migrating(uri):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            met.append(both.wait(timeout=1))
+
+    monkeypatch.setattr("mlflow.MlflowClient", migrating)
+    trackers = [MLflow(f"sqlite:///{tmp_path}/new/shared.db") for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(MLflow._check, trackers))
+    assert met == []
+
+
+def test_a_database_file_that_is_broken_is_an_error(train, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "half.db")) as half_made:
+        half_made.execute("create table _alembic_tmp_experiments (id integer)")
+    with pytest.raises(ConfigError, match=r"cannot use its store.*already exists"):
+        train(1, {"mlflow_uri": f"sqlite:///{tmp_path}/half.db"})
 
 
 def test_a_server_that_dies_and_comes_back_gets_each_step_once(train, tmp_path, monkeypatch):
