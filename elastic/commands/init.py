@@ -23,8 +23,9 @@ def register(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> int:
-    from elastic.config.bundled import bundled_configs
+    from elastic.config.bundled import bundled_configs, require_bundled_configs
 
+    require_bundled_configs()
     bundled = bundled_configs()
     if args.name is None:
         print("`elastic init NAME` copies one of these configs:", _listing(bundled), sep="\n")

@@ -16,8 +16,17 @@ def bundled_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_FOLDER.glob("*.yaml"))}
 
 
+def require_bundled_configs() -> None:
+    if not bundled_configs():
+        raise ConfigError(
+            "This install of elastic-trainer has no bundled configs, as happens when it is built "
+            "from a zip archive, which loses the link elastic/conf. Install it from a clone or a "
+            ".tar.gz, or give the path of a config file."
+        )
+
+
 def find_config(given: str, folder: str = "") -> str:
-    """The file that `given` means: itself, else for a bare name NAME.yaml, else a bundled one.
+    """The file that `given` means: itself, else for a bare name NAME.y[a]ml, else a bundled one.
 
     Files of the user's are looked for in `folder`, by default the current one.
     """
@@ -27,8 +36,9 @@ def find_config(given: str, folder: str = "") -> str:
         return path
     bundled = bundled_configs()
     if re.fullmatch(r"[\w-]+", given):
-        if os.path.isfile(f"{path}.yaml"):
-            return f"{path}.yaml"
+        for own in filter(os.path.isfile, (f"{path}.yaml", f"{path}.yml")):
+            return own
+        require_bundled_configs()
         if given in bundled:
             return str(bundled[given])
         raise ConfigError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import MISSING, DictConfig
 
-from elastic.config.bundled import find_config
+from elastic.config.bundled import bundled_configs, find_config
 from elastic.config.interpolate import Interpolator
 from elastic.config.scalars import Bare, other_reading, untyped
 from elastic.config.schema import Config
@@ -42,7 +42,7 @@ def load_config(
 
     def unwrapped(leaf: Any, path: KeyPath) -> Any:
         if isinstance(leaf, str) and leaf == MISSING:
-            raise places.error(path, "is required. Give it a value.")
+            raise places.error(path, f"is required. Give it a value{_how(source, path)}.")
         value = (leaf := Resolved.of(leaf)).value
         if leaf.written or (isinstance(value, str) and ("${" in value or value == MISSING)):
             origins[(*map(str, path[:2]), *path[2:])] = leaf
@@ -60,6 +60,13 @@ def load_config(
     for holder in (config, *(getattr(config, name) for name in final if name != "task")):
         vars(holder)["_origins"] = origins
     return config
+
+
+def _how(source: ConfigSource, path: KeyPath) -> str:
+    """The error names the file, and a bundled one is not for editing."""
+    if not (isinstance(source, str) and source in bundled_configs()):
+        return ""
+    return f", as in `elastic train {source} {'.'.join(map(str, path))}=...`"
 
 
 def _read(source: ConfigSource, places: Places) -> tuple[Any, KeyPath]:

@@ -45,7 +45,7 @@ def test_commands_take_a_name(capsys):
         assert said in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("file", ["text_gpt", "text_gpt.yaml"])
+@pytest.mark.parametrize("file", ["text_gpt", "text_gpt.yaml", "text_gpt.yml"])
 def test_a_file_of_that_name_wins(file):
     Path(file).write_text(OWN)
     assert load_config("text_gpt").train.steps == 7
@@ -101,3 +101,15 @@ def test_init_lists_the_names_after_a_wrong_one(name, capsys):
     assert main(["init", name]) == 2
     assert "\n  tabular " in capsys.readouterr().err
     assert list(Path().iterdir()) == []
+
+
+def test_a_value_that_a_bundled_config_lacks_goes_on_the_command_line(capsys):
+    assert main(["train", "tabular", "task.path=a"]) == 2
+    assert "as in `elastic train tabular task.target=...`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [["init"], ["init", "chat"], ["train", "chat"]])
+def test_a_package_that_was_built_without_the_configs_says_so(monkeypatch, capsys, command):
+    monkeypatch.setattr("elastic.config.bundled._FOLDER", Path("absent"))
+    assert main(command) == 2
+    assert "zip archive" in capsys.readouterr().err
