@@ -94,6 +94,10 @@ def _as_on_a_worker(call: Callable[[], Any], checkpoint: Folder) -> Any:
     hash_seed = manifest_of(checkpoint).get("hash_seed")
     if hash_seed is None or hash_seed == own_hash_seed():
         return copy_as_pickled(call)()
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        from elastic.ray_backend.beside import call_as_ray_task
+
+        return call_as_ray_task(hash_seed, call)  # the Task may hold objects of that Ray
     return call_under_hash_seed(hash_seed, dumps_by_value(call))
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,19 @@ def call_under_hash_seed(seed: int, pickled_call: bytes) -> Any:
                 f"{done.returncode}. If it has printed no cause, memory may have run out."
             )
         with answer.open("rb") as file:
-            result = pickle.load(file)
-    if isinstance(result, ElasticError):
-        raise result
-    return result
+            return unwrapped(pickle.load(file))
 
 
-def _answer() -> Any:
+def unwrapped(outcome: Any) -> Any:
+    if isinstance(outcome, ElasticError):
+        raise outcome
+    return outcome
+
+
+def outcome_of(call: Callable[[], Any]) -> Any:
+    """Its result or its error, to be sent to the calling process."""
     try:
-        return pickle.load(sys.stdin.buffer)()
+        return call()
     except ElasticError as error:
         return error
     except Exception as error:  # the user's own may not survive pickling
@@ -46,4 +51,4 @@ def _answer() -> Any:
 
 if __name__ == "__main__":
     with open(sys.argv[1], "wb") as answer_file:
-        cloudpickle.dump(_answer(), answer_file)
+        cloudpickle.dump(outcome_of(lambda: pickle.load(sys.stdin.buffer)()), answer_file)

@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file
 from torch import nn
 
-from elastic import CheckpointError, ConfigError, Loss, Task, TaskError
+from elastic import CheckpointError, ConfigError, ElasticTrainer, Loss, Task, TaskError
 from elastic.cli import main
 from tests.support.tasks import Tokens
 
@@ -227,3 +227,24 @@ def test_weights_that_were_left_out_are_rebuilt_in_the_workers_order(fit, monkey
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # scripts add Path objects
     trained = [result.metrics[f"w{index}"] for index in range(12)]
     assert result.state_dict()["base.weight"][0].tolist() == pytest.approx(trained)
+
+
+class Shared(Tagger):
+    def __init__(self, rows):
+        super().__init__()
+        self._rows = rows
+
+    def dataset(self):
+        import ray
+
+        return ray.get(self._rows)
+
+
+@pytest.mark.slow
+def test_a_task_that_holds_a_ray_object_is_exported(ray_cluster, configure, tmp_path):
+    import ray
+
+    task = Shared(ray.put(torch.randn(64, 3)))
+    result = ElasticTrainer(task, configure(1, train={"steps": 2})).fit()
+    result.export(tmp_path / "out")
+    assert (tmp_path / "out/labels.txt").read_text() == result.metrics["eval_labels"]
