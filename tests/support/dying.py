@@ -3,6 +3,7 @@
 import copy
 import os
 
+from elastic.worker import hooks
 from tests.support.faults import Fault, arm
 
 
@@ -13,7 +14,8 @@ def dying(task, worker, after, phase="reduce"):
 
     class Dying(type(task)):
         def setup(self, device):
-            if os.getpid() != driver:  # which rebuilds the weights of checkpoint.exclude
+            # The driver, or a process of its own, rebuilds the weights of checkpoint.exclude.
+            if os.getpid() != driver and hooks._current:
                 arm([Fault(worker, after, phase)])
             super().setup(device)
 
