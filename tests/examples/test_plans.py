@@ -55,7 +55,8 @@ def test_an_example_follows_a_plain_loop(configure, task, train):
 def test_an_example_has_the_same_bits_after_a_kill(configure, task, train):
     result = LocalTrainer(dying(task, 0, after=7), configure(2) | {"train": train}).fit()
     assert len(events(result, "death")) == 1
-    assert events(result, "warning") == []
+    idles = ["workers will idle" in each.message for each in events(result, "warning")]
+    assert idles == [True] * isinstance(task, batch_ramp.BatchRamp)  # its first steps are small
     assert_same_bits(result, local_run(configure, task, train))
 
 
