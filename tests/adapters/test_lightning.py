@@ -133,6 +133,7 @@ def test_on_ray(configure, ray_cluster):
     assert_like_stock(result, stock(Busy(), Data(), max_epochs=2))
 
 
+@pytest.mark.slow
 def test_the_example_across_a_kill(configure):
     def adapted(workers, *callbacks):
         config = configure(workers) | {"train": lightning_module.CONFIG["train"]}

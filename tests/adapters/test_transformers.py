@@ -124,7 +124,7 @@ def test_two_workers_give_the_stock_weights_and_shaken_the_same_bits(
         ("causal", {"max_steps": -1, "num_train_epochs": 1.5, "eval_strategy": "epoch"}),
         ("causal", {"label_smoothing_factor": 0.2, "dataloader_drop_last": True}),
         ("causal", {"lr_scheduler_type": "cosine", "max_grad_norm": 0.0, "eval_steps": 0.5}),
-        ("dpo", {"with_lora": True, "learning_rate": 0.05}),
+        pytest.param("dpo", {"with_lora": True, "learning_rate": 0.05}, marks=pytest.mark.slow),
         ("sft", {"packing": True, "max_length": 32, "per_device_train_batch_size": 2}),
     ],
 )
@@ -158,6 +158,7 @@ def test_a_compiled_model_gives_the_stock_weights(trainers, folder, run):
     assert_as_stock(result, make)
 
 
+@pytest.mark.slow
 def test_a_plateau_schedule_and_given_optimizers(trainers, folder, run):
     plateau = {"patience": 0, "threshold": 0.9, "factor": 0.5}
     make = partial(
@@ -212,6 +213,7 @@ def test_a_stream_trains_as_in_the_stock_trainer(trainers, folder, run):
     assert_as_stock(run(make), make)
 
 
+@pytest.mark.slow
 def test_a_subclass_sampler_decides_the_order(trainers, folder, run, warm_libraries):
     class Curriculum(trainers.Trainer):
         def _get_train_sampler(self, train_dataset=None):
@@ -261,6 +263,7 @@ def matryoshka(losses, model):
     return losses.MatryoshkaLoss(model, cached, [16, 4])
 
 
+@pytest.mark.slow
 def test_sentence_losses_that_cache_cut_or_have_weights(trainers, folder, run):
     make = partial(trainers.embedder, folder, matryoshka, **trainers.WHOLE_BATCH)
     result = run(make)
@@ -278,6 +281,7 @@ def test_sentence_losses_that_cache_cut_or_have_weights(trainers, folder, run):
     torch.testing.assert_close(weight, stock.loss.classifier.weight.detach(), **CLOSE)
 
 
+@pytest.mark.slow
 def test_several_datasets_with_their_losses_and_an_evaluator(trainers, folder, run):
     from datasets import Dataset
     from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
@@ -625,6 +629,7 @@ def test_the_command_exports_a_run_whose_function_is_trusted(
     assert "trains without them" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_generated_predictions_and_metrics_by_batch(trainers, folder, run):
     def ids(prediction):
         return {

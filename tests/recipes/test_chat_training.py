@@ -165,6 +165,7 @@ def test_a_name_in_lora_that_fits_no_module_is_told(base, setting):
         CausalLM(base, "unread", lora={setting: ["mlp.up_proj", "v_porj"]}).model()
 
 
+@pytest.mark.slow
 def test_packed_lora_survives_shaking(fit, chats, base):
     lora = LORA | {"lora_dropout": 0.1}
     task = CausalLM(base, chats, context=96, lora=lora, packing=True, lr=1e-2)
