@@ -17,6 +17,7 @@ from elastic.adapters.lightning.hooks import TRANSFER, checked_module
 from elastic.adapters.lightning.library import overrides, package_of
 from elastic.adapters.lightning.logs import Entry, Log, Recording
 from elastic.adapters.lightning.stand_in import Position, StandInTrainer
+from elastic.adapters.patching import replaced
 
 logger = logging.getLogger(__name__)
 _OF_A_LOGGER = ("experiment", "log_", "save_dir", "root_dir", "version", "watch")
@@ -121,15 +122,14 @@ class Attached:
         module = self.module
         if not self.is_sharded:
             return work()
-        own = {key: value for key, value in vars(module).items() if key == "forward"}
 
         def forward() -> Any:
-            del module.forward
-            vars(module).update(own)
+            standing_in.close()  # the step may call the module's own
             return work()
 
-        module.forward = forward
-        return module()
+        with contextlib.ExitStack() as standing_in:
+            standing_in.enter_context(replaced(module, "forward", forward))
+            return module()
 
     @contextlib.contextmanager
     def expecting_forward(self) -> Iterator[None]:
@@ -145,11 +145,8 @@ class Attached:
             self._awaits_forward = False
             return compiled(*args, **kwargs)
 
-        module.forward = forward
-        try:
+        with replaced(module, "forward", forward):
             yield
-        finally:
-            module.forward = compiled
         if self._awaits_forward:
             self._awaits_forward = False
             logger.warning(

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments, set_seed
 from transformers.trainer_callback import CallbackHandler
 
 from elastic import ConfigError, TaskError
-from elastic.adapters.transformers.patching import do_nothing, replaced
+from elastic.adapters.patching import do_nothing, replaced
 
 _OWN_PARALLELISM = ("deepspeed", "fsdp", "parallelism_config")
 _OFF_IN_THE_DRIVER = {"push_to_hub": False, "tf32": None, "precompute_ref_log_probs": False}

@@ -16,7 +16,7 @@ from torch.utils.data import (
 from transformers import set_seed
 
 from elastic import TaskError
-from elastic.adapters.transformers.patching import replaced
+from elastic.adapters.patching import replaced
 
 
 def train_loader(trainer: Any) -> DataLoader:

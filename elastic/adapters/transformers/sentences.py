@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from elastic import JointTask, Loss
-from elastic.adapters.transformers.patching import replaced
+from elastic.adapters.patching import replaced
 from elastic.adapters.transformers.task import TrainerTask
 
 
