@@ -40,6 +40,11 @@ class Layout:
         """The column names, with "" for a column that has none."""
         return [tidy(cell) for cell in self.cells]
 
+    @property
+    def line_after_header(self) -> int:
+        """A quoted name may span lines."""
+        return self.line + 1 + "".join(self.cells).count("\n")
+
 
 def records(
     text: TextIO, name: str, first_line: int, delimiter: str, quotes: bool | None

@@ -69,9 +69,7 @@ class CsvReader:
         self, text: TextIO, layout: Layout, name: str
     ) -> Iterator[tuple[pa.Array, list[pa.Array]]]:
         """The rows of data as columns of text, with the lines that they start on."""
-        line = layout.line
-        if not self._options.names:
-            line += 1 + "".join(layout.cells).count("\n")
+        line = layout.line if self._options.names else layout.line_after_header
         width = len(layout.names)
         model = None
         if not self._options.footer_rows:
@@ -114,8 +112,7 @@ def numbered_cells(path: str, name: str) -> Iterator[tuple[int, dict[str, str]]]
             return
         names = list(filter(None, layout.names))
         Columns(None).positions(names, f"{name}, line {layout.line}")  # refuses a name given twice
-        first = layout.line + 1 + "".join(layout.cells).count("\n")
-        rows = records(text, name, first, layout.delimiter, layout.quotes)
+        rows = records(text, name, layout.line_after_header, layout.delimiter, layout.quotes)
         for line, row in _body(rows, layout, name, None, AS_FOUND):
             cells = zip(layout.names, (c if "\n" in c else c.strip() for c in row), strict=True)
             yield line, {column: cell for column, cell in cells if column and cell}
