@@ -135,8 +135,10 @@ class Spoiling(Regression):
 
 @pytest.mark.parametrize("task", [Failing(where="after_update", at=7), Spoiling()])
 def test_a_state_that_is_no_steps_is_not_saved(fit, saved, task):
+    # With no intact state, a run ends without waiting for a write in the background.
+    script = {6: lambda _: until(saved, "the checkpoint of step 4")}
     with pytest.raises(TaskError):
-        fit(task, run=NAME, train=GATED, checkpoint={"every_steps": 4})
+        fit(task, 1, script, run=NAME, train=GATED, checkpoint={"every_steps": 4})
     assert saved() == [4]
 
 
