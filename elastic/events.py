@@ -11,10 +11,13 @@ Kind = Literal[
     "join",  # `worker` became a member
     "leave",  # `worker` left at a step boundary, or lost its replica
     "death",  # `worker` died
-    "eviction",  # `worker` was ended: silent, hung, cut off, or unlike the others
+    "eviction",  # `worker` was ended: silent, hung, cut off, wrong, or unlike the others
     "regroup",  # a new generation of `workers` workers began
     "stall",  # a change of membership cost `seconds`, ending at `time`
-    "rollback",  # no whole replica was left; steps after `step` repeat
+    "recovery",  # no replica was whole, and one is made of the survivors' shards; no step repeats
+    "rollback",  # the state was lost, or may be wrong; steps after `step` repeat
+    "dispute",  # workers got different gradients from one micro-batch of the step after `step`
+    "verdict",  # a dispute is settled: `worker` computes wrong numbers, or with None, nobody does
     "scale",  # the run now aims at `workers` workers
     "drain",  # `worker` or `node` was asked to leave
     "rebalance",  # micro-batches moved from slow workers to fast ones

@@ -131,6 +131,8 @@ class CheckpointConfig:
     """How many of the newest checkpoints stay."""
     exclude: list[str] = field(default_factory=list)
     """Globs of keys to leave out: frozen weights that `Task.model` rebuilds."""
+    memory_every_steps: Count | None = None
+    """On a mesh: [copy each shard](sharding.md#copies-in-memory) to host memory this often."""
 
 
 @dataclass
@@ -151,6 +153,8 @@ class FaultsConfig:
     """Drain a node when this cloud [gives notice](spot.md) that it is about to go."""
     preemption_endpoint: str | None = None
     """The URL of the cloud's metadata service, without a path. By default the cloud's own."""
+    verify_every_steps: Count | None = None
+    """Workers [check each other's gradients](verification.md) this often."""
 
 
 @dataclass
