@@ -52,6 +52,7 @@ class Mesh:
             rendezvous, f"shard-ranks-{self.tensor_rank}", self.shard_rank, shard
         )
         self._comparisons = 0
+        self._own_collectives = 0
         self._backends: list[Any] = []
         self._waiter = Waiter()
         self._aborting = threading.Lock()
@@ -132,13 +133,12 @@ class Mesh:
 
     def run(self, collective: Callable[[], object]) -> None:
         """Call one of torch's collectives so that `abort` is sure to end it."""
-        if self.device.type == "cuda":
-            collective()
-            return
+        before = self._across_shards()
         try:
-            self._waiter.run(collective)
+            collective() if self.device.type == "cuda" else self._waiter.run(collective)
         except GroupBroken as error:
             raise ReplicaBroken(str(error)) from None
+        self._own_collectives += self._across_shards() - before
 
     def extremes(self, own: Sequence[int]) -> tuple[list[int], list[int]]:
         """The least and the greatest of the shard ranks' sequences, which have one length.
@@ -177,10 +177,14 @@ class Mesh:
 
         A worker that holds its siblings up has entered the fewest. Safe from any thread.
         """
-        with if_still_there("torch", "A hang on a mesh may cost the waiting workers too."):
-            entered = sum(backend._get_sequence_number_for_group() for backend in self._backends)
-            return entered + self._comparisons
-        return 0
+        return _entered(self._backends) + self._comparisons
+
+    def tasks_collectives(self) -> int:
+        """How many collectives across the shard ranks did not go through `run`."""
+        return self._across_shards() - self._own_collectives
+
+    def _across_shards(self) -> int:
+        return _entered(self._backends[:2]) if self.shard > 1 else 0
 
     def abort(self) -> None:
         """Abort all of the replica's groups, from any thread."""
@@ -207,6 +211,12 @@ class Mesh:
         self.device_mesh = None
         if self.size > 1:
             _forget_default_group()
+
+
+def _entered(backends: list[Any]) -> int:
+    with if_still_there("torch", "A hang on a mesh may cost the waiting workers too."):
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    return 0
 
 
 def _backend_of(group: Any, device: torch.device) -> Any:

@@ -11,7 +11,7 @@ from elastic.coordinator.decisions import Decisions
 from elastic.coordinator.launch import RunJournal
 from elastic.coordinator.publisher import Publisher
 from elastic.protocol.inbox import CheckpointOutcome
-from elastic.protocol.membership import End, Plan, Resave, Restore, Saved
+from elastic.protocol.membership import Committing, End, Plan, Resave, Restore, Saved
 from elastic.protocol.records import CheckpointId
 from elastic.protocol.worker import CheckpointPart
 from elastic.rundir.writer import RunWriter
@@ -37,6 +37,7 @@ class Checkpointing:
     ) -> None:
         self.requests = CheckpointRequests(journal, config.checkpoint.every_s)
         self._replica_size = config.mesh.size
+        self._rules = decisions.coordinator.rules
         self._journal = journal
         self._record = journal.record
         self._writer = writer
@@ -90,7 +91,16 @@ class Checkpointing:
         if len(parts) == self._replica_size:
             in_order = [parts[position] for position in sorted(parts)]
             manifest = self._compatibility.for_manifest() | {"progress": parts[0].progress}
-            self._journal.then(partial(self._writer.commit, in_order, manifest))
+            trusted = None
+            if look_back := self._rules.look_back_steps:
+                trusted = max(self._decisions.state.trusted_step, name.step - look_back)
+            self._journal.then(partial(self._writer.commit, in_order, manifest, trusted))
+            self._note_commits()
+
+    def _note_commits(self) -> None:
+        parts = self._record.parts
+        steps = [name.step for name in parts if len(parts[name]) == self._replica_size]
+        self._decisions.add(Committing(max(steps, default=0)))
 
     def finish(self, outcome: CheckpointOutcome) -> End | None:
         """How the run ends, if this was its last checkpoint."""
@@ -98,7 +108,7 @@ class Checkpointing:
         step = part.name.step
         record = self._record
         record.parts = {name: each for name, each in record.parts.items() if name > part.name}
-        self._journal.touch()
+        self._note_commits()
         ends_run = part.ends_run and part.lineage == self._publisher.lineage
         end = self._decisions.state.failure or End()
         if outcome.failure:
@@ -164,10 +174,16 @@ class Checkpointing:
 
     def found(self, restore: Restore) -> None:
         self._record.newest = restore.checkpoint
+        if self._decisions.state.distrusts_after is not None:
+            self._record.final = None
+            self._record.is_distrusted = True
         self._decisions.add(restore)
 
     def begin_lineage(self, plan: Plan) -> None:
-        """No member of this plan holds the state: it goes back to the newest whole checkpoint."""
+        """The state goes back to copies in memory, or else to the newest whole checkpoint."""
+        if plan.recovery:
+            self._publisher.restart_from_memory(plan.lineage, plan.recovery.state.step)
+            return
         self._publisher.restart(plan.lineage, self.requests.saved_step)
         self._record.span_step = self.requests.saved_step
         self._begin_span(self.requests.saved_step)

@@ -45,6 +45,8 @@ class RunRecord:
     """Those after `stored` that lead up to a checkpoint, which may outlive all their workers."""
     span_step: int = 0
     """The step at which the lineage began."""
+    is_distrusted: bool = False
+    """The lineage is about to end because its numbers may be wrong."""
     warned: set[str] = field(default_factory=set)
     last_step: int = 0
     """The run's full length, once the workers have reached it."""
@@ -120,6 +122,8 @@ class Launch:
             next_worker=len(workers),
             restore=Restore(self.resumed),
             saved_step=step,
+            first_step=step,
+            trusted_step=step,
         )
         return RunRecord(
             snapshot=CoordinatorSnapshot(state, dict.fromkeys(workers, Assignment())),

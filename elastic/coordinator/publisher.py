@@ -18,6 +18,7 @@ from elastic.util.credentials import without_credentials
 _MOST_UNSTORED = 50_000
 """While the history cannot be written, workers keep no more records than this."""
 _MOST_WARNINGS = 1000
+_NO_REPLICA = "No whole replica is left"
 
 
 class Publisher:
@@ -119,21 +120,39 @@ class Publisher:
         """Begin a lineage at the checkpoint of `step`, or for 0 perhaps at the seed."""
         record = self._record
         is_first = self.lineage == 0
-        repeats = max(0, self.step - step)
-        self.ledger.restart(lineage, step)
-        record.published = step
-        record.stored = record.evaluated = record.released = self.ledger.mark
-        record.is_rewound = False
+        repeats = self._rewind(lineage, step, step)
+        record.stored = self.ledger.mark
         record.rows = []
-        self._journal.then(partial(self._writer.go_on_from, self.ledger.mark, rewind=True))
-        self.feed.rewind(step)
-        self.meter.undo(repeats)
         if is_first:
             return
         if record.final and not repeats:  # the last workers saved before they left
             self.emit("resume", f"Going on from the checkpoint of step {step}")
         else:
             source = f"the checkpoint of step {step}" if step else "the start"
-            message = f"No whole replica is left. Going on from {source}: {repeats} steps repeat"
-            self.emit("rollback", message)
+            cause = "The state may hold wrong numbers" if record.is_distrusted else _NO_REPLICA
+            self.emit("rollback", f"{cause}. Going on from {source}: {repeats} steps repeat")
+        record.is_distrusted = False
         record.last_rewind = self.feed.event_count
+
+    def restart_from_memory(self, lineage: int, step: int) -> None:
+        """Begin a lineage at the copies of `step`. They bring the rows that the folder lacks."""
+        record = self._record
+        repeats = self._rewind(lineage, step, min(step, self.ledger.mark.step))
+        record.stored = StepMark(lineage, min(record.stored.step, self.ledger.mark.step))
+        self.keep_rows()
+        source = f"the copies of step {step} in memory"
+        self.emit("rollback", f"{_NO_REPLICA}. Going on from {source}: {repeats} steps repeat")
+        record.last_rewind = self.feed.event_count
+
+    def _rewind(self, lineage: int, step: int, last_row: int) -> int:
+        """The state goes back to `step`, and the history to `last_row`. Returns the steps lost."""
+        record = self._record
+        repeats = max(0, self.step - step)
+        self.ledger.restart(lineage, last_row)
+        record.published = last_row
+        record.evaluated = record.released = self.ledger.mark
+        record.is_rewound = False
+        self._journal.then(partial(self._writer.go_on_from, self.ledger.mark, rewind=True))
+        self.feed.rewind(last_row)
+        self.meter.undo(repeats)
+        return repeats

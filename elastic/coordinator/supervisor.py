@@ -325,7 +325,7 @@ class Supervisor:
             case m.Notice():
                 self._publisher.emit(**vars(command))
             case m.FindCheckpoint():
-                self._journal.then(self._writer.find_newest)
+                self._journal.then(partial(self._writer.find_newest, command))
             case m.SaveNow():
                 self._checkpointing.ask(at_rest=False)
             case m.End():

@@ -104,6 +104,8 @@ def rules(config: Config) -> Rules:
         hang_timeout_s=faults.hang_timeout_s,
         startup_timeout_s=faults.startup_timeout_s,
         max_failures=faults.max_failures,
+        copies_to_memory=config.mesh.size > 1 and bool(config.checkpoint.memory_every_steps),
+        verify_every_steps=faults.verify_every_steps or 0,
     )
 
 

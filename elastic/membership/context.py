@@ -32,6 +32,18 @@ class DecisionContext:
             self.roster[number].hear(status, now)
         self.commands: list[Command] = []
 
+    @property
+    def min_workers(self) -> int:
+        """How many members the next plan needs. A tie takes more than were asked for."""
+        dispute = self.state.dispute
+        needed = dispute.replicas * self.rules.replica_size if dispute else 0
+        return max(self.rules.min_workers, needed)
+
+    @property
+    def target(self) -> int:
+        dispute = self.state.dispute
+        return max(self.state.target, dispute.replicas * self.rules.replica_size if dispute else 0)
+
     def quarantine(self, node: str) -> None:
         """Keep the node's workers from joining, for twice as long each time."""
         quarantines = self.state.quarantines
@@ -76,7 +88,8 @@ class DecisionContext:
         plan: Plan | None = None,
         directive: Directive = Directive.RUN,
     ) -> None:
-        worker.assignment = Assignment(worker.assignment.number + 1, replica, plan, directive)
+        last = worker.assignment
+        worker.assignment = Assignment(last.number + 1, replica, plan, directive, loans=last.loans)
         self.send(worker)
 
     def amend(self, worker: RosterEntry, **changes: Any) -> None:

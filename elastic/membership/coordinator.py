@@ -6,13 +6,16 @@ timers and no record of how things came to be as they are. It does no I/O and re
 
 from elastic.events import Kind
 from elastic.membership.context import DecisionContext
+from elastic.membership.disputes import Disputes
 from elastic.membership.failure_detector import FailureDetector
 from elastic.membership.newcomers import Newcomers
 from elastic.membership.planner import Planner
-from elastic.membership.roster import RosterEntry
+from elastic.membership.recovery import Shards
+from elastic.membership.roster import RosterEntry, in_old_positions
 from elastic.membership.salvage import Salvage
 from elastic.protocol.membership import (
     Command,
+    Committing,
     CoordinatorSnapshot,
     Died,
     Drain,
@@ -41,7 +44,9 @@ class Coordinator:
         self.state = context.state
         self.roster = context.roster
         self._newcomers = Newcomers(context)
-        self._planner = Planner(context, self._newcomers)
+        self._shards = Shards(context)
+        self._disputes = Disputes(context)
+        self._planner = Planner(context, self._newcomers, self._shards, self._disputes)
         self._salvage = Salvage(context)
 
     def decide(self, now: float, inputs: list[Input]) -> list[Command]:
@@ -80,6 +85,7 @@ class Coordinator:
         match item:
             case WorkerStatus() if item.worker in self.roster:
                 self.roster[item.worker].hear(item, self._context.now)
+                self._disputes.hear(item)
                 if item.step > state.highest_step:
                     state.highest_step = item.step
                     state.failures = 0
@@ -107,6 +113,9 @@ class Coordinator:
             case Saved():
                 state.saved = max(state.saved, item.ended)
                 state.saved_step = item.step
+            case Committing():
+                state.committing = item.step
+                state.trusted_step = max(state.trusted_step, item.step - self.rules.look_back_steps)
             case Restore() if state.finding:
                 state.finding = False
                 state.restore = item
@@ -154,10 +163,13 @@ class Coordinator:
                 whole = False
                 if not (state.trained or roster.survivors(state.plan)):
                     self._context.count_failure()
-            if not whole:
+            if not whole or self._shards.can_hand_over(replica):
                 for worker in roster.workers_of(replica):
                     self._context.assign(worker, None)
-        for workers in roster.group_unassigned(self.rules.replica_size, state.leaving):
+        is_stalled = not roster.replicas() and self._shards.may_have_the_state()
+        for workers in roster.group_unassigned(self.rules.replica_size, state.leaving, is_stalled):
+            if not roster.holders(state.plan):
+                workers = in_old_positions(workers, state.last_plan)
             replica = Replica(state.next_replica, tuple(worker.member() for worker in workers))
             state.next_replica += 1
             for worker in workers:
@@ -195,16 +207,18 @@ class Coordinator:
         state = self.state
         roster = self.roster
         self._newcomers.lift_bans()
-        members = {m.id for replica in roster.survivors(state.plan) for m in replica.members}
+        needed = {m.id for replica in roster.survivors(state.plan) for m in replica.members}
+        needed |= self._shards.lenders()
         free = [
-            w for w in roster.values() if w.id not in members and not (w.status and w.status.saving)
+            w for w in roster.values() if w.id not in needed and not (w.status and w.status.saving)
         ]
         for worker in free:
             if worker.id in state.leaving:
                 self._context.kill(worker)
         if state.stopping:
             return
-        missing = state.target + self.rules.spares - (len(roster) - len(state.leaving))
+        wanted = max(state.target + self.rules.spares, self._context.target)
+        missing = wanted - (len(roster) - len(state.leaving))
         if missing > 0 and self._context.now >= state.spawn_at:
             new = tuple(range(state.next_worker, state.next_worker + missing))
             state.next_worker += missing

@@ -1,6 +1,7 @@
 """Which workers to evict: those that are silent, hung or cut off, never those that wait."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from elastic.membership.roster import Roster, RosterEntry
 from elastic.protocol.membership import Plan, Rules, WorkerStatus
@@ -25,6 +26,7 @@ class FailureDetector:
         self._now = now
         self._copies = [{m.id for m in replica.members} for replica in roster.holders(plan)]
         """The workers of each replica that has the state."""
+        self._evicted: set[int] = set()
 
     def evictions(self) -> list[Eviction]:
         found: dict[int, Eviction] = {}
@@ -37,6 +39,7 @@ class FailureDetector:
             )
             if eviction and eviction.worker.id not in found:
                 found[eviction.worker.id] = eviction
+                self._evicted.add(eviction.worker.id)
                 self._copies = [copy for copy in self._copies if eviction.worker.id not in copy]
         return list(found.values())
 
@@ -90,11 +93,27 @@ class FailureDetector:
         )
 
     def _is_last_copy(self, worker: RosterEntry) -> bool:
-        """Whether the worker has the state, and no other copy answers."""
+        """Whether the worker has a part of the state, and those that answer have not all parts."""
         recently = self._now - self._rules.silence_timeout_s / 2
-        return any(worker.id in copy for copy in self._copies) and not any(
-            all(self._roster[member].heard >= recently for member in copy) for copy in self._copies
-        )
+        shards = self._shards
+        everywhere = set(range(self._rules.replica_size))
+        kept = {position for number, position in shards if number not in self._evicted}
+        heard = {position for number, position in shards if self._roster[number].heard >= recently}
+        has_one = any(number == worker.id for number, _ in shards)
+        return has_one and kept == everywhere != heard
+
+    @cached_property
+    def _shards(self) -> set[tuple[int, int]]:
+        """(worker, position) of each part of the state, whether in use or as a copy."""
+        plan = self._plan
+        statuses = [worker.status for worker in self._roster.values() if worker.status]
+        shards = {(status.worker, copy.position) for status in statuses for copy in status.copies}
+        return shards | {
+            (status.worker, replica.position(status.worker))
+            for replica in (plan.replicas if plan else ())
+            for status in self._roster.statuses(replica)
+            if plan and status.built == replica.id and plan.is_current(replica, status)
+        }
 
     def _hung(self, worker: RosterEntry) -> Eviction | None:
         status = worker.status

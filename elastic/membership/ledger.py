@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from elastic.protocol.records import StepMark, StepRecord, as_evaluation
+from elastic.protocol.records import StateId, StepMark, StepRecord, as_evaluation
 
 
 @dataclass
@@ -19,6 +19,17 @@ class Outbox:
     final: int = 0
     """The last step that no later plan can undo."""
     records: list[StepRecord] = field(default_factory=list)
+    state: StateId = field(default_factory=StateId)
+    """The state that the records lead up to."""
+
+    def copy(self) -> "Outbox":
+        return replace(self, records=list(self.records))
+
+    def add(self, record: StepRecord) -> None:
+        """Add a finished step. Its vote has made the step before it final."""
+        self.settle(record.step - 1)
+        self.records.append(record)
+        self.state = StateId(record.generation, record.step)
 
     def settle(self, step: int) -> None:
         """Call once a vote has ended that every member cast after applying `step`."""

@@ -39,7 +39,7 @@ class Newcomers:
         if not proven <= state.veterans:
             state.veterans |= proven
             state.trained = True
-            state.strikes = 0
+            state.strikes = state.failed_recoveries = 0
             state.warned = frozenset()
             if state.plan and state.plan.train:
                 state.waiting_since = None

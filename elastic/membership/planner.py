@@ -9,9 +9,12 @@ import math
 
 from elastic.events import Kind
 from elastic.membership.context import DecisionContext
+from elastic.membership.disputes import Disputes, describe
 from elastic.membership.failure_detector import is_deadlocked
 from elastic.membership.newcomers import Newcomers
+from elastic.membership.recovery import Shards
 from elastic.membership.roster import RosterEntry, choose, in_rank_order
+from elastic.protocol.copies import Recovery
 from elastic.protocol.membership import End, FindCheckpoint, Notice, Plan, Replica, SaveNow
 from elastic.protocol.states import Directive
 
@@ -22,8 +25,12 @@ PATIENCE_S = 5.0
 
 
 class Planner:
-    def __init__(self, context: DecisionContext, newcomers: Newcomers) -> None:
+    def __init__(
+        self, context: DecisionContext, newcomers: Newcomers, shards: Shards, disputes: Disputes
+    ) -> None:
         self._context = context
+        self._shards = shards
+        self._disputes = disputes
         self._newcomers = newcomers
         self.rules = context.rules
         self.state = context.state
@@ -42,28 +49,39 @@ class Planner:
         workers = [worker for replica in survivors for worker in self.roster.workers_of(replica)]
         wanted, train = self._wanted(survivors)
         if plan is None:
-            self._begin(wanted, train)
+            self._settle(plan)
+            self._begin(wanted, train, last=None)
             return
         left = [w.status for w in workers if w.status and w.status.left >= plan.generation]
         broken = next((status.broken for status in left if status.broken), "")
-        lost = len(survivors) < len(plan.replicas)
+        lost = len(survivors) < len(plan.replicas) or self._shards.has_lost_a_lender(plan)
         failed = lost or broken or is_deadlocked(self.rules, workers)
         if failed and state.directive < Directive.ABORT:
             if not lost:
                 state.cause = f"The group broke: {broken or 'all waited for each other'}"
             self._set_directive(Directive.ABORT, workers)
         changed = ({r.id for r in wanted}, train) != ({r.id for r in plan.replicas}, plan.train)
+        said = [status.testimony for status in left if status.testimony]
+        changed |= bool(plan.hearing) or any(each.generation == plan.generation for each in said)
         # Members that do not train save once a plan, so another try takes another plan.
         if state.directive == Directive.RUN and (changed or state.resave == plan.generation):
             self._set_directive(Directive.PAUSE, workers)
         if state.directive > Directive.RUN and len(left) == len(workers):
             if state.directive == Directive.ABORT and state.judged < plan.generation:
                 self._judge_abort(plan, survivors)
-                wanted, train = self._wanted(self.roster.survivors(plan))
+            self._settle(plan)
             if not state.failure:
-                self._begin(wanted, train)
+                self._begin(*self._wanted(self.roster.survivors(state.plan)), last=plan)
         elif not plan.train:
             self._wait(len(wanted), at_once=True)
+
+    def _settle(self, plan: Plan | None) -> None:
+        """Between plans: judge a dispute, and at once remove the checkpoints in doubt."""
+        state = self.state
+        if not state.failure:
+            self._disputes.settle(plan, is_complete=state.directive == Directive.PAUSE)
+        if state.distrusts_after is not None and state.restore is None:
+            self._find_checkpoint()
 
     def _judge_abort(self, plan: Plan, survivors: list[Replica]) -> None:
         """Count a failure, unless drained workers or joiners are to blame."""
@@ -76,6 +94,8 @@ class Planner:
                 self._context.count_failure()
         elif not joiners:
             self._context.count_failure()
+            if plan.recovery and not self.roster.holders(plan):
+                state.failed_recoveries += not self._shards.has_lost_a_lender(plan)
         else:
             cause = state.cause
             for replica in (each for each in joiners if each.id in state.retried):
@@ -89,7 +109,7 @@ class Planner:
         size = self.rules.replica_size
         holders = self.roster.holders(state.plan)
         members = {replica.id for replica in survivors}
-        if state.stopping:
+        if state.stopping and (survivors or not self._shards.have_unsaved_steps()):
             return holders or survivors, True
         staying = [
             replica
@@ -99,14 +119,17 @@ class Planner:
             and (replica.id in members or self._may_join(replica))
         ]
         holding = {replica.id for replica in holders}
-        wanted = choose(staying, state.target // size, holding, members)
-        train = len(wanted) * size >= self.rules.min_workers
+        wanted = choose(staying, self._context.target // size, holding, members)
+        train = state.stopping or len(wanted) * size >= self._context.min_workers
         if not holders:
-            return wanted if train else [], train
+            is_restoring = bool(survivors and state.plan and state.plan.recovery)
+            saves = is_restoring or self._shards.have_unsaved_steps()
+            return wanted if train or saves else [], train
         if not any(replica.id in holding for replica in wanted):
             # The last copy is leaving. It stays until it has handed over, or saved.
             assert state.plan is not None
-            if wanted or not (self.rules.only_evaluates or state.saved == state.plan.generation):
+            is_safe = self.rules.only_evaluates or state.saved == state.plan.generation
+            if wanted or not is_safe or self._shards.await_replacements():
                 wanted.append(holders[0])
         return wanted, train
 
@@ -117,33 +140,29 @@ class Planner:
             for w in self.roster.workers_of(replica)
         )
 
-    def _begin(self, wanted: list[Replica], train: bool) -> None:
-        """Send out the next plan, or none if nobody is wanted."""
+    def _begin(self, wanted: list[Replica], train: bool, last: Plan | None) -> None:
+        """Send out the plan that follows `last`, or none if nobody is wanted."""
         state = self.state
-        last = self.state.plan
-        holders = {r.id for r in self.roster.holders(last)} & {r.id for r in wanted}
+        holders = {r.id for r in self.roster.holders(state.plan)} & {r.id for r in wanted}
         before = {m.id for m in last.members} if last else set()
         if wanted and not state.began and self._more_are_coming(wanted):
             return
+        replicas = in_rank_order(wanted)
+        recovery = None
         if wanted and not holders and state.restore is None:
-            self._find_checkpoint()
-            return
+            if self._shards.are_coming():
+                return
+            if not (recovery := self._shards.best(first=replicas[0])):
+                self._find_checkpoint()
+                return
+            if not self._shards.is_ready(recovery):
+                return
         state.plan = None
         state.directive = Directive.RUN
         state.veterans &= holders
         state.excused = frozenset()
         if wanted:
-            state.generation = state.generation + 1
-            state.began = True
-            lineage = last.lineage if last and holders else state.generation
-            replicas = in_rank_order(wanted)
-            checkpoint = None if holders else self._take_checkpoint()
-            state.plan = Plan(
-                state.generation, replicas, frozenset(holders), lineage, train, checkpoint
-            )
-            for replica in replicas:
-                for worker in self.roster.workers_of(replica):
-                    self._context.assign(worker, replica, state.plan)
+            self._send_plan(replicas, frozenset(holders), train, recovery)
         self._announce(before)
         if state.plan and train:
             self._explained = False
@@ -152,22 +171,60 @@ class Planner:
             veterans = [replica for replica in wanted if replica.id in state.veterans]
             if veterans and all(state.leaving & {m.id for m in r.members} for r in veterans):
                 self._context.commands.append(SaveNow())  # their successors may yet fail
-        elif state.stopping:
+        elif state.stopping and not (
+            self._shards.have_a_taker() and self._shards.have_unsaved_steps()
+        ):
             self._context.commands.append(End())
         elif not state.plan:
             self._wait(sum(map(self._may_join, self.roster.replicas().values())), at_once=False)
 
+    def _send_plan(
+        self,
+        replicas: tuple[Replica, ...],
+        holders: frozenset[int],
+        train: bool,
+        recovery: Recovery | None,
+    ) -> None:
+        state = self.state
+        state.generation += 1
+        state.began = True
+        if not recovery:
+            state.failed_recoveries = 0
+        goes_on = holders or (recovery and recovery.is_lossless)
+        hears = state.dispute and train and not state.stopping
+        state.plan = state.last_plan = plan = Plan(
+            generation=state.generation,
+            replicas=replicas,
+            holders=holders,
+            lineage=state.last_plan.lineage if state.last_plan and goes_on else state.generation,
+            train=train,
+            checkpoint=None if holders or recovery else self._take_checkpoint(),
+            recovery=recovery,
+            hearing=state.dispute.hearing if state.dispute and hears else None,
+            verifies=state.verifies,
+        )
+        for replica in replicas:
+            for worker in self.roster.workers_of(replica):
+                self._context.assign(worker, replica, plan)
+        if recovery:
+            self._shards.lend(plan)
+
     def _find_checkpoint(self) -> None:
-        if not (self.state.finding and self._has_asked):
-            self.state.finding = True
+        state = self.state
+        if not (state.finding and self._has_asked):
+            state.finding = True
             self._has_asked = True
-            self._context.commands.append(FindCheckpoint())
+            self._context.commands.append(
+                FindCheckpoint(state.distrusts_after, may_restart=state.first_step == 0)
+            )
 
     def _take_checkpoint(self) -> str | None:
         assert self.state.restore is not None
         checkpoint = self.state.restore.checkpoint
         self.state.restore = None
         self.state.saved_step = checkpoint.step if checkpoint else 0
+        self.state.trusted_step = min(self.state.trusted_step, self.state.saved_step)
+        self.state.distrusts_after = None
         return str(checkpoint) if checkpoint else None
 
     def _more_are_coming(self, wanted: list[Replica]) -> bool:
@@ -204,6 +261,12 @@ class Planner:
             f"{ready} of the {rules.min_workers} workers of scaling.min_workers are ready, "
             f"and {pending} are yet to be started by Ray"
         )
+        if (dispute := self.state.dispute) and dispute.replicas:
+            progress = (
+                f"{ready} of the {self._context.min_workers} workers are ready that it takes to "
+                f"tell who computes wrong numbers. {describe(dispute)}. The steps before it may be "
+                "wrong too"
+            )
         if drained := sorted(node[:12] for node in self.state.drained_nodes):
             names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
             progress += f". Drained nodes take no workers: {names}"

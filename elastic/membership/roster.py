@@ -93,8 +93,13 @@ class Roster(dict[int, RosterEntry]):
             if plan and all(plan.is_current(replica, s) for s in self.statuses(replica))
         ]
 
-    def group_unassigned(self, size: int, leaving: frozenset[int]) -> list[list[RosterEntry]]:
-        """The workers for each new replica: on one node, if they fit."""
+    def group_unassigned(
+        self, size: int, leaving: frozenset[int], at_once: bool = False
+    ) -> list[list[RosterEntry]]:
+        """The workers for each new replica: on one node, if they fit.
+
+        With `at_once`, a first replica does not wait for workers that would keep it on one node.
+        """
         by_node: dict[str, list[RosterEntry]] = {}
         booting = set()
         for worker in self.values():
@@ -110,7 +115,16 @@ class Roster(dict[int, RosterEntry]):
             replicas += _chunks(workers[:whole], size)
             rest += workers[whole:]
         # A worker that is still booting may yet complete a node.
-        return replicas + _chunks([worker for worker in rest if worker.node not in booting], size)
+        replicas += _chunks([worker for worker in rest if worker.node not in booting], size)
+        return replicas or (_chunks(rest, size)[:1] if at_once else [])
+
+
+def in_old_positions(workers: list[RosterEntry], plan: Plan | None) -> list[RosterEntry]:
+    """Members of `plan` keep their positions where they can, and so need not fetch a shard."""
+    old = {m.id: at for r in (plan.replicas if plan else ()) for at, m in enumerate(r.members)}
+    kept = {old[worker.id]: worker for worker in reversed(workers) if worker.id in old}
+    others = (worker for worker in workers if kept.get(old.get(worker.id, -1)) is not worker)
+    return [kept.get(position) or next(others) for position in range(len(workers))]
 
 
 def _chunks(workers: list[RosterEntry], size: int) -> list[list[RosterEntry]]:

@@ -38,7 +38,9 @@ class Salvage:
         if any(map(self._may_be_intact, awaited)):
             return
         if best is None or step <= state.saved_step:
-            self._context.commands.append(state.failure)
+            statuses = [status for replica in survivors for status in roster.statuses(replica)]
+            if not any(status.saving and status.intact is None for status in statuses):
+                self._context.commands.append(state.failure)
             return
         state.generation += 1
         for worker in roster.workers_of(best):

@@ -11,6 +11,8 @@ from functools import cached_property
 from typing import Any
 
 from elastic.events import Kind
+from elastic.protocol.copies import Loan, Recovery, ShardCopy
+from elastic.protocol.disputes import LOOK_BACK_CHECKS, Dispute, Hearing, Testimony
 from elastic.protocol.records import CheckpointId
 from elastic.protocol.states import Directive, LifecycleState, Phase
 
@@ -53,6 +55,11 @@ class Plan:
     """False with too few workers: the members only bring the state up to date, and save it."""
     checkpoint: str | None = None
     """What to restore from, or None for the seed."""
+    recovery: Recovery | None = None
+    """Copies in memory to restore from, in place of either."""
+    hearing: Hearing | None = None
+    verifies: bool = True
+    """False once `faults.verify_every_steps` has proved useless."""
 
     @property
     def members(self) -> list[Member]:
@@ -90,6 +97,8 @@ class Assignment:
     """The run has failed. The worker leaves all its groups, and says if its state is `intact`."""
     save_as: int = 0
     """While `ending`: save that state, alone, as a checkpoint of this generation."""
+    loans: tuple[Loan, ...] = ()
+    """The last copies that the worker was asked to send. It sends each once."""
 
     def is_in(self, replica_id: int) -> bool:
         return self.replica is not None and self.replica.id == replica_id
@@ -132,6 +141,10 @@ class WorkerStatus:
     """The checkpoint that is being written, for which the worker must not be dismissed."""
     intact: bool | None = None
     """The answer to `Assignment.ending`: whether the state is exactly that of `step`."""
+    synced: int = 0
+    """The last value of `holds` that was not None."""
+    copies: tuple[ShardCopy, ...] = ()
+    testimony: Testimony | None = None
 
     # Evidence for the failure detector
     phase: Phase = "boot"
@@ -195,6 +208,13 @@ class Rules:
     max_failures: int
     only_evaluates: bool = False
     """No state changes, so none is saved."""
+    copies_to_memory: bool = False
+    verify_every_steps: int = 0
+
+    @property
+    def look_back_steps(self) -> int:
+        """How many steps before a dispute a faulty worker may have spoilt."""
+        return LOOK_BACK_CHECKS * self.verify_every_steps
 
     @property
     def beat_s(self) -> float:
@@ -231,6 +251,8 @@ class CoordinatorState:
     """How many members the run aims at."""
     generation: int = 0
     plan: Plan | None = None
+    last_plan: Plan | None = None
+    """`plan`, which stays here while there is none, unless its state is not trusted."""
     directive: Directive = Directive.RUN
     next_worker: int = 0
     next_replica: int = 0
@@ -281,6 +303,22 @@ class CoordinatorState:
     """The last generation that ended with a whole checkpoint."""
     resave: int = 0
     """The last generation whose final checkpoint is to be tried again."""
+    committing: int = 0
+    """The step of the last `Committing`."""
+    failed_recoveries: int = 0
+    """Plans in a row that could not fetch their copies, though no worker was lost."""
+
+    # Wrong numbers
+    dispute: Dispute | None = None
+    verifies: bool = True
+    offences: dict[str, int] = field(default_factory=dict)
+    """How many verdicts have gone against each node."""
+    first_step: int = 0
+    """The step from which the launch began."""
+    trusted_step: int = 0
+    """No verdict goes back beyond the newest checkpoint up to this step, which is kept."""
+    distrusts_after: int | None = None
+    """Checkpoints after this step are to be removed, and then the newest restored."""
 
     # Leaving and ending
     leaving: frozenset[int] = frozenset()
@@ -344,6 +382,13 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Committing:
+    """The latest checkpoint that lacks only its manifest is of this step. 0 if there is none."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Resave:
     """The checkpoint with which this generation ended has failed, and is still wanted."""
 
@@ -356,7 +401,7 @@ class Stop:
 
 
 AboutWorkers = WorkerStatus | Died | Unanswered | Refuse
-Input = AboutWorkers | Drain | Scale | Saved | Resave | Restore | Stop | End
+Input = AboutWorkers | Drain | Scale | Saved | Committing | Resave | Restore | Stop | End
 
 
 # The coordinator's commands, which the supervisor carries out
@@ -393,6 +438,11 @@ class Notice:
 @dataclass(frozen=True)
 class FindCheckpoint:
     """No worker has the state. The answer is a `Restore`."""
+
+    up_to: int | None = None
+    """First remove the checkpoints after this step."""
+    may_restart: bool = False
+    """If that leaves none, the seed will do."""
 
 
 @dataclass(frozen=True)

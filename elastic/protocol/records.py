@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 HAS_EVALUATION = "has_evaluation"
 """The column that marks an evaluation without an `eval_loss`, as one of named sets is.
@@ -45,6 +45,13 @@ class StepRecord:
     """False while the row lacks its evaluation."""
     evaluation_only: bool = False
     """The step is in the history already, and `row` has only its new evaluation."""
+
+
+class StateId(NamedTuple):
+    """Names a training state: its step, and the generation that took or restored that step."""
+
+    generation: int = 0
+    step: int = 0
 
 
 @dataclass(frozen=True, order=True)

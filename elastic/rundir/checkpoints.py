@@ -98,21 +98,32 @@ def newest_whole(
 
 
 def prune(
-    checkpoints: Folder, newest: CheckpointId, keep: int, damaged: Collection[CheckpointId]
+    checkpoints: Folder,
+    newest: CheckpointId,
+    keep: int,
+    damaged: Collection[CheckpointId],
+    trusted: int | None = None,
 ) -> None:
     """Delete the checkpoints before `newest`, which is whole, until `keep` remain.
 
     The ones that remain are finished, not known to be `damaged`, and of different steps.
-    Checkpoints after `newest` are left alone.
+    Checkpoints after `newest` are left alone. Up to two more remain for `trusted`: the last up to
+    that step, and the next, which takes its place as `trusted` rises.
     """
-    steps: list[int] = []
-    for name in reversed([name for name in names(checkpoints) if name <= newest]):
-        folder = checkpoints / str(name)
-        earlier = not steps or name.step < steps[-1]
-        if len(steps) < keep and earlier and name not in damaged and folder.exists(MANIFEST):
-            steps.append(name.step)
-        else:
-            folder.delete(MANIFEST)  # first, so that a half-deleted one never looks finished
+    older = [name for name in reversed(names(checkpoints)) if name <= newest]
+    usable: list[CheckpointId] = []
+    for name in older:
+        earlier = not usable or name.step < usable[-1].step
+        if earlier and name not in damaged and (checkpoints / str(name)).exists(MANIFEST):
+            usable.append(name)
+    kept = usable[:keep]
+    if trusted is not None:
+        later = sum(name.step > trusted for name in usable)
+        kept += usable[max(0, later - 1) : later + 1]
+    for name in older:
+        if name not in kept:
+            # The manifest goes first, so that a half-deleted one never looks finished.
+            (checkpoints / str(name)).delete(MANIFEST)
             checkpoints.delete(str(name))
 
 

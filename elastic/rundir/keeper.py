@@ -48,6 +48,22 @@ class CheckpointKeeper:
         self.newest = found[0] if found else None
         return found
 
+    def discard_after(self, lease: Lease, step: int, may_restart: bool) -> None:
+        """Remove the checkpoints after `step`, which may hold wrong numbers."""
+        finished = [name for name in checkpoints.names(self._folder) if self._is_finished(name)]
+        trusted = [name for name in finished if name.step <= step]
+        if not (trusted or may_restart):
+            raise CheckpointError(
+                f"The steps after {step} may hold wrong numbers, and {self._folder} no longer has "
+                "a checkpoint from before them. Put one back, and start a run with run.fork_from."
+            )
+        self.newest = max(trusted, default=None)
+        lease.note_saved(self.newest.step if self.newest else -1)
+        lease.renew()
+        for name in reversed(finished):
+            if name.step > step:
+                lease.guarded(partial(self._delete, name))
+
     def require_nothing_lost(self, saved_steps: set[int] | None, history_step: int) -> None:
         """Before a launch, after `find`. `saved_steps` is None if the run has kept no record."""
         names = checkpoints.names(self._folder)
@@ -84,9 +100,16 @@ class CheckpointKeeper:
             )
 
     def commit(
-        self, lease: Lease, parts: list[CheckpointPart], content: dict[str, Any]
+        self,
+        lease: Lease,
+        parts: list[CheckpointPart],
+        content: dict[str, Any],
+        trusted: int | None = None,
     ) -> tuple[str, CheckpointId]:
-        """Write the manifest, and prune. Returns any failure, and the checkpoint to use."""
+        """Write the manifest, and prune. Returns any failure, and the checkpoint to use.
+
+        With verification, `trusted` is the step to which a verdict may go back.
+        """
         name = parts[0].name
         if self.newest and (name.step == self.newest.step or name < self.newest):
             # A step's first save stays, as somebody may hold its path. A late one may be pruned.
@@ -107,7 +130,7 @@ class CheckpointKeeper:
                 lease.guarded(partial(self._delete, name))  # on a full disk, this makes room again
             elif not parts[0].salvaged:
                 lease.guarded(
-                    lambda: checkpoints.prune(self._folder, name, self._keep, self.damaged)
+                    lambda: checkpoints.prune(self._folder, name, self._keep, self.damaged, trusted)
                 )
         except STORAGE_ERRORS as error:
             self._warn(f"Cannot remove old checkpoints: {error}")

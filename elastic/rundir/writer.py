@@ -15,7 +15,7 @@ from elastic.config import Config
 from elastic.errors import CheckpointError, ConfigError, ElasticError
 from elastic.events import Event
 from elastic.protocol import inbox
-from elastic.protocol.membership import End, Restore
+from elastic.protocol.membership import End, FindCheckpoint, Restore
 from elastic.protocol.records import CheckpointId, StepMark
 from elastic.protocol.worker import BuildSummary, CheckpointPart
 from elastic.rundir.files import STORAGE_ERRORS, RunFiles, storage_errors, storage_limit_s
@@ -202,13 +202,15 @@ class RunWriter:
         self._keeper.newest = newest
         self._keeper.damaged.update(damaged)
 
-    def commit(self, parts: list[CheckpointPart], compatibility: dict[str, Any]) -> None:
+    def commit(
+        self, parts: list[CheckpointPart], compatibility: dict[str, Any], trusted: int | None = None
+    ) -> None:
         """Write the manifest, after the history that leads up to it. Posts `CheckpointOutcome`."""
 
         def commit() -> None:
             if not any(part.failure for part in parts):  # else a full disk needs clearing first
                 self._flush(scalars=False)
-            failure, name = self._keeper.commit(self._held(), parts, compatibility)
+            failure, name = self._keeper.commit(self._held(), parts, compatibility, trusted)
             self._post(inbox.CheckpointOutcome(parts[0], without_credentials(failure), name))
 
         late = inbox.CheckpointOutcome(parts[0], no_answer(self._limit_s, _HANG), parts[0].name)
@@ -217,10 +219,12 @@ class RunWriter:
     def sweep(self, before_generation: int, under_way: Collection[CheckpointId]) -> None:
         self._submit(lambda: self._keeper.sweep(self._held(), before_generation, under_way))
 
-    def find_newest(self) -> None:
+    def find_newest(self, wanted: FindCheckpoint) -> None:
         """Posts `Restore`, once the commits under way are finished."""
 
         def find() -> None:
+            if wanted.up_to is not None:
+                self._keeper.discard_after(self._held(), wanted.up_to, wanted.may_restart)
             found = self._keeper.find()
             self._post(Restore(found[0] if found else None))
 

@@ -15,6 +15,7 @@ from elastic.comm.mesh import Mesh
 from elastic.protocol.phases import PhaseTracker
 from elastic.rundir.checkpoints import checksum
 from elastic.rundir.storage import Folder
+from elastic.state.host_copy import copy_tensors
 from elastic.state.pinned import HostBlock
 from elastic.state.snapshot import MODEL, Piece, Snapshot
 from elastic.state.tensor_files import write_file
@@ -89,7 +90,7 @@ class Saver:
             try:
                 try:
                     self._before_copy()
-                    _copy([piece.tensor for piece in copies.values()], sources, self._stream)
+                    copy_tensors([piece.tensor for piece in copies.values()], sources, self._stream)
                 finally:
                     sources.clear()  # the model may be dropped while storage is slow
                     self._copied.set()
@@ -125,18 +126,6 @@ class Saver:
         block = HostBlock(list(lacking.values()))
         self._copies.update(zip(lacking, block.tensors, strict=True))
         return block
-
-
-def _copy(
-    targets: list[torch.Tensor], sources: list[torch.Tensor], stream: torch.cuda.Stream | None
-) -> None:
-    if stream:
-        torch.cuda.set_device(stream.device)  # a new thread is on device 0
-        torch.cuda.set_stream(stream)
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source, non_blocking=True)
-    if stream:
-        stream.synchronize()
 
 
 def _write(copy: Snapshot, folder: Folder, mesh: Mesh) -> Files:

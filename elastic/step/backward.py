@@ -14,12 +14,16 @@ from elastic.step.reduce.buckets import Bucket
 
 
 def add_gradient(
-    context: StepContext, leaf: int, loss: PendingLoss, on_full: Callable[[Bucket], None] | None
+    context: StepContext,
+    leaf: int | None,
+    loss: PendingLoss,
+    on_full: Callable[[Bucket], None] | None,
 ) -> int:
     """Returns the bits of the parameters that the leaf used. It uses up `loss.terms`.
 
-    Each loss of a list has a whole backward pass, of which only its optimizer's part is kept.
-    Autograd's `inputs=` would spare the rest, but not under FSDP2 or reentrant checkpointing.
+    With no `leaf`, the gradient is added nowhere. Each loss of a list has a whole backward pass,
+    of which only its optimizer's part is kept. Autograd's `inputs=` would spare the rest, but not
+    under FSDP2 or reentrant checkpointing.
     """
     gradients = context.gradients
     sharding = context.sharding

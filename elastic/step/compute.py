@@ -1,6 +1,7 @@
 """Forward and backward over this worker's micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,11 +25,17 @@ def compute(
     step: int,
     shares: tuple[range, ...],
     joint: JointBatch | None,
+    around_backward: Callable[[int], AbstractContextManager[None]] | None = None,
 ) -> Attempt:
-    """Add the gradients of this replica's share of the leaves to `context.gradients`."""
+    """Add the gradients of this replica's share of the leaves to `context.gradients`.
+
+    `around_backward` is given the index of each of this worker's own micro-batches.
+    """
     share = shares[groups.rank]
     leaves = shares[-1].stop
     earlier = context.attempt if context.attempt and not context.attempt.sums else None
+    if around_backward:
+        earlier = None  # it must see every micro-batch
     kept = context.gradients.begin(share, leaves, again=earlier is not None)
     context.reducer.begin()
     attempt = context.attempt = earlier.only(kept) if earlier else Attempt()
@@ -40,10 +47,11 @@ def compute(
         if not turn.is_own:
             loss = loss._replace(weight=0.0, sums={})
         on_full = send_early if turn.leaf == share[-1] else None
-        used = add_gradient(context, turn.leaf, loss, on_full)
+        index = turn.batch_id.micro_batch
+        with around_backward(index) if around_backward and turn.is_own else nullcontext():
+            used = add_gradient(context, turn.leaf, loss, on_full)
         attempt.sums.add(turn.leaf, leaves, loss.sums)
         if turn.is_own:
-            index = turn.batch_id.micro_batch
             attempt.used[index] = used
             if loss.value is not None:
                 attempt.losses[index] = loss.detached()

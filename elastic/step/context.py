@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +12,7 @@ from elastic.config import Config
 from elastic.data.loader import Loader
 from elastic.protocol.phases import PhaseTracker
 from elastic.state.train_state import TrainState
+from elastic.step.gradient_digest import GradientDigest
 from elastic.step.loss_stats import Attempt, LossStats
 from elastic.step.reduce.accumulator import GradientAccumulator
 from elastic.step.reduce.reducer import GradientReducer
@@ -62,6 +65,8 @@ class StepContext:
         """The verdict of the last step that this worker committed, for peers that missed it."""
         self.is_sound = True
         """False while the state may be no step's: in the middle of an update, or in dispute."""
+        self.update_was_collective = False
+        """The last update entered a collective, as an `after_update` on a mesh may."""
         self.versions: dict[str, int] = {}
         """Each parameter's count of changes, as the micro-batches under way began."""
         self.trainable = state.trainable()
@@ -127,6 +132,16 @@ class StepContext:
     def read_gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
         return self.sharding.read_gradient(parameter) if self.sharding else parameter.grad
 
+    @contextlib.contextmanager
+    def digesting(self, digest: GradientDigest) -> Iterator[None]:
+        """Within this block, `digest` gets this worker's gradients before any are summed."""
+        watched = self.sharding if self.sharding and self.mesh.shard > 1 else self.gradients
+        watched.watch = digest.add
+        try:
+            yield
+        finally:
+            watched.watch = None
+
     def refresh(self) -> None:
         """Follow a change to the model from outside the step: `after_update`, or a snapshot."""
         self.state.refresh_copies()
@@ -143,6 +158,7 @@ class StepContext:
         self.is_sound = True
         self.versions = {}
         self.last_verdict = None
+        self.update_was_collective = False
         self.attempt = None
         self.scores = {}
         self.drop_held()

@@ -166,16 +166,19 @@ _REPEATABLE = (
 
 
 def prepare_joint(
-    context: StepContext, groups: GenerationGroups, step: int, share: range
+    context: StepContext, groups: GenerationGroups, step: int, share: range, for_any_share: bool
 ) -> JointBatch | None:
-    """What a JointTask's step does before the usual passes. All members call it together."""
+    """What a JointTask's step does before the usual passes. All members call it together.
+
+    With `for_any_share`, even a worker without a share can run a micro-batch afterwards.
+    """
     if not isinstance(context.task, JointTask):
         return None
     batch_ids = context.source.micro_batches(step)
     turns = deal(context, batch_ids, share)
     with resharding(context):
         joint = gather_embeddings(context, groups, batch_ids, turns, [t.batch_id for t in turns])
-        if turns:
+        if turns or for_any_share:
             joint.differentiate()
     return joint
 

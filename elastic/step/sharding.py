@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -90,6 +90,8 @@ class Sharding:
     """
 
     def __init__(self, model: nn.Module, mesh: Mesh, precision: str) -> None:
+        self.watch: Callable[[int, torch.Tensor], None] | None = None
+        """Is shown this rank's own gradients, each with a number, before their sum."""
         self._mesh = mesh
         self._units = units_of(model)
         self._lockstep = Lockstep(mesh, self._units, self._all_gather, self._reduce_scatter)
@@ -222,6 +224,8 @@ class Sharding:
         self._watched[id(parameter)] = parameter
         self._note_use(id(parameter), gradient)
         own = torch.zeros_like(local(parameter)) if gradient is None else gradient.to_dense()
+        if self.watch:
+            self.watch(-1, own)
         total = torch.empty(own.numel(), dtype=sum_dtype(own), device=own.device)
         copies = own.reshape(-1).to(total.dtype).repeat(self._mesh.shard)
         self._reduce_scatter(total, copies, self._mesh.device_mesh.get_group("shard"))
@@ -230,6 +234,8 @@ class Sharding:
     def _reduce_unit(
         self, unit: Unit, output: torch.Tensor, whole: torch.Tensor, group: Any
     ) -> None:
+        if self.watch:
+            self.watch(unit.index, whole)
         self._lockstep.enter(Need.REDUCE, unit, output, group, forward=False)
         self._reduce_scatter(output, whole, group)
 

@@ -18,9 +18,11 @@ from elastic.comm.generation import GenerationGroups
 from elastic.data.iterables import REPEATABLE
 from elastic.errors import TaskError
 from elastic.step.advice import advise
+from elastic.step.checks import Disagreement, Standing
 from elastic.step.clip import chunk_norm, clip_factor, read_norm
 from elastic.step.compute import compute
 from elastic.step.context import StepContext
+from elastic.step.cross_check import CrossCheck
 from elastic.step.joint import prepare_joint
 from elastic.step.load_balance import LoadBalancer
 from elastic.step.loss_stats import Attempt, scalars
@@ -45,11 +47,14 @@ def train_step(
     boundary_request: Callable[[], BoundaryRequest],
     before_commit: Callable[[], None],
     verdict: Verdict | None = None,
+    before_vote: Callable[[], None] = lambda: None,
+    standing_in: Callable[[int], Standing | None] = lambda step: None,
 ) -> FinishedStep:
     """Take the next step. All members call it together, on their training threads.
 
     It raises `GroupBroken`, with the state unchanged, if a peer is lost before the vote ends.
     A worker that missed only the vote's end calls it again, alone, with a peer's `verdict`.
+    A step for which `standing_in` gives a value is verified, and may raise `Disagreement`.
     """
     state = context.state
     train = context.config.train
@@ -60,18 +65,25 @@ def train_step(
     while verdict is None or verdict.redo:
         began = time.perf_counter()
         context.drop_held()
+        standing = standing_in(step)
         if step in train.skip_steps:
+            before_vote()
             verdict = _vote(context, groups, Ballot.blank(boundary_request()))
             break
         shares = balancer.shares(context.leaves_of_step(step))
 
         # 1. Compute this worker's micro-batches. Buckets start to go out during the last backward.
-        #    A JointTask's members first exchange their embeddings.
+        #    A JointTask's members first exchange their embeddings. On a verified step, each
+        #    worker then computes one of another's micro-batches too.
+        check = CrossCheck(context, groups, step, shares) if standing else None
         context.note_versions()
-        joint = prepare_joint(context, groups, step, shares[groups.rank])
+        joint = prepare_joint(context, groups, step, shares[groups.rank], for_any_share=bool(check))
         stopwatch = Stopwatch(context.mesh.device)
-        attempt = compute(context, groups, step, shares, joint)
+        watching = check.around_backward if check else None
+        attempt = compute(context, groups, step, shares, joint, watching)
         stopwatch.stop()
+        if check:
+            check.compute_other(joint)
 
         # 2. Reduce the gradients, bucket by bucket, in an order that follows from the model alone.
         context.phases.enter("reduce")
@@ -83,6 +95,9 @@ def train_step(
 
         # 4. Vote. If any member sees the vote end, every member holds the right gradient.
         ballot = _ballot(context, attempt, norms, data.digests, stopwatch, began, boundary_request)
+        if check and standing:
+            ballot = ballot._replace(check=check.check(standing))
+        before_vote()
         verdict = _vote(context, groups, ballot)
         if verdict.redo:
             context.gradients.stop_streaming()
@@ -91,6 +106,9 @@ def train_step(
         raise TaskError(
             f"{verdict.disputed} differs between workers, by step {step}. {REPEATABLE}."
         )
+    if verdict.check and verdict.check.conflicts:
+        context.drop_held()
+        raise Disagreement(verdict.check.conflicts)
     before_commit()
     context.phases.enter("update")
     row = _history_row(context, verdict, data.columns)
@@ -101,6 +119,7 @@ def train_step(
     else:
         schedules.require_metrics(due, row)
     context.is_sound = False
+    collectives = context.mesh.collectives()
     seed_all(context.config.run.seed, "update", step)
     schedules.follow_evaluation()
     row["lr"] = state.optimizers.lr
@@ -134,6 +153,7 @@ def train_step(
     context.last_verdict = verdict
     context.held = None
     context.scores = {}
+    context.update_was_collective = context.mesh.collectives() > collectives
     context.is_sound = True
     return FinishedStep(verdict, row)
 
@@ -206,6 +226,13 @@ def _vote(context: StepContext, groups: GenerationGroups, ballot: Ballot) -> Ver
 def _history_row(context: StepContext, verdict: Verdict, data: dict[str, float]) -> dict[str, Any]:
     if taken := data.keys() & verdict.stats.metrics.keys():
         raise TaskError(f"Loss.metrics has the key {min(taken)!r}, a Mixture's column. Rename it.")
+    if verdict.check and verdict.check.agreed:
+        if "verified" in verdict.stats.metrics:
+            raise TaskError(
+                "Loss.metrics has the key 'verified', a column of faults.verify_every_steps. "
+                "Rename it."
+            )
+        data = data | {"verified": float(verdict.check.agreed)}
     return {
         "step": verdict.step,
         "epoch": context.source.sampler.epoch(verdict.step),

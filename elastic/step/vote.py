@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elastic.state.buffers import Changes
+from elastic.step.checks import Check, CheckOutcome, compare
 from elastic.step.clip import total_norm
 from elastic.step.loss_stats import LossStats, mean
 from elastic.step.sums import Sums, SumsBySubtree, total_sums
@@ -52,6 +53,8 @@ class Ballot(NamedTuple):
     step_s: float
     time: float
     request: BoundaryRequest
+    check: Check | None = None
+    """On a verified step."""
 
     @staticmethod
     def blank(request: BoundaryRequest) -> "Ballot":
@@ -95,6 +98,7 @@ class Verdict:
     step_s: float
     time: float
     request: BoundaryRequest
+    check: CheckOutcome | None
 
     @property
     def overflow(self) -> bool:
@@ -118,6 +122,7 @@ def count_ballots(
         stepping |= ballot.stepping
     stats = mean(losses[index] for index in sorted(losses))
     norm = total_norm([norm for ballot in ballots for norm in ballot.norms], norm_type)
+    checks = [ballot.check for ballot in ballots if ballot.check]
     return Verdict(
         generation=generation,
         step=step,
@@ -134,6 +139,7 @@ def count_ballots(
         step_s=min(ballot.step_s for ballot in ballots),
         time=ballots[0].time,
         request=BoundaryRequest.of_all(ballot.request for ballot in ballots),
+        check=compare(checks) if checks else None,
     )
 
 

@@ -47,6 +47,11 @@ class Checkpointer:
         """Call it before the state changes. Returns how many seconds it waited."""
         return self._saver.wait_for_copy(self._mailbox.phases)
 
+    def finish_writing(self) -> None:
+        """Give the checkpoint under way, if there is one, as long as storage may take."""
+        self._mailbox.phases.enter("save")
+        self._saver.wait(self._context.config.faults.hang_timeout_s)
+
     def save(self, part: CheckpointPart, groups: GenerationGroups) -> None:
         """All members call it together, and the first replica writes.
 

@@ -8,6 +8,7 @@ from elastic.comm.gloo import GlooGroup
 from elastic.comm.group import Group
 from elastic.comm.mesh import Mesh
 from elastic.comm.store import Rendezvous, bind_backends, host_store
+from elastic.protocol.copies import Loan
 from elastic.protocol.membership import Member, Plan, Replica
 from elastic.protocol.worker import WorkerSpec
 
@@ -58,5 +59,16 @@ class Connections:
             data = nccl.NcclGroup(rendezvous, rank, len(peers), self._device)
         return GenerationGroups(plan.generation, control, data, mesh.siblings, nodes)
 
-    def _rendezvous(self, host: Member, prefix: str) -> Rendezvous:
+    def for_copies(self, replica: Replica, worker: int) -> Group:
+        """The siblings again, in a group that a side thread may use during a step."""
+        rendezvous = self._rendezvous(replica.members[0], f"replica-{replica.id}")
+        return GlooGroup(rendezvous, "copies", replica.position(worker), len(replica.members))
+
+    def to_lender(self, generation: int, taker: Member) -> Group:
+        return GlooGroup(self._rendezvous(taker, f"generation-{generation}"), "loan", 0, 2)
+
+    def to_taker(self, loan: Loan) -> Group:
+        return GlooGroup(self._rendezvous(loan, f"generation-{loan.generation}"), "loan", 1, 2)
+
+    def _rendezvous(self, host: Member | Loan, prefix: str) -> Rendezvous:
         return Rendezvous(host.address, host.port, prefix, self._connect_s, self._wait_s)

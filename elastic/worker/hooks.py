@@ -27,6 +27,8 @@ class Hooks:
     """Where it is true, the watchdog finds that peer unreachable."""
     before_checkpoint_copy: Callable[[], object] = lambda: None
     """Runs on the saver's thread, while the next step may already be computing."""
+    before_memory_copy: Callable[[], object] = lambda: None
+    """The same for a round of copies to memory."""
 
     def on_phase(self, listener: Callable[[Phase], None]) -> None:
         """`listener` runs on the training thread, as it enters each phase."""

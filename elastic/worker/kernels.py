@@ -47,6 +47,10 @@ class DeterministicKernels:
         """Give attention its own kernels back, which torch does as the library is freed."""
         self._library = None
 
+    @property
+    def lacks_one(self) -> bool:
+        return bool(self._lacking)
+
     def new_warnings(self) -> list[str]:
         """A warning for each operation that ran without a deterministic kernel, each only once."""
         self._listen()

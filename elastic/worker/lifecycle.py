@@ -5,11 +5,13 @@ The coordinator ends a replica or a generation by a new assignment. That aborts 
 this thread may be waiting in, and the resulting error unwinds to the loop that owns them.
 """
 
+import contextlib
 import gc
 import pickle
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -37,6 +39,7 @@ from elastic.worker import hooks
 from elastic.worker.build import build
 from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.connections import Connections
+from elastic.worker.copy_store import CopyStore
 from elastic.worker.data_access import Follower, explain_unknown_length, set_up
 from elastic.worker.error_classification import asserted_on_device, lost_sibling, report_failure
 from elastic.worker.evaluation_loop import EvaluationLoop
@@ -44,10 +47,13 @@ from elastic.worker.evaluation_setup import load_for_evaluation
 from elastic.worker.kernels import DeterministicKernels
 from elastic.worker.logs import show_task_logs
 from elastic.worker.mailbox import Mailbox
+from elastic.worker.memory_copies import MemoryCopies
 from elastic.worker.process import hardware, wants_deterministic_kernels, warm_heap
-from elastic.worker.salvage import salvage
+from elastic.worker.recovery import parting_copy
+from elastic.worker.salvage import rewind, salvage
 from elastic.worker.summary import summarize
 from elastic.worker.train_loop import TrainLoop
+from elastic.worker.verification import Verifier
 
 
 class Lifecycle:
@@ -68,6 +74,10 @@ class Lifecycle:
             before_copy=lambda: hooks.current().before_checkpoint_copy(),
             before_write=lambda: require_launch(Folder.at(spec.folder), spec.fit_id, began),
         )
+        self._connections = Connections(spec, device)
+        self._store = CopyStore(spec, mailbox)
+        self._keeps_shards = config.mesh.size > 1 and not spec.evaluation
+        self._copies: MemoryCopies | None = None
         self._mesh: Mesh | None = None
         self._groups: GenerationGroups | None = None
         self._context: StepContext | None = None
@@ -75,7 +85,8 @@ class Lifecycle:
         self._pristine = False
         """Whether the model is still as the Task built it."""
         self._is_spoilt = False
-        """Whether the state cannot be trusted, should the run fail now."""
+        """Whether the state cannot be trusted, should the replica end or the run fail now."""
+        self._was_aborted_in_update = False
         self._warm_block: object = None
         self._task = self._load_task()
         set_progress(self._task, None)  # a unit test may have left one
@@ -101,14 +112,15 @@ class Lifecycle:
             )
             mailbox.note(StorageUnusable(without_credentials(reason)))
             return
-        connections = Connections(self._spec, self._device)
-        port = self._listen(connections)
+        port = self._listen(self._connections)
+        if self._keeps_shards:
+            self._store.serve(self._connections.to_taker)
         mailbox.phases.enter("idle")
         mailbox.update(port=port)
         while not mailbox.status.fatal:
             mailbox.wait_until(lambda: mailbox.assignment.replica)
             if replica := mailbox.assignment.replica:
-                self._serve(replica, connections, folder)
+                self._serve(replica, folder)
 
     # The host
 
@@ -150,9 +162,10 @@ class Lifecycle:
 
     # A replica
 
-    def _serve(self, replica: Replica, connections: Connections, folder: Folder) -> None:
+    def _serve(self, replica: Replica, folder: Folder) -> None:
         """Be part of this replica, in one plan after another, until the coordinator ends it."""
         mailbox = self._mailbox
+        connections = self._connections
 
         def ended() -> bool:
             return not mailbox.assignment.is_in(replica.id)
@@ -161,17 +174,18 @@ class Lifecycle:
             return ended() or mailbox.assignment.ending
 
         def abort() -> None:
-            # On a GPU, an aborted collective ends quietly, and an update would go on with garbage.
-            if mesh.size > 1 and self._context and not self._context.is_sound:
-                self._is_spoilt = True
+            self._was_aborted_in_update = bool(self._context and not self._context.is_sound)
+            copies.abort()
             mesh.abort()
 
         mesh = self._mesh = connections.mesh(replica, mailbox.status.worker)
-        self._is_spoilt = False
+        copies = self._copies = self._memory_copies(replica)
+        self._is_spoilt = self._was_aborted_in_update = False
         with mailbox.aborting_when(interrupted, abort):
             try:
                 mailbox.phases.enter("build")
                 mesh.connect()
+                copies.connect()
                 mailbox.note(summarize(self._build(mesh, folder), hardware(self._device)))
                 follower = Follower(mailbox, self._loader.source)
                 follower.close_in(interrupted)
@@ -203,12 +217,40 @@ class Lifecycle:
                 self._forget(error)
         if mailbox.assignment.ending:
             mesh.abort()
-            context = None if self._is_spoilt or self._spec.evaluation else self._context
-            salvage(mailbox, context, self._checkpointer, self._close_groups)
+            salvage(mailbox, self._trusted_context(), self._checkpointer, self._close_groups)
             mailbox.wait_until(lambda: False)  # for the kill
         mailbox.sends_records = True
-        mailbox.update(holds=None, error=None)
-        self._leave_replica(mesh)
+        mailbox.update(error=None)
+        self._leave_replica(replica, mesh, copies)
+
+    def _memory_copies(self, replica: Replica) -> MemoryCopies:
+        group = None
+        if self._keeps_shards and self._spec.config.checkpoint.memory_every_steps:
+            group = self._connections.for_copies(replica, self._mailbox.status.worker)
+        nodes = [member.node for member in replica.members]
+        return MemoryCopies(self._store, self._mailbox, group, nodes)
+
+    def _trusted_context(self) -> StepContext | None:
+        """None if the worker has no state, or if that may be no step's."""
+        context = self._context
+        if not context or self._is_spoilt or self._spec.evaluation:
+            return None
+        # On a GPU, an aborted collective ends quietly, and an update would go on with garbage.
+        return None if self._was_aborted_in_update and context.update_was_collective else context
+
+    def _keep_shard(self, replica: Replica) -> None:
+        """Without a whole replica, the run goes on from what the survivors have kept."""
+        context = self._trusted_context()
+        if not (self._keeps_shards and context and self._mailbox.status.holds is not None):
+            return
+        # The device may have finished such an update after a sibling's abort, on stale bytes.
+        in_doubt = context.update_was_collective and self._device.type == "cuda"
+        if in_doubt and not (context.held or self._mailbox.outbox.final == context.state.step):
+            return
+        if rewind(context, self._close_groups):
+            with contextlib.suppress(RuntimeError, MemoryError):  # then the host has no room
+                self._store.add(parting_copy(context, self._mailbox, replica.id))
+        self._mailbox.phases.enter("idle")
 
     def _build(self, mesh: Mesh, folder: Folder) -> StepContext:
         self._drop_model()
@@ -229,20 +271,22 @@ class Lifecycle:
             self._checkpointer = None
             self._release_heap()
 
-    def _leave_replica(self, mesh: Mesh) -> None:
+    def _leave_replica(self, replica: Replica, mesh: Mesh, copies: MemoryCopies) -> None:
         """An error here is no fault of the Task's: an abort feeds garbage to its kernels."""
         if mesh.half_formed:
             self._mailbox.update(fatal="NCCL was still connecting it to a sibling that is gone")
             return
         try:
             mesh.abort()  # first, since closing the groups waits for the device
+            copies.close()
+            self._keep_shard(replica)
             self._close_groups()
             self._drop_model()
             mesh.close()
         except Exception as error:
             self._mailbox.update(fatal=f"it could not leave its replica: {brief(error)}")
         else:
-            self._mailbox.update(built=None)
+            self._mailbox.update(built=None, holds=None)
 
     # A generation
 
@@ -292,10 +336,11 @@ class Lifecycle:
         return ""
 
     def _train(self, plan: Plan, groups: GenerationGroups, mesh: Mesh, folder: Folder) -> None:
-        if not plan.holders:
+        if not (plan.holders or plan.recovery):
             self._start_afresh(groups, mesh, folder)
         assert self._context and self._checkpointer
         self._pristine = False
+        taker = plan.replicas[0].members[mesh.position]
         self._train_loop()(
             self._spec,
             self._mailbox,
@@ -304,7 +349,12 @@ class Lifecycle:
             plan,
             groups,
             new_warnings=self._new_warnings,
-        ).run()
+            verifier=Verifier(self._mailbox, self._context, plan, self._lacks_kernel),
+            copies=self._copies,
+        ).run(group_to_lender=partial(self._connections.to_lender, plan.generation, taker))
+
+    def _lacks_kernel(self) -> bool:
+        return bool(self._kernels and self._kernels.lacks_one)
 
     def _new_warnings(self) -> list[str]:
         return self._kernels.new_warnings() if self._kernels else []

@@ -1,6 +1,7 @@
 """Where a worker's training thread meets the threads that serve the coordinator's calls."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 from elastic.membership.ledger import Outbox
 from elastic.protocol.membership import Assignment, WorkerStatus
 from elastic.protocol.phases import PhaseTracker
-from elastic.protocol.records import StepRecord
+from elastic.protocol.records import StepMark, StepRecord
 from elastic.protocol.worker import Heartbeat, Note, Receipt, Requests
 from elastic.ray_backend import pickling
 
@@ -41,6 +42,9 @@ class Mailbox:
         self.outbox = Outbox()
         self.step = 0
         """The last finished step."""
+        self.first_step = sys.maxsize
+        """The earliest step whose state the worker has had."""
+        self.published = StepMark()
         self.pause_s = 0.0
         """Time since the last step that went into evaluation, callbacks and saves."""
         self.sends_records = True
@@ -75,6 +79,7 @@ class Mailbox:
         deadline = time.monotonic() + self._beat_s
         with self._changed:
             self.outbox.confirm(receipt.stored)
+            self.published = receipt.published
             if receipt.cursor != self.members_cursor:
                 self.members_cursor = receipt.cursor
                 self._changed.notify_all()
@@ -137,13 +142,12 @@ class Mailbox:
         with self._changed:
             self.outbox = outbox
             self.step = step
-            self.update(holds=generation, proven=False)
+            self.first_step = min(self.first_step, step)
+            self.update(holds=generation, synced=generation, proven=False)
 
     def record(self, record: StepRecord) -> None:
-        """Add a finished step. Its vote has made the step before it final."""
         with self._changed:
-            self.outbox.settle(record.step - 1)
-            self.outbox.records.append(record)
+            self.outbox.add(record)
             self.step = record.step
             self.pause_s = 0.0
             if not self.status.proven:

@@ -15,7 +15,9 @@ def salvage(
 ) -> None:
     """Answer `Assignment.ending`, and save if chosen. The groups and the mesh are aborted."""
     mailbox.sends_records = True
-    intact = bool(context and mailbox.status.holds is not None and _rewind(context, close_groups))
+    intact = bool(context and mailbox.status.holds is not None and rewind(context, close_groups))
+    if checkpointer and not intact:
+        checkpointer.finish_writing()  # the run may end with this answer
     mailbox.phases.enter("idle")
     mailbox.update(intact=intact)
     mailbox.wait_until(lambda: mailbox.assignment.save_as)
@@ -24,7 +26,7 @@ def salvage(
     mailbox.phases.enter("idle")
 
 
-def _rewind(context: StepContext, close_groups: Callable[[], None]) -> bool:
+def rewind(context: StepContext, close_groups: Callable[[], None]) -> bool:
     """Drop the step under way. False if the state is not exactly that of the last one."""
     context.phases.enter("update")  # should this hang, the worker is evicted
     try:

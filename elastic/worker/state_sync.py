@@ -1,7 +1,5 @@
 """Bringing all members to one state: at the start of a generation, and at each audit."""
 
-import copy
-
 from elastic.comm.generation import GenerationGroups
 from elastic.comm.shards import local
 from elastic.errors import ClusterError, ElasticError, TaskError
@@ -118,8 +116,7 @@ def _hand_over(
     else:
         snapshot = capture(context.state)
     with mailbox.editing_outbox() as outbox:
-        records = copy.copy(outbox)
-        records.records = list(outbox.records)
+        records = outbox.copy()
     received = transfer(groups, context.mesh.device, donors, takers, snapshot, records, room)
     # A donor that was aborted leaves garbage behind, and only its absence from this vote tells.
     mailbox.phases.enter("vote")

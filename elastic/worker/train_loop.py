@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 
 from elastic.comm.generation import GenerationGroups
+from elastic.comm.group import Group
 from elastic.membership.ledger import Outbox
 from elastic.protocol.membership import Plan
-from elastic.protocol.records import CheckpointId, StepMark, StepRecord
+from elastic.protocol.records import CheckpointId, StateId, StepMark, StepRecord
 from elastic.protocol.states import Directive
 from elastic.protocol.worker import CheckpointPart, WorkerEvent, WorkerSpec
+from elastic.step.checks import Disagreement
 from elastic.step.context import StepContext
 from elastic.step.evaluate import evaluate_step
 from elastic.step.load_balance import LoadBalancer
@@ -17,7 +19,10 @@ from elastic.step.vote import BoundaryRequest, Verdict
 from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.data_access import catch_up_unless_stopped
 from elastic.worker.mailbox import Mailbox
+from elastic.worker.memory_copies import MemoryCopies
+from elastic.worker.recovery import recover
 from elastic.worker.state_sync import audit, missed_verdict
+from elastic.worker.verification import Verifier
 
 
 class TrainLoop:
@@ -36,6 +41,8 @@ class TrainLoop:
         plan: Plan,
         groups: GenerationGroups,
         new_warnings: Callable[[], list[str]],
+        verifier: Verifier,
+        copies: MemoryCopies,
     ) -> None:
         self._spec = spec
         self._mailbox = mailbox
@@ -47,6 +54,8 @@ class TrainLoop:
         self._plan = plan
         self._groups = groups
         self._new_warnings = new_warnings
+        self._verifier = verifier
+        self._copies = copies
         self._balancer = LoadBalancer(groups.size)
         self._is_first = groups.rank == 0 and context.mesh.position == 0
         """The first worker speaks for all, where one message is enough."""
@@ -58,9 +67,9 @@ class TrainLoop:
         """The number of the last request for a checkpoint that was met."""
         self._saved_step: int | None = None
 
-    def run(self) -> None:
-        """Train until a pause, the end of the run, or `GroupBroken`."""
-        self._synchronize()
+    def run(self, group_to_lender: Callable[[], Group]) -> None:
+        """Train until a pause, a dispute, the end of the run, or `GroupBroken`."""
+        self._synchronize(group_to_lender)
         self._share_cursor()
         source = self._context.source
         if self._state.cursor and self._plan.train and not source.ends_after(self._state.step):
@@ -68,12 +77,21 @@ class TrainLoop:
         request, owes_evaluation = self._settle()
         self._mailbox.sends_records = self._is_first
         self._report_share(self._context.leaves_of_step(1))
-        self._search.begin(joins=bool(self._plan.holders))
+        self._search.begin(joins=bool(self._plan.holders or self._plan.recovery))
+        if self._plan.hearing:
+            self._verifier.attend_hearing(self._groups)
+            return
         if 0 < len(self._plan.holders) < self._groups.size:
             self._search.before_step(handing_over=True)
         while self._cross_boundary(request, owes_evaluation):
             self._link()
-            verdict = self._step()
+            self._copy_to_memory_if_due()
+            try:
+                verdict = self._step()
+            except Disagreement as disagreement:
+                self._verifier.report(disagreement.claims)
+                return
+            self._copies.after_step()
             if verdict.step not in self._spec.config.train.skip_steps:
                 self._rebalance(verdict)
             audit_is_due = verdict.step % self._spec.config.faults.audit_every_steps == 0
@@ -84,14 +102,20 @@ class TrainLoop:
             request = verdict.request
             owes_evaluation = self._context.evaluates_after(verdict.step)
 
-    def _synchronize(self) -> None:
-        """Give every member the same state: the holders', or else a checkpoint's."""
+    def _synchronize(self, group_to_lender: Callable[[], Group]) -> None:
+        """Give every member the same state: the holders', that of copies, or a checkpoint's."""
         plan = self._plan
-        if not plan.holders and self._groups.rank == 0:
+        self._copies.wait()
+        if plan.recovery:
+            store = self._copies.store
+            arguments = (self._context, self._mailbox, store, plan, self._groups, group_to_lender)
+            if verdict := recover(*arguments):
+                self._step(verdict)
+        elif not plan.holders and self._groups.rank == 0:
             self._mailbox.phases.enter("restore")
             is_owed = bool(plan.checkpoint and self._checkpointer.restore(plan.checkpoint))
             step = self._state.step
-            outbox = Outbox(plan.lineage, step)
+            outbox = Outbox(plan.lineage, step, state=StateId(plan.generation, step))
             # At the last step, the evaluation set may be another by now.
             is_owed |= self._context.source.ends_after(step)
             if is_owed and self._context.evaluates_after(step):
@@ -100,7 +124,7 @@ class TrainLoop:
         if verdict := missed_verdict(self._mailbox, self._context, self._groups):
             self._step(verdict)
         self._audit(lone_holder=len(plan.holders) <= 1)
-        if not plan.holders:
+        if not (plan.holders or plan.recovery):
             self._saved_step = self._state.step
 
     def _audit(self, lone_holder: bool = False) -> None:
@@ -132,8 +156,11 @@ class TrainLoop:
             boundary_request=self._boundary_request,
             before_commit=self._wait_for_copy,
             verdict=verdict,
+            before_vote=self._copies.wait,
+            standing_in=self._verifier.standing,
         )
         verdict = finished.verdict
+        self._verifier.note(verdict)
         left_out = verdict.step in self._spec.config.train.skip_steps
         self._mailbox.record(
             StepRecord(
@@ -149,6 +176,18 @@ class TrainLoop:
         self._mailbox.pause_s = self._copy_wait_s
         self._share_cursor()
         return verdict
+
+    def _copy_to_memory_if_due(self) -> None:
+        """Also at a checkpoint, so that the newest copy is never the older of the two."""
+        every = self._spec.config.checkpoint.memory_every_steps
+        if not (every and self._copies.are_periodic):
+            return
+        step = self._state.step
+        is_due = step % every == 0 or step == self._saved_step
+        if is_due:
+            self._settle()
+        if is_due or self._copies.lacks_round:  # that is only so after a vote
+            self._copies.start(self._state)
 
     def _share_cursor(self) -> None:
         """Tell the workers that wait to join where the data is, so that they can catch up."""
@@ -228,6 +267,9 @@ class TrainLoop:
                 self._search.before_step(handing_over=ends_training)
                 self._pass_on_warnings()
                 self._save(request.save, ends_training, ends_run)
+            if ends_training and not ends_run:  # drained workers leave their shards behind
+                self._copies.start(self._state)
+                self._copies.wait()
             if ends_training or request.pause or not held:
                 self._mailbox.pause_s += time.perf_counter() - began
                 return not (ends_training or request.pause)

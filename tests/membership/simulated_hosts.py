@@ -87,7 +87,7 @@ class Writer:
     def rows(self, after, last):
         return [self.folder.rows[at] for at in range(after + 1, last + 1) if at in self.folder.rows]
 
-    def commit(self, parts, manifest):
+    def commit(self, parts, manifest, trusted):
         def commit():
             folder, name = self.folder, parts[0].name
             chain = self.world.workers.files[name]
@@ -104,7 +104,7 @@ class Writer:
 
         self.later(commit)
 
-    def find_newest(self):
+    def find_newest(self, wanted):
         self.later(lambda: self.host.post(m.Restore(self.folder.newest)))
 
     def finish_after_commits(self, end):

@@ -1,6 +1,6 @@
 """Summing one worker's micro-batches: out of autograd, and into flat buffers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -19,7 +19,8 @@ from elastic.step.reduce.tree import Subtree, buffers_needed, push
 class _Backward:
     """One leaf's backward passes, and where their gradients go."""
 
-    leaf: int
+    leaf: int | None
+    """None for a pass whose gradients are only watched."""
     level: int
     """The level of the stack that ends up with them."""
     joins: int
@@ -53,6 +54,8 @@ class GradientAccumulator:
         self.arrived_twice = False
         """Reentrant checkpointing delivers a shared weight's gradient in parts. Then the sums
         are void, and the step must be redone after `stop_streaming`."""
+        self.watch: Callable[[int, torch.Tensor], None] | None = None
+        """Is shown each gradient as it arrives, with its parameter's number."""
         self._mesh = mesh
         self._streaming = mesh.size == 1
         self._flats: list[list[torch.Tensor]] = []
@@ -128,14 +131,17 @@ class GradientAccumulator:
             torch._foreach_copy_(self._flats[target], self._flats[source])
 
     def begin_leaf(
-        self, leaf: int, power: Number, on_full: Callable[[Bucket], None] | None
+        self, leaf: int | None, power: Number, on_full: Callable[[Bucket], None] | None
     ) -> None:
         """Then call `add`, so that each parameter is wanted once. Gradients count times `power`.
 
         `on_full` is told of each bucket that has all its gradients while backward still runs.
+        With no `leaf`, the sums stay as they are.
         """
-        self._add_kept(leaf)
-        if self.ordered:
+        if leaf is None:
+            level = joins = 0
+        elif self.ordered:
+            self._add_kept(leaf)
             joins = push(self._subtrees, (leaf, leaf + 1), self._leaves)
             level = len(self._subtrees) - 1
             self._allocate(level + max(1, joins))
@@ -175,7 +181,13 @@ class GradientAccumulator:
                 used |= 0 if gradient is None else slot.bit
                 self._store(backward, slot, gradient)
             for each in self.sparse:
-                if wanted & each.bit and each.take(backward.leaf, backward.power):
+                if not wanted & each.bit:
+                    continue
+                if self.watch and each.parameter.grad is not None:
+                    self.watch(each.bit.bit_length(), each.parameter.grad)
+                if backward.leaf is None:
+                    each.parameter.grad = None
+                elif each.take(backward.leaf, backward.power):
                     used |= each.bit
         return used
 
@@ -203,6 +215,10 @@ class GradientAccumulator:
 
     def _store(self, backward: _Backward, slot: Slot, gradient: torch.Tensor | None) -> None:
         slot.parameter.grad = None
+        if self.watch and gradient is not None:
+            self.watch(slot.bit.bit_length(), gradient)
+        if backward.leaf is None:
+            return
         top = backward.level + max(0, backward.joins - 1)
         target = self._views[top][slot]
         power = backward.power
@@ -240,6 +256,24 @@ class GradientAccumulator:
         dense = [(flat, bucket.counted) for flat, bucket in flats]
         counted = self._mesh.owns(set())
         return dense + [(each.total[1], counted) for each in self.sparse if each.total]
+
+    def reduced(self) -> dict[str, torch.Tensor]:
+        """All of the reduced gradient, for `set_reduced` on a worker at the same position."""
+        tensors = {f"bucket {index}": flat for index, flat in enumerate(self._flats[0])}
+        for index, each in enumerate(self.sparse):
+            if each.sums and each.total:
+                tensors[f"rows {index}"], tensors[f"values {index}"] = each.total
+        return tensors
+
+    def set_reduced(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        device = self._mesh.device
+        for index, flat in enumerate(self._flats[0]):
+            flat.copy_(tensors[f"bucket {index}"])
+        for index, each in enumerate(self.sparse):
+            parts = [tensors.get(f"{name} {index}") for name in ("rows", "values")]
+            own = [part.to(device, copy=True) for part in parts if part is not None]
+            each.begin(1)
+            each.add((0, 1), (own[0], own[1]) if own else None)
 
     def attach(self, used: int) -> None:
         """Hand the totals to the parameters. One that no micro-batch used keeps `grad = None`."""
