@@ -61,6 +61,10 @@ class Loader:
             self._pool = None
         yield from map(self.source.load, batch_ids[done:])
 
+    def out_of_turn(self, batch_id: MicroBatchId) -> tuple[Any, int]:
+        """Load one more micro-batch, and keep those that are being prefetched."""
+        return next(self.batches([batch_id], then=list(self._pending)))
+
     def _prefetched(
         self, pool: ProcessPoolExecutor, batch_ids: list[MicroBatchId], then: Iterable[MicroBatchId]
     ) -> Iterator[tuple[Any, int]]:

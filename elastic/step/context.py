@@ -65,6 +65,8 @@ class StepContext:
         """The verdict of the last step that this worker committed, for peers that missed it."""
         self.is_sound = True
         """False while the state may be no step's: in the middle of an update, or in dispute."""
+        self.rehearsal_is_harmless = False
+        """The last rehearsal to begin changes no weight, so a sibling's death spoils nothing."""
         self.update_was_collective = False
         """The last update entered a collective, as an `after_update` on a mesh may."""
         self.versions: dict[str, int] = {}

@@ -44,8 +44,8 @@ class CrossCheck:
         lane = groups.rank * shard + context.mesh.shard_rank
         self._own = samples[lane]
         """The micro-batch of this worker's share that another repeats. None if it has no share."""
-        # Lanes are in the order of their nodes, so the opposite one is most likely on another.
-        start = (lane + len(samples) // 2) % len(samples)
+        # Replicas are in the order of their nodes, so the opposite one is most likely on another.
+        start = (lane + (groups.size // 2 * shard or shard // 2)) % len(samples)
         self._other = next(each for each in samples[start:] + samples if each is not None)
         self._digests: list[tuple[int, GradientDigest]] = []
         self._inputs = ""
@@ -69,7 +69,7 @@ class CrossCheck:
         context = self._context
         batch_id = MicroBatchId(self._step, micro_batch)
         context.phases.enter("load")
-        batch, samples = context.source.load(batch_id)  # the loader would forget its prefetches
+        batch, samples = context.loader.out_of_turn(batch_id)
         context.phases.enter("compute")
         loss = forward(context, batch_id, batch, samples, joint)
         with self._watching(micro_batch):

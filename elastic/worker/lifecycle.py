@@ -55,6 +55,11 @@ from elastic.worker.summary import summarize
 from elastic.worker.train_loop import TrainLoop
 from elastic.worker.verification import Verifier
 
+_NO_SHARDS = (
+    "checkpoint.memory_every_steps does nothing without a mesh: each worker has the whole state, "
+    "so a second worker is its copy"
+)
+
 
 class Lifecycle:
     """Making one boots the worker: it sets up the Task and opens its data.
@@ -92,6 +97,8 @@ class Lifecycle:
         set_progress(self._task, None)  # a unit test may have left one
         if warning := untested_version():
             mailbox.note(WorkerEvent("warning", warning))
+        if config.checkpoint.memory_every_steps and config.mesh.size == 1 and not spec.evaluation:
+            mailbox.note(WorkerEvent("warning", _NO_SHARDS))
         self._loader = self._open_loader(set_up(self._task, spec, mailbox, device))
 
     def collectives(self) -> int:
@@ -205,8 +212,9 @@ class Lifecycle:
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 if is_forced(error):
                     raise
-                self._is_spoilt |= mailbox.phases.read()[0] == "check"  # a rehearsal was cut off
                 lost = isinstance(error, ReplicaBroken) or (mesh.size > 1 and lost_sibling(error))
+                if self._context and mailbox.phases.read()[0] == "check":  # a rehearsal was cut off
+                    self._is_spoilt = not (lost and self._context.rehearsal_is_harmless)
                 if lost and not asserted_on_device(error):
                     mailbox.phases.enter("idle")
                     mailbox.update(orphaned=replica.id, orphaned_by=brief(error))

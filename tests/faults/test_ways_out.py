@@ -125,6 +125,9 @@ def test_a_local_run_saves_too(configure, fit, baseline, saved):
 
 
 class Spoiling(Regression):
+    def setup(self, device):
+        around_checkpoint_files(after=lambda: time.sleep(0.1))  # the error comes in mid-write
+
     def loss(self, model, batch):
         if self.progress.step == 7 and not self.progress.rehearsal:
             with torch.no_grad():
@@ -135,10 +138,8 @@ class Spoiling(Regression):
 
 @pytest.mark.parametrize("task", [Failing(where="after_update", at=7), Spoiling()])
 def test_a_state_that_is_no_steps_is_not_saved(fit, saved, task):
-    # With no intact state, a run ends without waiting for a write in the background.
-    script = {6: lambda _: until(saved, "the checkpoint of step 4")}
     with pytest.raises(TaskError):
-        fit(task, 1, script, run=NAME, train=GATED, checkpoint={"every_steps": 4})
+        fit(task, 1, run=NAME, train=GATED, checkpoint={"every_steps": 4})
     assert saved() == [4]
 
 

@@ -145,7 +145,8 @@ def bits(result):
         key: as_bytes(value).numpy().tobytes() if isinstance(value, torch.Tensor) else value
         for key, value in result.state_dict().items()
     }
-    return weights, repr(result.history.drop_columns(["workers", "time"]).to_pylist())
+    incidental = {"workers", "time", "verified"}.intersection(result.history.column_names)
+    return weights, repr(result.history.drop_columns(list(incidental)).to_pylist())
 
 
 def assert_same_bits(result, other):

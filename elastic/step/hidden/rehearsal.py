@@ -137,6 +137,7 @@ class Rehearsal:
         self._now = as_it_is(context, updates, changed)
         self.pinned = self._now.pinned
         """The homes that keep what a run does to them."""
+        context.rehearsal_is_harmless = not (updates or (self._evaluates and self._merged.cells))
         # The gradient buffers are about to be used, so nothing of an earlier attempt stays.
         context.attempt = None
         context.drop_held()
