@@ -12,6 +12,7 @@ from elastic.recipes import TextGPT
 from tests.support.devices import CUDA
 from tests.support.dying import dying
 from tests.support.faults import Fault, Script, events, settled
+from tests.support.flipping import flipping
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.tasks import GATED, Noisy, Tokens
 
@@ -47,6 +48,21 @@ def test_a_mesh_is_rebuilt_after_a_kill(fit, configure, mesh):
     assert not events(result, "rollback")
     assert not events(result, "eviction")
     assert_matches(result, plain_loop(task, configure(train=GATED)), 1e-3)
+
+
+def test_a_lone_replica_goes_on_from_its_copies_in_memory(fit):
+    sections = {"train": GATED, "mesh": {"shard": 2}}
+    task = Tokens(faults=[Fault(1, 7, "compute")])
+    result = fit(task, 2, checkpoint={"memory_every_steps": 3}, **sections)
+    assert ["step 6 in memory" in event.message for event in events(result, "rollback")] == [True]
+    assert_same_bits(result, fit(Tokens(), 2, **sections))
+
+
+def test_a_worker_that_flips_a_bit_is_the_only_one_to_go(fit):
+    task = flipping(Noisy, lambda worker, node: worker == 1, since=5)()
+    result = fit(task, 3, train=GATED, faults={"verify_every_steps": 1})
+    assert [event.worker for event in events(result, "eviction")] == [1]
+    assert_same_bits(result, fit(Noisy(), train=GATED))
 
 
 @pytest.mark.timeout(150)
