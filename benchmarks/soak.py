@@ -230,6 +230,7 @@ def soak(seed: int, faults: int, folder: str) -> bool:
     }
     failed = [name for name, passed in checks.items() if not passed]
     kinds = ("regroup", "eviction", "rollback", "drift", "coordinator", "resume", "warning")
+    kinds += ("recovery", "dispute", "verdict")
     seen = Counter(event.kind for event in events if event.kind in kinds)
     print(
         f"seed {seed}: {f'FAILED {failed}' if failed else 'clean'}, after {steps} steps and "

@@ -168,6 +168,24 @@ def workers(timeline: Timeline, events: list[Event]) -> str:
     return plot.svg(f"up to {count(lanes, 'worker')}", _time_ticks(timeline), [], bars + dots)
 
 
+def checks(steps: np.ndarray, last_step: int, disputed: list[tuple[int, str]]) -> str:
+    """A strip with a mark for the checked `steps`, under a dot for each (step, style) disputed."""
+    end = max(1, last_step, *(step for step, _ in disputed))
+    plot = Plot(1120, 64, (0, end), (0, 1))
+    # Checks that lie too close to be told apart share a mark.
+    starts = np.flatnonzero(np.diff(steps * POINTS // end, prepend=-1))
+    marks = []
+    for group in np.split(steps, starts)[1:]:
+        first = int(group[0])
+        last = int(group[-1])
+        where = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+        tip = f"{where}: {count(len(group), 'clean check')}"
+        marks.append(plot.box("check", (first, last), (0, 0.55), tip))
+    for step, style in disputed[-POINTS:]:
+        marks.append(plot.dot(style, step, 0.85, 4.5, f"step {step:,}: dispute"))
+    return plot.svg("checks", _ticks(0, end, number, finest=1), [], marks)
+
+
 def _buckets(steps: np.ndarray, values: np.ndarray, most: int = POINTS) -> tuple[np.ndarray, ...]:
     """The (step, lowest, mean, highest) of up to `most` buckets, so that no spike is lost."""
     finite = np.isfinite(values)

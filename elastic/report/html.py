@@ -1,5 +1,6 @@
 """report.html: a run on one page, with no scripts and nothing to fetch."""
 
+import contextlib
 import shlex
 import time
 from collections import Counter
@@ -12,11 +13,12 @@ import pyarrow as pa
 import yaml
 
 from elastic.events import Event
-from elastic.report import charts, evaluations, samples
+from elastic.report import charts, checks, evaluations, samples
 from elastic.report.charts import text
 from elastic.report.spikes import spikes
 from elastic.report.text import count, duration, number
 from elastic.report.timeline import Timeline
+from elastic.rundir.disputes import VERIFIED, disputes
 from elastic.rundir.history import COLUMNS, read_events, read_history
 from elastic.rundir.lease import LAPSE_S, read_run
 from elastic.rundir.settings import read_spans
@@ -36,6 +38,12 @@ _USES = {
     "repeated": "steps that were repeated",
     "finishing": "last evaluation and save",
 }
+_CHECKS = {
+    "check": "clean check",
+    "culprit": "dispute with a culprit",
+    "blameless": "dispute with none",
+    "unsettled": "unsettled dispute",
+}
 
 
 def write_report(run: Folder) -> str:
@@ -51,6 +59,10 @@ def render(run: Folder) -> str:
     timeline = Timeline(events, _column(history, "step"), _column(history, "time"))
     state, error = _state(run, events)
     batch_size = _batch_size(config)
+    verified = np.full(len(history), np.nan)
+    if VERIFIED in history.column_names and _verifies(config, events):
+        verified = _column(history, VERIFIED)
+        history = history.drop_columns(VERIFIED)
     marks = {"join": "join", "death": "death or eviction", "leave": "leave", "stalls": "stall"}
     curves = evaluations.curves(history)
     first = [_curve(history, name, curves) for name in ("loss", "grad_norm")]
@@ -61,6 +73,7 @@ def render(run: Folder) -> str:
         _figures(history, events, timeline, curves.get("loss", {})),
         f'<div class="pair">{"".join(first)}</div>',
         _spikes(run, history),
+        _checks(history, verified, events),
         _card("Workers", charts.workers(timeline, events), _legend(marks.items())),
         _card(
             "Samples a second" if batch_size else "Steps a second",
@@ -101,6 +114,14 @@ def _batch_size(config: str) -> int | None:
         return None
 
 
+def _verifies(config: str, events: list[Event]) -> bool:
+    """config.yaml has only the last `fit()`'s settings, and a dispute tells of earlier ones."""
+    with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):
+        if yaml.safe_load(config)["faults"]["verify_every_steps"]:
+            return True
+    return any(event.kind == "dispute" for event in events)
+
+
 def _column(history: pa.Table, name: str) -> np.ndarray:
     """A column as floats, with NaN where it has no value."""
     if name not in history.column_names or history[name].type == pa.string():
@@ -126,6 +147,8 @@ def _figures(
         "workers lost": kinds["death"] + kinds["eviction"],
         "in stalls": duration(seconds["stalls"]),
         "rollbacks": kinds["rollback"],
+        "recoveries": kinds["recovery"] or None,
+        "disputes": kinds["dispute"] or None,
         "resumes": kinds["resume"] or None,
         "steps skipped": int(np.nansum(_column(history, "skipped"))) or None,
     }
@@ -181,6 +204,23 @@ def _spikes(run: Folder, history: pa.Table) -> str:
         rows.append(f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in cells)}</tr>")
     head = "<tr><th>step</th><th>loss</th><th>gradient norm</th><th>to see its samples</th></tr>"
     return _card("Spikes", f"<table>{head}{''.join(rows)}</table>") if rows else ""
+
+
+def _checks(history: pa.Table, verified: np.ndarray, events: list[Event]) -> str:
+    steps = _column(history, "step").astype(int)
+    is_checked = np.isfinite(verified)
+    found = disputes(events)
+    if not (is_checked.any() or found):
+        return ""
+    disputed = [(each.event.step + 1, checks.outcome(each)) for each in found]
+    shown = {"check", *(style for _, style in disputed)}
+    parts = [
+        charts.checks(steps[is_checked], int(steps.max(initial=0)), disputed),
+        checks.summary(steps[is_checked], verified[is_checked]),
+        checks.table(found),
+    ]
+    legend = _legend(each for each in _CHECKS.items() if each[0] in shown)
+    return _card("Checks by step", "".join(parts), legend)
 
 
 def _wall_time(timeline: Timeline) -> str:

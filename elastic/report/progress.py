@@ -24,8 +24,8 @@ from elastic.status import RunStatus
 from elastic.util.printable import printable
 
 _STYLES = {
-    **dict.fromkeys(["death", "eviction", "rollback", "drift"], "red"),
-    **dict.fromkeys(["waiting", "stall", "warning", "drain", "coordinator"], "yellow"),
+    **dict.fromkeys(["death", "eviction", "rollback", "drift", "dispute", "verdict"], "red"),
+    **dict.fromkeys(["waiting", "stall", "warning", "drain", "coordinator", "recovery"], "yellow"),
     **dict.fromkeys(["join", "finish"], "green"),
 }
 _ENDS = ("finish", "stop", "failure")
