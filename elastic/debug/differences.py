@@ -8,6 +8,7 @@ from typing import Any
 
 from elastic.debug.record import RunRecord
 from elastic.errors import ConfigError
+from elastic.rundir.disputes import unsettled
 from elastic.rundir.settings import Span
 from elastic.step.context import StepContext
 from elastic.step.hidden.comparison import Findings
@@ -110,6 +111,8 @@ def of_run(record: RunRecord) -> Iterator[str]:
             f"The run was resumed at step {resumes[-1]}, and its folder does not say which "
             "settings held before. If they were others, give them as overrides."
         )
+    if dispute := unsettled(record.events):
+        yield f"The run had a dispute that was never settled: {dispute.message}."
     for event in record.events:
         if event.kind == "warning" and _ABOUT_BITS.search(event.message):
             yield f"The run warned: {event.message}."

@@ -15,7 +15,8 @@ import pyarrow as pa
 from elastic.errors import CheckpointError, ConfigError
 from elastic.protocol.records import CheckpointId
 from elastic.rundir import checkpoints, tensorboard
-from elastic.rundir.history import History, read_history
+from elastic.rundir.disputes import doubt, last_clean_check, unsettled
+from elastic.rundir.history import History, read_events, read_history
 from elastic.rundir.origin import FILE, Origin, read_origin, spellings
 from elastic.rundir.rows import between
 from elastic.rundir.settings import SettingsLog, read_spans
@@ -136,7 +137,8 @@ class Fork:
             try:
                 checkpoint, manifest = _find(source, warn)
                 self._clear()
-                return self._copy(source, checkpoint, manifest["step"])
+                self._copy(source, checkpoint, manifest["step"])
+                return _warn_of_dispute(checkpoint, manifest["step"], warn)
             except (OSError, pa.ArrowException, checkpoints.Damaged) as error:
                 if not tries_left:
                     problem = f"Cannot fork {source} into {self._run} (run.fork_from): {error}"
@@ -165,9 +167,10 @@ class Fork:
 
     def _copy_best(self, home: Folder, step: int) -> None:
         """The source's `KeepBest` checkpoint, if it belongs to the history that the fork takes."""
-        for name in finished(home / "best" / "checkpoints")[-1:]:
+        reached = [name for name in finished(home / "best" / "checkpoints") if name.step <= step]
+        for name in reached[-1:]:
             kept, target = (r / "best" / "checkpoints" / str(name) for r in (home, self._run))
-            if name.step <= step and kept.exists("score.json"):
+            if kept.exists("score.json"):
                 target.write("score.json", kept.read("score.json"))
                 _copy_checkpoint(kept, target)
 
@@ -219,6 +222,14 @@ def _find(source: str, warn: Callable[[str], None]) -> tuple[Folder, dict[str, A
         f"run.fork_from: {folder} is no checkpoint, and no run's folder that has one. "
         + (advice if kept else "To start from weights alone, use run.init_from.")
     )
+
+
+def _warn_of_dispute(checkpoint: Folder, step: int, warn: Callable[[str], None]) -> None:
+    home = _run_around(checkpoint)
+    if home and (dispute := unsettled(read_events(home))):
+        clean = last_clean_check(read_history(home), dispute.step)
+        if step >= clean:
+            warn(doubt(dispute, step, clean))
 
 
 def _run_around(checkpoint: Folder) -> Folder | None:

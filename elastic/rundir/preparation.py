@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from elastic.config import Config
 from elastic.events import Event
-from elastic.rundir import checkpoints
+from elastic.rundir import best, checkpoints
+from elastic.rundir.disputes import CorrectionWatch, doubt, last_clean_check, unsettled
 from elastic.rundir.files import RunFiles, storage_errors, storage_limit_s
 from elastic.rundir.fork import require_other_run
 from elastic.rundir.keeper import CheckpointKeeper, Found
@@ -73,10 +74,13 @@ class Preparation:
 
         def find() -> Found | None:
             self.files.fork.prepare(self._config.run.fork_from, self._warnings.append)
+            history = self.files.history
+            best.drop_undone(self._folder, history.events)
             found = self.keeper.find()
-            self.keeper.require_nothing_lost(
-                self._saved_steps(), last_step(self.files.history.table())
-            )
+            self.keeper.require_nothing_lost(self._saved_steps(), last_step(history.table()))
+            if found and (dispute := unsettled(history.events)):
+                clean = last_clean_check(history.table(), dispute.step)
+                self._warnings.append(doubt(dispute, found[0].step, clean))
             self._lease.note_saved(found[0].step if found else -1)
             return found
 
@@ -84,8 +88,13 @@ class Preparation:
 
     def _saved_steps(self) -> set[int] | None:
         """The steps of which the run is known to have had a whole checkpoint."""
-        events = self.files.history.events
-        steps = {event.step for event in events if event.kind in ("checkpoint", "finish")}
+        steps: set[int] = set()
+        watch = CorrectionWatch()
+        for event in self.files.history.events:
+            if watch.is_correction(event):  # the later ones were deleted on purpose
+                steps = {step for step in steps if step <= event.step}
+            elif event.kind in ("checkpoint", "finish"):
+                steps.add(event.step)
         if origin := self.files.fork.origin:
             steps.add(origin.step)
         if (last := self._lease.saved_step) is None:
