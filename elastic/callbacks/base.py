@@ -14,8 +14,9 @@ class Callback:
     """Base class for code that watches or steers a run from the driver.
 
     Callbacks run in the thread of `fit()`, in order, once for each step and event. Steps repeat
-    only after a `rollback` event. Training waits for callbacks only after an evaluation, so
-    `trainer.stop()` on such a record ends the run at exactly that step.
+    only after a `rollback` event, and with other values only if a `verdict` has caused it. Training
+    waits for callbacks only after an evaluation, so `trainer.stop()` on such a record ends the run
+    at exactly that step.
     """
 
     trainer: ElasticTrainer

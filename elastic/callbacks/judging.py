@@ -13,6 +13,9 @@ from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
 from elastic.protocol.records import is_evaluated
 from elastic.rundir import checkpoints
+from elastic.rundir.best import drop, drop_after
+from elastic.rundir.disputes import VERIFIED, last_clean_check
+from elastic.rundir.fork import finished
 from elastic.rundir.history import read_history
 from elastic.rundir.rows import between, evaluated, rows_of
 from elastic.rundir.storage import Folder, is_uri
@@ -153,7 +156,8 @@ class KeepBest(_MetricCallback):
     """Keeps the checkpoint of the best evaluation in the run's `best` folder.
 
     That folder is laid out like a run, so `load_weights`, `run.init_from` and `elastic export`
-    take it. The old checkpoint goes only once the new one is whole.
+    take it. The old checkpoint goes only once the new one is whole. With
+    `faults.verify_every_steps`, up to two old ones stay while a verdict could undo the new one.
     """
 
     def __init__(self, metric: str = "eval_loss", mode: Mode = "min") -> None:
@@ -161,12 +165,28 @@ class KeepBest(_MetricCallback):
         self.step: int | None = None
         self.value: float | None = None
         self._unscored: set[str] = set()
+        self._checked = 0
+        """The step of the last clean check. 0 if there is none, or no verdict can come."""
+        self._kept_name = ""
+        self._has_fallbacks = False
+
+    @property
+    def _verifies(self) -> bool:
+        return bool(self.trainer.config.faults.verify_every_steps)
 
     def on_event(self, event: Event) -> None:
-        # A rollback changes nothing: the kept weights did reach their score.
         if event.kind in ("start", "resume"):
             self.step = self.value = None
-        if event.kind == "resume":
+            self._checked = 0
+        # Without checks a rollback changes nothing: the kept weights did reach their score.
+        if event.kind == "rollback" and self._verifies:
+            self._undo(event.step)
+        elif event.kind == "finish":
+            self._note_check(0)
+        elif event.kind == "resume":
+            if self._verifies:
+                self._checked = last_clean_check(read_history(self._run()), event.step)
+                self._has_fallbacks = True
             self._recall(event.step)
             # The last fit() may have ended between saving this step and copying it.
             value = self._resume(event.step).get(event.step)
@@ -177,6 +197,8 @@ class KeepBest(_MetricCallback):
                         self._keep(str(saved[0]), event.step, value)
 
     def on_step(self, record: dict[str, Any]) -> None:
+        if record.get(VERIFIED) is not None and self._verifies:
+            self._note_check(record["step"])
         value = self._value(record)
         if value is not None and self._is_better(value):
             with self._going_on(record["step"]):
@@ -185,6 +207,38 @@ class KeepBest(_MetricCallback):
                 # After a rollback during the save, this step will come again.
                 if name.startswith(f"step-{record['step']:08d}-"):
                     self._keep(name, record["step"], value)
+
+    def _note_check(self, step: int) -> None:
+        self._checked = step
+        if self._has_fallbacks and self.step is not None:
+            with contextlib.suppress(OSError):  # the next check tries again
+                self._prune()
+
+    def _undo(self, step: int) -> None:
+        """Go back to the best up to `step`.
+
+        Each best step was saved, so it takes a verdict or damage for the run to go back past one.
+        """
+        self._checked = min(self._checked, step)
+        if self.step is None or self.step <= step:
+            return
+        undone = self.step
+        self.step = self.value = None
+        try:
+            drop_after(self._run(), step)
+            self._recall(step)
+            values = self._values_of(self._evaluations(step))
+        except OSError as error:
+            self.trainer._warn(
+                f"KeepBest cannot go back from step {undone}, whose weights may be wrong: {error}"
+            )
+            return
+        if better := [each for each, value in values.items() if self._is_better(value)]:
+            lost = min(better, key=lambda each: self._cost(values[each]))
+            self.trainer._warn(
+                f"KeepBest has dropped step {undone}, which is undone. The best before it is step "
+                f"{lost}, whose weights it no longer has"
+            )
 
     @contextlib.contextmanager
     def _going_on(self, step: int) -> Iterator[None]:
@@ -217,6 +271,7 @@ class KeepBest(_MetricCallback):
                 if value is None:
                     self._unscored.add(str(name))
             if value is not None:
+                self._kept_name = str(name)
                 self.step = name.step
                 self.value = value
             return
@@ -239,8 +294,22 @@ class KeepBest(_MetricCallback):
             raise
         self.step = step
         self.value = value
-        # Only one that is known to be worse goes.
-        for old in set(kept.names()) - self._unscored - {name}:
+        self._kept_name = name
+        self._prune()
+
+    def _prune(self) -> None:
+        """Only one that is known to be worse goes, and none that a verdict could make the best."""
+        run = self._run()
+        kept = run / "best" / "checkpoints"
+        names = finished(kept)
+        # A verdict goes back to the step of the last clean check, or to before it.
+        fallbacks = {
+            str(max(earlier))
+            for limit in (self._checked - 1, self._checked)
+            if (earlier := [name for name in names if name.step <= limit])
+        }
+        fallbacks.discard(self._kept_name)
+        for old in set(kept.names()) - self._unscored - fallbacks - {self._kept_name}:
             if (kept / old).exists(checkpoints.MANIFEST):
-                (kept / old).delete(checkpoints.MANIFEST)
-                kept.delete(old)
+                drop(run, old)
+        self._has_fallbacks = bool(fallbacks)

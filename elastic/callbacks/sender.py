@@ -3,6 +3,7 @@
 Trackers cannot take a step back, and steps that repeat have the same bits. So the tracker's last
 step is a mark: rows up to it are dropped, and whatever lies between it and the rows at hand is read
 from the history. That one rule covers rollbacks, resumes, forks, a killed driver and an outage.
+Steps that a verdict has undone stay in the tracker too, with a warning.
 """
 
 import math
@@ -17,6 +18,7 @@ from typing import Any
 
 from elastic.callbacks.tracked_run import Connection, Mark, Row, TrackedRun, run_id
 from elastic.events import Event
+from elastic.rundir.disputes import CorrectionWatch
 from elastic.rundir.history import read_events, read_history
 from elastic.rundir.lease import read_run
 from elastic.rundir.rows import between, last_step, rows_of
@@ -40,6 +42,14 @@ def described(error: BaseException) -> str:
         if _SECRET_VARIABLE.fullmatch(name) and value.strip():
             text = text.replace(value.strip(), "<redacted>")
     return printable(" ".join(text.split())[:800]).rstrip(".")
+
+
+def keeps_undone(tracker: str, after: int, up_to: int) -> str:
+    """The warning for a tracker that has steps which a verdict has undone."""
+    return (
+        f"{tracker} cannot take steps back, so after step {after} and up to step {up_to} it keeps "
+        "values that a faulty worker may have spoiled. The history gets the right ones"
+    )
 
 
 class Sender:
@@ -69,6 +79,9 @@ class Sender:
         self._id: str | None = None
         self._mark: Mark | None = None
         """None while the tracker has to be asked."""
+        self._corrections = CorrectionWatch()
+        self._undone_after: int | None = None
+        """The step to which a verdict has gone back, until it has been set against the mark."""
         self._trouble: str | None = None
         self._busy_since: float | None = None
         self._ending = threading.Event()
@@ -76,11 +89,16 @@ class Sender:
         self._thread = threading.Thread(target=self._run, name="elastic-tracker", daemon=True)
 
     def add_event(self, event: Event) -> None:
+        is_correction = self._corrections.is_correction(event)
         if event.kind in ("start", "fork"):
             self._origin = event
         if event.kind in ("start", "resume", "rollback"):
             with self._lock:
                 self._step = event.step
+                if is_correction and (
+                    self._undone_after is None or event.step < self._undone_after
+                ):
+                    self._undone_after = event.step
                 while self._rows and self._rows[-1]["step"] > event.step:
                     self._rows.pop()
             self._start()
@@ -180,6 +198,10 @@ class Sender:
     def _send_some(self, mark: Mark) -> bool:
         """Returns whether there may be more to send at once."""
         with self._lock:
+            undone_after, self._undone_after = self._undone_after, None
+            if undone_after is not None and undone_after < mark.step:
+                self._warn(keeps_undone(self._name, undone_after, mark.step))
+                mark = self._mark = Mark(mark.step)  # so that another loss is no second warning
             while self._rows and self._rows[0]["step"] <= mark.step:
                 self._compare(self._rows.popleft(), mark)
             rows = list(islice(self._rows, _ROWS_AT_ONCE))

@@ -6,10 +6,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from elastic.callbacks.base import Callback
+from elastic.callbacks.sender import keeps_undone
 from elastic.config import Config, ConfigSource, load_config
 from elastic.errors import ConfigError
 from elastic.events import Event
 from elastic.protocol.records import HAS_EVALUATION, is_evaluated
+from elastic.rundir.disputes import CorrectionWatch
 from elastic.rundir.storage import is_uri
 
 # An adapter or the trial may fill these in later. Every usual mesh.shard divides this size.
@@ -32,6 +34,7 @@ class Tune(Callback):
         self._may_be_shared = False
         self._reported = 0
         self._last: dict[str, Any] | None = None
+        self._corrections = CorrectionWatch()
 
     @staticmethod
     def resources(config: ConfigSource) -> Any:
@@ -50,7 +53,9 @@ class Tune(Callback):
             self._report(record)
 
     def on_event(self, event: Event) -> None:
-        if event.kind == "finish" and self._last:
+        if self._corrections.is_correction(event) and event.step < self._reported:
+            self.trainer._warn(keeps_undone("Tune", event.step, self._reported))
+        elif event.kind == "finish" and self._last:
             self._report(self._last)
         elif event.kind == "resume" and self._last is None and self._may_be_shared:
             self.trainer._warn(

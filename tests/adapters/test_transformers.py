@@ -9,6 +9,7 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -366,6 +367,31 @@ def test_early_stopping_stops_where_the_stock_trainer_does_across_a_resume(
     best = trainers.AutoModelForCausalLM.from_pretrained(out).state_dict()
     assert stock.state.best_global_step < stock.state.global_step
     torch.testing.assert_close(best, stock.model.state_dict(), **CLOSE)
+
+
+@pytest.mark.parametrize("culprit", [0, None])
+def test_callbacks_forget_the_steps_that_a_verdict_undoes(trainers, folder, tmp_path, culprit):
+    stopper = trainers.transformers.EarlyStoppingCallback(5)
+    options = {"callbacks": [stopper], "metric_for_best_model": "loss", "logging_steps": 1}
+    config = {"run": {"storage_path": str(tmp_path)}, "faults": {"verify_every_steps": 5}}
+    trainer, _ = adapted(partial(trainers.causal, folder, **options), config)
+    (callbacks,) = [each for each in trainer.callbacks if hasattr(each, "_source")]
+    callbacks.trainer = Mock(config=trainer.config)
+
+    def train(first, *losses):
+        for step, loss in enumerate(losses, first):
+            row = {"step": step, "loss": loss, "grad_norm": 1.0, "lr": 0.1, "verified": 2}
+            callbacks.on_step(row | {"eval_loss": loss})
+
+    train(1, 5.0, 1.0, 9.0, 9.0)
+    callbacks.on_event(elastic.Event("verdict", 4, 0.0, "", worker=culprit))
+    callbacks.on_event(elastic.Event("rollback", 1, 0.0, ""))
+    train(2, 4.0, 4.5)
+    state = callbacks._source.state
+    logged = [each["loss"] for each in state.log_history if "loss" in each]
+    expected = ([5, 1, 9, 9], 1, 2) if culprit is None else ([5, 4, 4.5], 4, 1)
+    assert (logged, state.best_metric, stopper.early_stopping_patience_counter) == expected
+    assert not any("verified" in each for each in state.log_history)
 
 
 def freeze(model, **_):

@@ -24,7 +24,7 @@ _NOT_METRICS = ("step", "epoch", "grad_norm", "lr", "skipped", "workers", "time"
 
 
 class TrainerCallbacks(Callback):
-    """They hear of each step once: those that repeat after a rollback have the same numbers."""
+    """They hear of a step again only if a verdict has undone it: others repeat to the same bits."""
 
     def __init__(self, source: Any, length: Length) -> None:
         """`source` is the driver's Trainer, which gives up its weights here."""
@@ -33,6 +33,8 @@ class TrainerCallbacks(Callback):
         self._named: set[str] = set()
         self._has_begun = False
         self._is_in_epoch = False
+        self._is_blamed = False
+        """Whether a verdict has named a culprit, and no step has followed yet."""
         for name in ("model", "ref_model"):
             if (model := getattr(source, name, None)) is not None:
                 model.to("meta")
@@ -51,10 +53,15 @@ class TrainerCallbacks(Callback):
             self._end()
         elif event.kind == "failure":
             self._has_begun = False
+        elif event.kind == "verdict":
+            self._is_blamed |= event.worker is not None
+        elif event.kind == "rollback" and self._is_blamed and self._has_begun:
+            self._rewind(event.step)
 
     def on_step(self, record: dict[str, Any]) -> None:
         if not self._has_begun:  # this driver has attached to a run under way
             self._begin(record["step"] - 1)
+        self._is_blamed = False
         step = record["step"]
         args = self._source.args
         state = self._source.state
@@ -67,7 +74,7 @@ class TrainerCallbacks(Callback):
         self._advance(step)
         self._set_rate(record["lr"])
         self._unlogged.append(record)
-        self._losses.append(record["loss"])
+        self._losses[step] = record["loss"]
         ends_epoch = step % self._length.epoch == 0 or step == self._length.total
         self._source.control.should_log = (
             (args.logging_first_step and step == 1)
@@ -83,6 +90,7 @@ class TrainerCallbacks(Callback):
             self._source.log(metrics)
             self._call("on_evaluate", metrics)
             self._judge(metrics)
+            self._evaluations[step] = _evaluation(record)
         if ends_epoch:
             self._end_epoch()
         self._obey(bool(metrics))
@@ -97,7 +105,8 @@ class TrainerCallbacks(Callback):
         )
         state.compute_steps(source.args, length.total)
         self._unlogged: list[dict[str, Any]] = []
-        self._losses: list[float] = []
+        self._losses: dict[int, float] = {}
+        self._evaluations: dict[int, dict[str, Any]] = {}
         self._is_in_epoch = False
         self._has_begun = True
         self._began = time.time()
@@ -109,25 +118,43 @@ class TrainerCallbacks(Callback):
 
     def _recall(self, step: int) -> bool:
         """Bring the best metric and early stopping up to `step`. Whether that has stopped."""
+        if step and (every := self.trainer.config.train.eval_every_steps):
+            history = self.trainer.history()
+            wanted = [each <= step and each % every == 0 for each in history["step"].to_pylist()]
+            for row in history.filter(wanted).to_pylist() if wanted else ():
+                if metrics := _evaluation(row):
+                    self._source.state.log_history.append(metrics | {"step": row["step"]})
+                    self._evaluations[row["step"]] = metrics
+        return self._judge_again()
+
+    def _rewind(self, step: int) -> None:
+        """Forget the steps after `step`, which will come again with other numbers."""
+        state = self._source.state
+        if step >= state.global_step:
+            return
+        state.log_history = [each for each in state.log_history if each["step"] <= step]
+        self._unlogged = [row for row in self._unlogged if row["step"] <= step]
+        self._losses = {each: loss for each, loss in self._losses.items() if each <= step}
+        self._evaluations = {each: v for each, v in self._evaluations.items() if each <= step}
+        self._is_in_epoch = step % self._length.epoch != 0
+        self._judge_again()
+        self._advance(step)
+
+    def _judge_again(self) -> bool:
+        """Take the best metric and the patience from the evaluations. Whether that has run out."""
         source = self._source
         stoppers = [c for c in self._handler.callbacks if isinstance(c, EarlyStoppingCallback)]
         for stopper in stoppers:
             stopper.early_stopping_patience_counter = 0
-        every = self.trainer.config.train.eval_every_steps
+        source.state.best_metric = source.state.best_global_step = None
         source.control.should_training_stop = False
-        if not (step and every):
-            return False
-        history = self.trainer.history()
-        wanted = [each <= step and each % every == 0 for each in history["step"].to_pylist()]
-        for row in history.filter(wanted).to_pylist() if wanted else ():
-            if metrics := _evaluation(row):
-                self._advance(row["step"])
-                source.state.log_history.append(metrics | {"step": row["step"]})
-                for stopper in stoppers:
-                    EarlyStoppingCallback.on_evaluate(
-                        stopper, source.args, source.state, source.control, metrics
-                    )
-                self._judge(metrics)
+        for step, metrics in self._evaluations.items():
+            self._advance(step)
+            for stopper in stoppers:
+                EarlyStoppingCallback.on_evaluate(
+                    stopper, source.args, source.state, source.control, metrics
+                )
+            self._judge(metrics)
         return source.control.should_training_stop
 
     def _advance(self, step: int) -> None:
@@ -149,6 +176,8 @@ class TrainerCallbacks(Callback):
     def _log(self) -> None:
         rows, self._unlogged = self._unlogged, []
         names = dict.fromkeys(name for row in rows for name in row if not name.startswith("eval_"))
+        if self.trainer.config.faults.verify_every_steps:
+            names.pop("verified", None)
         logs = {
             name: self._mean([row[name] for row in rows if row.get(name) is not None])
             for name in names
@@ -172,7 +201,8 @@ class TrainerCallbacks(Callback):
         self._end_epoch()
         if self._losses:
             seconds = round(time.time() - self._began, 4)
-            self._source.log({"train_runtime": seconds, "train_loss": self._mean(self._losses)})
+            loss = self._mean(list(self._losses.values()))
+            self._source.log({"train_runtime": seconds, "train_loss": loss})
         self._call("on_train_end")
 
     def _obey(self, is_evaluated: bool) -> None:
