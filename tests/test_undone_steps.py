@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from elastic import EarlyStopping, ElasticTrainer, Event, KeepBest
+from elastic import Callback, EarlyStopping, ElasticTrainer, Event, KeepBest
 from elastic.callbacks import Tune
 from elastic.callbacks.sender import Sender
 from elastic.callbacks.tracked_run import Mark
@@ -127,7 +127,7 @@ def test_patience_is_counted_from_the_new_values(tmp_path):
     run = Run(tmp_path, EarlyStopping(patience=3))
     run.train(5, 1, 9, 9)
     run.tell(*correction(4, 1))
-    run.train(4, 3, 3, 3)
+    run.train(9, 3, 3, 3)
     assert run.stopped_at is None
     run.train(3)
     assert run.stopped_at == 6
@@ -143,14 +143,16 @@ def test_a_launch_drops_an_undone_best_and_does_not_miss_undone_checkpoints(tmp_
 
     run = Run(tmp_path, KeepBest())
     run.train(3, 2)
-    run.callback = SimpleNamespace(on_event=lambda _: None)  # the driver has gone
+    run.callback = Callback()  # the driver has gone
     run.tell(event("checkpoint", 2), *correction(2, 0))
     shutil.rmtree(tmp_path / "checkpoints")
+    run.train(3)
+    run.history.flush()
     assert launch() is None and run.kept() == []
     run.callback = KeepBest()
     run.callback.trainer = run
     run.train(3)
-    assert launch() and run.kept() == [1]
+    assert launch() and run.kept() == [2]
 
 
 def test_trackers_say_which_undone_steps_they_keep(tmp_path, monkeypatch):
