@@ -12,6 +12,7 @@ from elastic.callbacks import Tune
 from elastic.callbacks.sender import Sender
 from elastic.callbacks.tracked_run import Mark
 from elastic.config import load_config
+from elastic.protocol.disputes import LOOK_BACK_CHECKS
 from elastic.rundir import checkpoints
 from elastic.rundir.disputes import CorrectionWatch
 from elastic.rundir.history import History
@@ -36,13 +37,14 @@ def append(path, *added):
 
 
 class Run:
-    """Stands in for the trainer, with a real folder. Steps 1, 5, 10 and so on are checked."""
+    """Stands in for the trainer, with a real folder."""
 
     def __init__(self, path, callback, every=5):
         train = {"steps": 99, "global_batch_size": 1, "micro_batch_size": 1, "eval_every_steps": 1}
         self.config = load_config({"train": train, "faults": {"verify_every_steps": every}})
         self.path, self.callback, self.history = str(path), callback, History(Folder.at(path))
         self.warnings, self.saves, self.stopped_at = [], 0, None
+        self.trusted = None
         self._warn = self.warnings.append
         callback.trainer = self
         self.tell(event("start", 0))
@@ -59,7 +61,6 @@ class Run:
         for score in scores:
             self.step += 1
             row = {"step": self.step, "eval_loss": score}
-            row |= {"verified": 2} if self.step == 1 or self.step % 5 == 0 else {}
             self.history.add([row])
             self.callback.on_step(row)
 
@@ -67,6 +68,8 @@ class Run:
         self.saves += 1
         saved = Folder.at(self.path) / "checkpoints" / f"step-{self.step:08d}-gen-1-{self.saves}"
         checkpoints.write_manifest(saved, {"step": self.step, "time": time.time(), "files": {}})
+        name = checkpoints.names(saved.parent)[-1]
+        checkpoints.prune(saved.parent, name, keep=2, damaged=(), trusted=self.trusted)
         return str(saved)
 
     def stop(self):
@@ -80,7 +83,8 @@ class Run:
     ("between", "expected"),
     [
         ([event("verdict", 9, worker=0), event("eviction", 9), event("waiting", 9)], True),
-        ([event("verdict", 9)], False),
+        ([event("verdict", 9)], True),
+        ([event("death", 9)], False),
         ([event("verdict", 9, worker=0), event("death", 12)], False),
         ([event("verdict", 9, worker=0), event("rollback", 5)], False),
     ],
@@ -91,15 +95,21 @@ def test_only_the_rollback_of_a_verdict_is_a_correction(between, expected):
     assert last == expected
 
 
-@pytest.mark.parametrize(("back_to", "best"), [(4, 3), (5, 5)])
-def test_the_best_goes_back_to_one_that_is_not_undone(tmp_path, back_to, best):
+def test_the_best_goes_back_to_one_that_is_not_undone(tmp_path):
     run = Run(tmp_path, keeper := KeepBest())
-    run.train(9, 8, 7, 9, 6, 3, 2, 1)
-    assert run.kept() == [3, 5, 8]
-    run.tell(event("resume", 8), *correction(8, back_to))
-    assert (keeper.step, run.kept()[-1]) == (best, best)
-    run.train(*[9] * (8 - back_to), 4, 9)
-    assert (keeper.step, keeper.value, run.kept(), run.warnings) == (9, 4, [9], [])
+    run.trusted = 3
+    run.train(9, 8, 9)
+    run.checkpoint()
+    run.train(7, 6, 3, 2, 1)
+    assert run.kept() == [2, 4, 7, 8]  # for the checkpoints of steps 3, 4, 7 and 8
+    run.tell(event("resume", 8), *correction(8, 3))
+    assert (keeper.step, keeper.value, run.kept()) == (2, 8, [2])
+    run.train(7.5, 9, 9)
+    assert (keeper.step, run.kept()) == (4, [2, 4])
+    run.trusted = 6
+    run.checkpoint()
+    run.tell(event("checkpoint", 6))
+    assert (run.kept(), run.warnings) == ([4], [])
 
 
 def test_the_best_can_be_undone_altogether_or_be_lost_with_a_warning(tmp_path):
@@ -107,8 +117,8 @@ def test_the_best_can_be_undone_altogether_or_be_lost_with_a_warning(tmp_path):
     run.train(3, 2)
     run.tell(*correction(2, 0))
     assert (keeper.step, run.kept(), run.warnings) == (None, [], [])
-    run.train(9, 8, 7, 9, 9)
-    run.tell(*correction(5, 2))
+    run.train(9, 8, 7, 6)
+    run.tell(*correction(4, 2))
     assert run.kept() == [] and "is step 2, whose weights it no longer has" in run.warnings[0]
 
 
@@ -193,15 +203,13 @@ def test_a_resume_or_a_fork_warns_of_a_dispute_that_was_never_settled(configure)
         return [each.message for each in events(result, "warning")]
 
     path = Path(fit(3).path)
-    history = History(Folder.at(path))
-    history.add([history.table().to_pylist()[1] | {"verified": 2}])
-    history.flush()
-    append(path, Event("dispute", 3, time.time(), "Workers 0 and 1 disagree"))
+    (path / "config.yaml").write_text("faults: {verify_every_steps: 1}")
+    append(path, Event("dispute", LOOK_BACK_CHECKS + 1, time.time(), "Workers 0 and 1 disagree"))
     first = min(path.glob("checkpoints/*"))
     assert warnings(fit(1, "early", fork_from=str(first))) == []
     (forked,) = warnings(fit(3, "late", fork_from=str(path)))
     assert warnings(fit(3)) == [forked]
-    for words in ("0 and 1 disagree", "step 3 may hold wrong", "run.fork_from", "before step 2"):
+    for words in ("0 and 1 disagree", "step 3 may hold wrong", "run.fork_from", "of step 1 at"):
         assert words in forked
     append(path, event("verdict", 3))
     assert warnings(fit(3)) == [forked]  # the earlier one

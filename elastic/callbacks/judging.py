@@ -14,7 +14,6 @@ from elastic.events import Event
 from elastic.protocol.records import is_evaluated
 from elastic.rundir import checkpoints
 from elastic.rundir.best import drop, drop_after
-from elastic.rundir.disputes import VERIFIED, last_clean_check
 from elastic.rundir.fork import finished
 from elastic.rundir.history import read_history
 from elastic.rundir.rows import between, evaluated, rows_of
@@ -157,7 +156,8 @@ class KeepBest(_MetricCallback):
 
     That folder is laid out like a run, so `load_weights`, `run.init_from` and `elastic export`
     take it. The old checkpoint goes only once the new one is whole. With
-    `faults.verify_every_steps`, up to two old ones stay while a verdict could undo the new one.
+    `faults.verify_every_steps` a verdict may take the run back to any checkpoint that it still has,
+    so the best up to each of those stays too, until the run finishes.
     """
 
     def __init__(self, metric: str = "eval_loss", mode: Mode = "min") -> None:
@@ -165,8 +165,6 @@ class KeepBest(_MetricCallback):
         self.step: int | None = None
         self.value: float | None = None
         self._unscored: set[str] = set()
-        self._checked = 0
-        """The step of the last clean check. 0 if there is none, or no verdict can come."""
         self._kept_name = ""
         self._has_fallbacks = False
 
@@ -177,16 +175,15 @@ class KeepBest(_MetricCallback):
     def on_event(self, event: Event) -> None:
         if event.kind in ("start", "resume"):
             self.step = self.value = None
-            self._checked = 0
         # Without checks a rollback changes nothing: the kept weights did reach their score.
         if event.kind == "rollback" and self._verifies:
             self._undo(event.step)
-        elif event.kind == "finish":
-            self._note_check(0)
+        elif event.kind in ("checkpoint", "finish") and self._has_fallbacks:
+            if self.step is not None:
+                with contextlib.suppress(OSError):  # they only take room
+                    self._prune(verdict_may_come=event.kind == "checkpoint")
         elif event.kind == "resume":
-            if self._verifies:
-                self._checked = last_clean_check(read_history(self._run()), event.step)
-                self._has_fallbacks = True
+            self._has_fallbacks = self._verifies
             self._recall(event.step)
             # The last fit() may have ended between saving this step and copying it.
             value = self._resume(event.step).get(event.step)
@@ -197,8 +194,6 @@ class KeepBest(_MetricCallback):
                         self._keep(str(saved[0]), event.step, value)
 
     def on_step(self, record: dict[str, Any]) -> None:
-        if record.get(VERIFIED) is not None and self._verifies:
-            self._note_check(record["step"])
         value = self._value(record)
         if value is not None and self._is_better(value):
             with self._going_on(record["step"]):
@@ -208,18 +203,11 @@ class KeepBest(_MetricCallback):
                 if name.startswith(f"step-{record['step']:08d}-"):
                     self._keep(name, record["step"], value)
 
-    def _note_check(self, step: int) -> None:
-        self._checked = step
-        if self._has_fallbacks and self.step is not None:
-            with contextlib.suppress(OSError):  # the next check tries again
-                self._prune()
-
     def _undo(self, step: int) -> None:
         """Go back to the best up to `step`.
 
         Each best step was saved, so it takes a verdict or damage for the run to go back past one.
         """
-        self._checked = min(self._checked, step)
         if self.step is None or self.step <= step:
             return
         undone = self.step
@@ -295,19 +283,18 @@ class KeepBest(_MetricCallback):
         self.step = step
         self.value = value
         self._kept_name = name
-        self._prune()
+        self._prune(verdict_may_come=self._verifies)
 
-    def _prune(self) -> None:
+    def _prune(self, verdict_may_come: bool) -> None:
         """Only one that is known to be worse goes, and none that a verdict could make the best."""
         run = self._run()
         kept = run / "best" / "checkpoints"
-        names = finished(kept)
-        # A verdict goes back to the step of the last clean check, or to before it.
-        fallbacks = {
-            str(max(earlier))
-            for limit in (self._checked - 1, self._checked)
-            if (earlier := [name for name in names if name.step <= limit])
-        }
+        fallbacks = set()
+        if verdict_may_come:
+            names = finished(kept)
+            for saved in finished(run / "checkpoints"):
+                earlier = [str(name) for name in names if name.step <= saved.step]
+                fallbacks.update(earlier[-1:])
         fallbacks.discard(self._kept_name)
         for old in set(kept.names()) - self._unscored - fallbacks - {self._kept_name}:
             if (kept / old).exists(checkpoints.MANIFEST):

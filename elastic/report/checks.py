@@ -56,7 +56,7 @@ def _culprits(dispute: Dispute) -> list[str]:
 def _verdict(dispute: Dispute) -> str:
     if not dispute.verdicts:
         return "unsettled"
-    return text(", ".join(_culprits(dispute)) or "nobody to blame")
+    return text(", ".join(_culprits(dispute)) or "no culprit found")
 
 
 def _account(dispute: Dispute) -> str:

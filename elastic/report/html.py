@@ -1,6 +1,5 @@
 """report.html: a run on one page, with no scripts and nothing to fetch."""
 
-import contextlib
 import shlex
 import time
 from collections import Counter
@@ -18,7 +17,7 @@ from elastic.report.charts import text
 from elastic.report.spikes import spikes
 from elastic.report.text import count, duration, number
 from elastic.report.timeline import Timeline
-from elastic.rundir.disputes import VERIFIED, disputes
+from elastic.rundir.disputes import VERIFIED, check_interval, disputes
 from elastic.rundir.history import COLUMNS, read_events, read_history
 from elastic.rundir.lease import LAPSE_S, read_run
 from elastic.rundir.settings import read_spans
@@ -116,10 +115,7 @@ def _batch_size(config: str) -> int | None:
 
 def _verifies(config: str, events: list[Event]) -> bool:
     """config.yaml has only the last `fit()`'s settings, and a dispute tells of earlier ones."""
-    with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):
-        if yaml.safe_load(config)["faults"]["verify_every_steps"]:
-            return True
-    return any(event.kind == "dispute" for event in events)
+    return check_interval(config) is not None or any(event.kind == "dispute" for event in events)
 
 
 def _column(history: pa.Table, name: str) -> np.ndarray:

@@ -1,11 +1,14 @@
-"""What a run's events and history say about `faults.verify_every_steps`."""
+"""What a run's folder says about `faults.verify_every_steps`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
+import yaml
 
 from elastic.events import Event
+from elastic.protocol.disputes import LOOK_BACK_CHECKS
+from elastic.rundir.storage import Folder
+from elastic.rundir.upkeep import content
 
 VERIFIED = "verified"
 """The column of a step whose check was clean. Without the setting, a Task may use the name."""
@@ -17,11 +20,15 @@ class Dispute:
     verdicts: tuple[Event, ...] = ()
     """Empty while it is unsettled."""
     rollback: Event | None = None
-    """The one that undid what its culprits may have spoiled."""
+    """The one that undid the steps that may have been spoiled."""
 
 
 class CorrectionWatch:
-    """Tells the rollback that a verdict causes from one whose steps repeat with the same bits."""
+    """Tells the rollback that a verdict causes from one whose steps repeat with the same bits.
+
+    That is the first one after a verdict, if no step lies between. A verdict without a culprit can
+    cause one too, when the workers were lost before they could settle the dispute.
+    """
 
     def __init__(self) -> None:
         self._verdict: Event | None = None
@@ -29,7 +36,7 @@ class CorrectionWatch:
     def is_correction(self, event: Event) -> bool:
         """Call it with every event, in order."""
         verdict = self._verdict
-        if event.kind == "verdict" and event.worker is not None:
+        if event.kind == "verdict":
             self._verdict = event
         elif verdict and (
             event.kind in ("start", "resume", "rollback") or event.step > verdict.step
@@ -62,19 +69,26 @@ def unsettled(events: Iterable[Event]) -> Event | None:
     return dispute
 
 
-def last_clean_check(history: pa.Table, up_to: int) -> int:
-    """Its step, or 0."""
-    if VERIFIED not in history.column_names:
-        return 0
-    checked = history["step"].filter(history[VERIFIED].is_valid()).to_pylist()
-    return max((step for step in checked if step <= up_to), default=0)
+def check_interval(config: str | bytes) -> int | None:
+    """`faults.verify_every_steps` in the text of a config.yaml. 0 if a variable gives it."""
+    try:
+        every = yaml.safe_load(config)["faults"]["verify_every_steps"]
+    except (yaml.YAMLError, KeyError, TypeError):
+        return None
+    return every if isinstance(every, int | None) else 0
 
 
-def doubt(dispute: Event, step: int, clean: int) -> str:
-    """The warning for going on from the checkpoint of `step`. `clean` is the last clean check."""
-    earlier = "an earlier checkpoint" + (f", from before step {clean}" if clean > 1 else "")
+def last_trusted_step(run: Folder, dispute: Event) -> int:
+    """How far back a verdict on this dispute could have gone. 0 if that is not known."""
+    every = check_interval(content(run, "config.yaml") or b"")
+    return max(0, dispute.step - LOOK_BACK_CHECKS * every) if every else 0
+
+
+def doubt(dispute: Event, step: int, trusted: int) -> str:
+    """The warning for going on from the checkpoint of `step`."""
+    limit = f", of step {trusted} at the latest" if trusted else ""
     return (
-        f"A dispute over step {dispute.step + 1} was never settled: {dispute.message.rstrip('.')}. "
-        f"The checkpoint of step {step} may hold wrong numbers. The safe way is a new run, with "
-        f"run.fork_from set to {earlier}"
+        f"A dispute was never settled: {dispute.message.rstrip('.')}. The checkpoint of step "
+        f"{step} may hold wrong numbers. The safe way is a new run, with run.fork_from set to an "
+        f"earlier checkpoint{limit}"
     )

@@ -15,7 +15,7 @@ import pyarrow as pa
 from elastic.errors import CheckpointError, ConfigError
 from elastic.protocol.records import CheckpointId
 from elastic.rundir import checkpoints, tensorboard
-from elastic.rundir.disputes import doubt, last_clean_check, unsettled
+from elastic.rundir.disputes import doubt, last_trusted_step, unsettled
 from elastic.rundir.history import History, read_events, read_history
 from elastic.rundir.origin import FILE, Origin, read_origin, spellings
 from elastic.rundir.rows import between
@@ -227,9 +227,9 @@ def _find(source: str, warn: Callable[[str], None]) -> tuple[Folder, dict[str, A
 def _warn_of_dispute(checkpoint: Folder, step: int, warn: Callable[[str], None]) -> None:
     home = _run_around(checkpoint)
     if home and (dispute := unsettled(read_events(home))):
-        clean = last_clean_check(read_history(home), dispute.step)
-        if step >= clean:
-            warn(doubt(dispute, step, clean))
+        trusted = last_trusted_step(home, dispute)
+        if step > trusted:
+            warn(doubt(dispute, step, trusted))
 
 
 def _run_around(checkpoint: Folder) -> Folder | None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from elastic.config import Config
 from elastic.events import Event
 from elastic.rundir import best, checkpoints
-from elastic.rundir.disputes import CorrectionWatch, doubt, last_clean_check, unsettled
+from elastic.rundir.disputes import CorrectionWatch, doubt, last_trusted_step, unsettled
 from elastic.rundir.files import RunFiles, storage_errors, storage_limit_s
 from elastic.rundir.fork import require_other_run
 from elastic.rundir.keeper import CheckpointKeeper, Found
@@ -79,8 +79,8 @@ class Preparation:
             found = self.keeper.find()
             self.keeper.require_nothing_lost(self._saved_steps(), last_step(history.table()))
             if found and (dispute := unsettled(history.events)):
-                clean = last_clean_check(history.table(), dispute.step)
-                self._warnings.append(doubt(dispute, found[0].step, clean))
+                trusted = last_trusted_step(self._folder, dispute)
+                self._warnings.append(doubt(dispute, found[0].step, trusted))
             self._lease.note_saved(found[0].step if found else -1)
             return found
 

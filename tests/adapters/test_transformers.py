@@ -369,8 +369,8 @@ def test_early_stopping_stops_where_the_stock_trainer_does_across_a_resume(
     torch.testing.assert_close(best, stock.model.state_dict(), **CLOSE)
 
 
-@pytest.mark.parametrize("culprit", [0, None])
-def test_callbacks_forget_the_steps_that_a_verdict_undoes(trainers, folder, tmp_path, culprit):
+@pytest.mark.parametrize("cause", ["verdict", "death"])
+def test_callbacks_forget_the_steps_that_a_verdict_undoes(trainers, folder, tmp_path, cause):
     stopper = trainers.transformers.EarlyStoppingCallback(5)
     options = {"callbacks": [stopper], "metric_for_best_model": "loss", "logging_steps": 1}
     config = {"run": {"storage_path": str(tmp_path)}, "faults": {"verify_every_steps": 5}}
@@ -384,12 +384,12 @@ def test_callbacks_forget_the_steps_that_a_verdict_undoes(trainers, folder, tmp_
             callbacks.on_step(row | {"eval_loss": loss})
 
     train(1, 5.0, 1.0, 9.0, 9.0)
-    callbacks.on_event(elastic.Event("verdict", 4, 0.0, "", worker=culprit))
+    callbacks.on_event(elastic.Event(cause, 4, 0.0, "", worker=0))
     callbacks.on_event(elastic.Event("rollback", 1, 0.0, ""))
     train(2, 4.0, 4.5)
     state = callbacks._source.state
     logged = [each["loss"] for each in state.log_history if "loss" in each]
-    expected = ([5, 1, 9, 9], 1, 2) if culprit is None else ([5, 4, 4.5], 4, 1)
+    expected = ([5, 1, 9, 9], 1, 2) if cause == "death" else ([5, 4, 4.5], 4, 1)
     assert (logged, state.best_metric, stopper.early_stopping_patience_counter) == expected
     assert not any("verified" in each for each in state.log_history)
 

@@ -50,7 +50,8 @@ def test_each_dispute_is_shown_with_its_verdict_or_as_unsettled(tmp_path):
         event("rollback", 0, 3),
         event("dispute", 19, 4),
         event("verdict", 19, 5),
-        event("rollback", 15, 6),  # for a death
+        event("death", 22, 6),
+        event("rollback", 15, 6),
         event("recovery", 16, 7),
         event("dispute", 29, 8),
     ]
@@ -58,7 +59,7 @@ def test_each_dispute_is_shown_with_its_verdict_or_as_unsettled(tmp_path):
     shown = section(page)
     assert shown.text.endswith(
         f"10worker 0, worker 3{HOSTILE}\na verdict\na verdict\na rollback"
-        "20nobody to blamea dispute\na verdict"
+        "20no culprit founda dispute\na verdict"
         "30unsettleda dispute"
     )
     dots = [style for tag, style in shown.elements if tag == "circle"]

@@ -33,8 +33,8 @@ class TrainerCallbacks(Callback):
         self._named: set[str] = set()
         self._has_begun = False
         self._is_in_epoch = False
-        self._is_blamed = False
-        """Whether a verdict has named a culprit, and no step has followed yet."""
+        self._follows_verdict = False
+        """Whether no step has come since the last verdict."""
         for name in ("model", "ref_model"):
             if (model := getattr(source, name, None)) is not None:
                 model.to("meta")
@@ -54,14 +54,14 @@ class TrainerCallbacks(Callback):
         elif event.kind == "failure":
             self._has_begun = False
         elif event.kind == "verdict":
-            self._is_blamed |= event.worker is not None
-        elif event.kind == "rollback" and self._is_blamed and self._has_begun:
+            self._follows_verdict = True
+        elif event.kind == "rollback" and self._follows_verdict and self._has_begun:
             self._rewind(event.step)
 
     def on_step(self, record: dict[str, Any]) -> None:
         if not self._has_begun:  # this driver has attached to a run under way
             self._begin(record["step"] - 1)
-        self._is_blamed = False
+        self._follows_verdict = False
         step = record["step"]
         args = self._source.args
         state = self._source.state
