@@ -5,12 +5,21 @@ import pytest
 from benchmarks.protection import Reading, report
 
 
-@pytest.mark.parametrize(("name", "carrier", "is_met"), [("check", 0, False), ("copy", 1, True)])
-def test_a_known_cost_is_found_on_a_machine_that_slows_down(name, carrier, is_met, capsys):
+def workers(seconds, mib):
+    ends = enumerate(accumulate([0, *seconds]))
+    return [[Reading(step, end, end / 2, mib) for step, end in ends]] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "carrier", "words", "is_met"),
+    [
+        ("check", 0, "5 pairs; at first 2.000.", False),
+        ("copy", 1, "3 pairs; at first 2.400, 1.200, 1.200.", True),
+    ],
+)
+def test_a_known_cost_is_found_on_a_machine_that_slows_down(name, carrier, words, is_met, capsys):
     seconds = [(9 + step) * (1.2 if step % 3 == carrier else 1) for step in range(1, 18)]
-    ends = enumerate(accumulate(seconds), 1)
-    readings = [Reading(step, end, end / 2, 100 + 50 * (step > 3)) for step, end in ends]
-    assert report(name, [readings, readings]) == is_met
+    assert report(name, workers(seconds, 150), workers([5, 5], 100)) == is_met
     shown = capsys.readouterr().out
-    assert shown.count("4 pairs; the first 1.200. Over ten steps: 1.0200 (1.0200 to 1.0200)") == 2
-    assert "100 MiB at first, then +50" in shown
+    assert shown.count(f"{words} Over ten steps: 1.0200 (1.0200 to 1.0200)") == 2
+    assert "150 MiB, against 100 MiB" in shown
