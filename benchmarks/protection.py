@@ -2,10 +2,13 @@
 
     python -m benchmarks.protection
 
-Each is one run, which checks or copies every third step. The step that carries the work is set
+Each is one run, which checks or copies every second step. The step that carries the work is set
 against the mean of the plain steps before and after it, and a tenth of the excess is the cost over
 ten steps. Two steps of a run without the setting give the first step's time and the memory to
 compare with. It exits with 1 if a median in wall time is over its target.
+
+A sharded step of 16 micro-batches is too long for many pairs. So copies are measured beside
+shorter steps, and the seconds that they add are also set against a plain step of 16.
 """
 
 import argparse
@@ -32,8 +35,8 @@ from elastic import Callback, ElasticTrainer
 from elastic.ray_backend.connect import embedded_ray
 
 MICRO_BATCHES = 16
-"""Of each worker."""
-EVERY = 3
+"""Of each worker. The targets are for this many."""
+EVERY = 2
 SCALED_TO = 10
 
 
@@ -41,6 +44,7 @@ SCALED_TO = 10
 class Protection:
     setting: str
     shard: int
+    micro_batches: int
     lag: int
     """The work that is due at a step falls into the one this much later."""
     warm_up: int
@@ -50,8 +54,12 @@ class Protection:
 
 
 PROTECTIONS = {
-    "check": Protection("faults.verify_every_steps", shard=1, lag=0, warm_up=0, target=1.015),
-    "copy": Protection("checkpoint.memory_every_steps", shard=2, lag=1, warm_up=2, target=1.03),
+    "check": Protection(
+        "faults.verify_every_steps", shard=1, micro_batches=16, lag=0, warm_up=0, target=1.015
+    ),
+    "copy": Protection(
+        "checkpoint.memory_every_steps", shard=2, micro_batches=2, lag=1, warm_up=2, target=1.03
+    ),
 }
 
 
@@ -64,6 +72,10 @@ class Reading:
     cpu_s: float
     """Of all its threads."""
     resident_mib: float
+
+
+Readings = list[list[Reading]]
+"""By worker, and then by step."""
 
 
 class Metered(Workload):
@@ -99,8 +111,8 @@ class Deadline(Callback):
             self.trainer.stop()
 
 
-def measure(trial: Trial, seconds: float) -> list[list[Reading]]:
-    """Each worker's readings, from a run that is stopped after `seconds`."""
+def measure(trial: Trial, seconds: float = math.inf) -> Readings:
+    """The readings of a run that is stopped after `seconds`."""
     with tempfile.TemporaryDirectory() as folder:
         trial = replace(trial, folder=folder)
         config = configuration(trial)
@@ -116,7 +128,7 @@ def measure(trial: Trial, seconds: float) -> list[list[Reading]]:
     return [[Reading(**json.loads(line)) for line in lines] for lines in files]
 
 
-def durations(workers: list[list[Reading]], clock: str) -> dict[int, float]:
+def durations(workers: Readings, clock: str) -> dict[int, float]:
     """Seconds by step, as the mean of the workers."""
     ends = [
         (readings[0].step, statistics.fmean(getattr(each, clock) for each in readings))
@@ -125,16 +137,17 @@ def durations(workers: list[list[Reading]], clock: str) -> dict[int, float]:
     return {step: end - start for (_, start), (step, end) in pairwise(ends)}
 
 
-def ratios(seconds: dict[int, float], lag: int) -> list[float]:
-    """Of each step that carries the work, to the mean of its two neighbours."""
+def pairs(seconds: dict[int, float], lag: int) -> list[tuple[float, float]]:
+    """The seconds of each step that carries the work, and the mean of its two neighbours'."""
     return [
-        seconds[step] / statistics.fmean([seconds[step - 1], seconds[step + 1]])
+        (seconds[step], statistics.fmean([seconds[step - 1], seconds[step + 1]]))
         for step in range(EVERY + lag, max(seconds), EVERY)
+        if step > 2  # step 1 is no plain neighbour
     ]
 
 
-def over_ten_steps(ratio: float) -> float:
-    return 1 + (ratio - 1) / SCALED_TO
+def over_ten_steps(extra_s: float, plain_s: float) -> float:
+    return 1 + extra_s / (SCALED_TO * plain_s)
 
 
 def _spread(values: list[float], digits: int) -> str:
@@ -142,48 +155,68 @@ def _spread(values: list[float], digits: int) -> str:
     return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def report(name: str, workers: list[list[Reading]], without: list[list[Reading]]) -> bool:
-    """Print the figures, and return whether they meet the target. `without` lacks the setting."""
+def report(name: str, workers: Readings, without: Readings, longer: Readings | None) -> bool:
+    """Print the figures, and return whether they meet the target.
+
+    `without` lacks the setting. So does `longer`, which has 16 micro-batches if the others do not.
+    """
     protection = PROTECTIONS[name]
-    if (steps := workers[0][-1].step) <= (protection.warm_up + 2) * EVERY + protection.lag:
-        raise SystemExit(f"{steps} steps are too few to compare. Give more --seconds.")
-    costs = {}
+    medians = {}
     for clock, label in (("wall_s", "wall time"), ("cpu_s", "CPU time")):
         seconds = durations(workers, clock)
-        pairs = ratios(seconds, protection.lag)
-        first = [seconds[1] / durations(without, clock)[1], *pairs[: protection.warm_up]]
-        later = pairs[protection.warm_up :]
-        plain = [each for step, each in seconds.items() if step % EVERY != protection.lag]
-        costs[clock] = [over_ten_steps(ratio) for ratio in later]
-        print(
-            f"{name}, {label}: a plain step takes {_spread(plain[1:], 2)} s. With a {name}: "
-            f"{_spread(later, 3)} times that, in {len(later)} pairs; at first "
-            f"{', '.join(f'{each:.3f}' for each in first)}. "
-            f"Over ten steps: {_spread(costs[clock], 4)}"
-        )
+        every_pair = pairs(seconds, protection.lag)
+        first = [(seconds[1], durations(without, clock)[1]), *every_pair[: protection.warm_up]]
+        later = every_pair[protection.warm_up :]
+        if len(later) < 2:
+            raise SystemExit(f"{len(seconds)} steps are too few to compare. Give more --seconds.")
+        extras = [own - plain for own, plain in later]
+        costs = [over_ten_steps(own - plain, plain) for own, plain in later]
+        print(f"{name}, {label}, {len(later)} pairs")
+        print(f"  a plain step: {_spread([plain for _, plain in later], 2)} s")
+        print(f"  a {name} adds: {_spread(extras, 2)} s")
+        print(f"  that step: {_spread([own / plain for own, plain in later], 3)}")
+        print(f"  at first: {', '.join(f'{own / plain:.3f}' for own, plain in first)}")
+        print(f"  ten steps: {_spread(costs, 4)}")
+        if longer:
+            plain_s = durations(longer, clock)[2]
+            costs = [over_ten_steps(extra_s, plain_s) for extra_s in extras]
+            print(f"  ten steps of {MICRO_BATCHES} ({plain_s:.1f} s each): {_spread(costs, 4)}")
+        medians[clock] = statistics.median(costs)
     before, after = (max(each[-1].resident_mib for each in run) for run in (without, workers))
     print(f"{name}, a worker's memory: {after:,.0f} MiB, against {before:,.0f} MiB without")
-    return statistics.median(costs["wall_s"]) <= protection.target
+    return medians["wall_s"] <= protection.target
+
+
+def compare(name: str, workload: str, micro_batches: int, seconds: float) -> bool:
+    protection = PROTECTIONS[name]
+    end = time.monotonic() + seconds
+    print(f"{name}: {workload}, {micro_batches} micro-batches a worker", flush=True)
+
+    def trial(each: int, **changes: Any) -> Trial:
+        batch = GPT_50M.workers * each * GPT_50M.micro_batch
+        return replace(GPT_50M, workload=workload, global_batch=batch, **changes)
+
+    plain = {"mesh.shard": protection.shard}
+    without = measure(trial(micro_batches, steps=2, settings=plain))
+    longer = None
+    if micro_batches != MICRO_BATCHES:
+        longer = measure(trial(MICRO_BATCHES, steps=2, settings=plain))
+    protected = trial(micro_batches, settings=plain | {protection.setting: EVERY})
+    return report(name, measure(protected, end - time.monotonic()), without, longer)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", choices=PROTECTIONS)
     parser.add_argument("--workload", choices=NETWORKS, default=GPT_50M.workload)
-    parser.add_argument("--seconds", type=float, default=300, help="of training, for each")
-    arguments = parser.parse_args()
-    batch = GPT_50M.workers * MICRO_BATCHES * GPT_50M.micro_batch
-    trial = replace(GPT_50M, workload=arguments.workload, global_batch=batch)
+    parser.add_argument("--micro-batches", type=int, help="a worker's; 16 for checks, 2 for copies")
+    parser.add_argument("--seconds", type=float, default=310, help="for each of the two")
+    given = parser.parse_args()
     met = []
-    with embedded_ray(trial.workers):
-        for name in [arguments.only] if arguments.only else PROTECTIONS:
-            protection = PROTECTIONS[name]
-            began = time.monotonic()
-            settings = {"mesh.shard": protection.shard}
-            without = measure(replace(trial, steps=2, settings=settings), math.inf)
-            settings = settings | {protection.setting: EVERY}
-            left_s = arguments.seconds - (time.monotonic() - began)
-            met.append(report(name, measure(replace(trial, settings=settings), left_s), without))
+    with embedded_ray(GPT_50M.workers):
+        for name in [given.only] if given.only else PROTECTIONS:
+            micro_batches = given.micro_batches or PROTECTIONS[name].micro_batches
+            met.append(compare(name, given.workload, micro_batches, given.seconds))
     return int(not all(met))
 
 
