@@ -4,7 +4,7 @@
 
 Each is one run, which checks or copies every second step. The step that carries the work is set
 against the mean of the plain steps before and after it, and a tenth of the excess is the cost over
-ten steps. Two steps of a run without the setting give the first step's time and the memory to
+ten steps. One step of a run without the setting gives the first step's time and the memory to
 compare with. It exits with 1 if a median in wall time is over its target.
 
 A sharded step of 16 micro-batches is too long for many pairs. So copies are measured beside
@@ -38,6 +38,8 @@ MICRO_BATCHES = 16
 """Of each worker. The targets are for this many."""
 EVERY = 2
 SCALED_TO = 10
+FIRST_USUAL = 3
+"""The steps before it are slow with or without the setting."""
 
 
 @dataclass(frozen=True)
@@ -139,11 +141,12 @@ def durations(workers: Readings, clock: str) -> dict[int, float]:
 
 def pairs(seconds: dict[int, float], lag: int) -> list[tuple[float, float]]:
     """The seconds of each step that carries the work, and the mean of its two neighbours'."""
-    return [
-        (seconds[step], statistics.fmean([seconds[step - 1], seconds[step + 1]]))
-        for step in range(EVERY + lag, max(seconds), EVERY)
-        if step > 2  # step 1 is no plain neighbour
-    ]
+    found = []
+    for step in range(FIRST_USUAL, max(seconds)):
+        if step % EVERY == lag:
+            around = [seconds[each] for each in (step - 1, step + 1) if each >= FIRST_USUAL]
+            found.append((seconds[step], statistics.fmean(around)))
+    return found
 
 
 def over_ten_steps(extra_s: float, plain_s: float) -> float:
@@ -178,7 +181,7 @@ def report(name: str, workers: Readings, without: Readings, longer: Readings | N
         print(f"  at first: {', '.join(f'{own / plain:.3f}' for own, plain in first)}")
         print(f"  ten steps: {_spread(costs, 4)}")
         if longer:
-            plain_s = durations(longer, clock)[2]
+            plain_s = durations(longer, clock)[FIRST_USUAL]
             costs = [over_ten_steps(extra_s, plain_s) for extra_s in extras]
             print(f"  ten steps of {MICRO_BATCHES} ({plain_s:.1f} s each): {_spread(costs, 4)}")
         medians[clock] = statistics.median(costs)
@@ -197,10 +200,10 @@ def compare(name: str, workload: str, micro_batches: int, seconds: float) -> boo
         return replace(GPT_50M, workload=workload, global_batch=batch, **changes)
 
     plain = {"mesh.shard": protection.shard}
-    without = measure(trial(micro_batches, steps=2, settings=plain))
+    without = measure(trial(micro_batches, steps=1, settings=plain))
     longer = None
     if micro_batches != MICRO_BATCHES:
-        longer = measure(trial(MICRO_BATCHES, steps=2, settings=plain))
+        longer = measure(trial(MICRO_BATCHES, steps=FIRST_USUAL, settings=plain))
     protected = trial(micro_batches, settings=plain | {protection.setting: EVERY})
     return report(name, measure(protected, end - time.monotonic()), without, longer)
 
