@@ -9,7 +9,7 @@ from typing import Any
 from elastic.errors import CheckpointError
 from elastic.protocol.records import CheckpointId
 from elastic.protocol.worker import CheckpointPart
-from elastic.rundir import checkpoints
+from elastic.rundir import best, checkpoints
 from elastic.rundir.files import STORAGE_ERRORS
 from elastic.rundir.lease import Lease
 from elastic.rundir.storage import Folder
@@ -63,6 +63,7 @@ class CheckpointKeeper:
         for name in reversed(finished):
             if name.step > step:
                 lease.guarded(partial(self._delete, name))
+        lease.guarded(partial(best.drop_after, self._run, self.newest.step if self.newest else 0))
 
     def require_nothing_lost(self, saved_steps: set[int] | None, history_step: int) -> None:
         """Before a launch, after `find`. `saved_steps` is None if the run has kept no record."""
@@ -77,8 +78,8 @@ class CheckpointKeeper:
                     f"away to go on from step {newest.step}."
                 )
             return
-        best = self._run / "best" / "checkpoints"
-        folders = [best / str(name) for name in checkpoints.names(best)]
+        kept = self._run / "best" / "checkpoints"
+        folders = [kept / str(name) for name in checkpoints.names(kept)]
         if saved_steps == set() and not folders:
             self.damaged.update(unfinished)
             for name in unfinished:
