@@ -1,4 +1,4 @@
-"""What surrounds the simulator's real Supervisor: its process, its writer, and its driver."""
+"""What surrounds the simulator's real Supervisor: its process, and its driver."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,116 +10,12 @@ from elastic.protocol import driver as d
 from elastic.protocol import inbox as i
 from elastic.protocol import membership as m
 from elastic.protocol.records import StepMark
-from tests.membership.simulated_workers import require
+from tests.membership.simulated_folder import Writer
+from tests.membership.simulated_process import require
 
 
 class Killed(BaseException):
     """Ends a coordinator in the middle of whatever it is doing."""
-
-
-@dataclass
-class Folder:
-    rows: dict = field(default_factory=dict)
-    events: list = field(default_factory=list)
-    checkpoints: dict = field(default_factory=lambda: {None: ()})
-    newest: object = None
-    writer: object = None
-    """The one that has the lease."""
-
-    @property
-    def saved(self):
-        return self.checkpoints[self.newest and str(self.newest)]
-
-
-class Writer:
-    """Does its jobs in order and late, and loses what it has not flushed with its process."""
-
-    def __init__(self, host):
-        self.host, self.world, self.folder = host, host.world, host.world.folder
-        self.folder.writer = self
-        self.table, self.events = dict(self.folder.rows), list(self.folder.events)
-        self.mark, self.count, self.free_at = None, 0, 0.0
-        self.world.after(2, self.beat)
-
-    def later(self, job):
-        def run():
-            if self.host.alive and self.folder.writer is self:
-                job()
-
-        self.host.may_die()
-        self.free_at = max(self.free_at, self.world.now + self.world.delay())
-        self.world.at(self.free_at, run)
-
-    def beat(self):
-        if self.host.alive and self.folder.writer is self:
-            self.flush()
-            self.world.after(2, self.beat)
-
-    def flush(self):
-        self.folder.rows, self.folder.events = dict(self.table), list(self.events)
-        self.host.post(i.Stored(self.mark, self.count))
-
-    def go_on_from(self, mark, rewind):
-        def go_on():
-            step = mark.step if rewind else max([mark.step, *self.table])
-            self.table = {at: row for at, row in self.table.items() if at <= step}
-            self.mark = StepMark(mark.lineage, step)
-
-        self.later(go_on)
-
-    def add_rows(self, rows):
-        def add():
-            for row in (row for row in rows if row["step"] > self.mark.step):
-                before = self.table.get(row["step"] - 1, {"chain": ()})["chain"]
-                require(row["chain"][:-1] == before, "the history has a hole, or two lineages")
-                self.table[row["step"]] = row
-                self.mark = StepMark(self.mark.lineage, row["step"])
-
-        self.later(add)
-
-    def add_events(self, events, count, may_repeat=False):
-        def add():
-            self.events += [event for event in events if not (may_repeat and event in self.events)]
-            self.count = count
-
-        self.later(add)
-
-    def rows(self, after, last):
-        return [self.folder.rows[at] for at in range(after + 1, last + 1) if at in self.folder.rows]
-
-    def commit(self, parts, manifest, trusted):
-        def commit():
-            folder, name = self.folder, parts[0].name
-            chain = self.world.workers.files[name]
-            is_other = folder.newest and name != folder.newest
-            if is_other and (name < folder.newest or name.step == folder.newest.step):
-                return self.host.post(i.CheckpointOutcome(parts[0], "", folder.newest))
-            if name != folder.newest and self.world.storage_fails(parts[0]):
-                return self.host.post(i.CheckpointOutcome(parts[0], "the disk is full", name))
-            self.flush()
-            row = self.table.get(name.step, {"chain": ()})
-            require(row["chain"] == chain, "a checkpoint is off the history")
-            folder.checkpoints[str(name)], folder.newest = chain, name
-            self.host.post(i.CheckpointOutcome(parts[0], "", name))
-
-        self.later(commit)
-
-    def find_newest(self, wanted):
-        self.later(lambda: self.host.post(m.Restore(self.folder.newest)))
-
-    def finish_after_commits(self, end):
-        self.later(lambda: self.host.post(i.Finish(end)))
-
-    def flush_soon(self):
-        self.later(self.flush)
-
-    def after_queue(self, work, argument):
-        self.later(lambda: work(argument))
-
-    def _nothing(self, *_):
-        pass
-
-    begin_span = renew_probe = sweep = fail_overdue = _nothing
 
 
 class Host:
@@ -174,7 +70,7 @@ class Host:
         try:
             if self.alive:
                 work(*arguments)
-                self.world.check(self)
+                self.world.promises.follow(self)
         except (Killed, Superseded) as end:
             self.world.seen["fenced"] += isinstance(end, Superseded)
             self.die()
@@ -213,6 +109,7 @@ class Host:
     def spawn(self, workers, avoid_nodes):
         for number in workers:
             self.may_die()
+            self.world.promises.check_spawn(self, avoid_nodes)
             self.world.workers.spawn(number, avoid_nodes)
 
     def poll(self, worker, receipt):
@@ -221,7 +118,7 @@ class Host:
 
     def tell(self, worker, message):
         self.may_die()
-        self.world.send(worker, message)
+        self.world.send(self, worker, message)
 
     def kill(self, worker):
         self.may_die()

@@ -1,54 +1,12 @@
-"""The simulator's workers. A state is a chain of the verdicts applied to it, and two attempts at
-one step give different chains, so a fork or a step applied twice always shows."""
+"""The simulator's workers, each by itself: its start, its polls, and its replicas."""
 
 import itertools
-from dataclasses import dataclass, field, replace
+from collections import Counter
 
-from elastic.membership.agreement import Audit, CommitState, catch_up, trusted
-from elastic.membership.ledger import Outbox
 from elastic.protocol import membership as m
 from elastic.protocol import worker as w
-from elastic.protocol.records import CheckpointId, StepRecord
-
-STEPS, STEP_S, SAVE_EVERY = 12, 0.6, 4
-ERROR = ("TaskError", "it raised")
-
-
-class Violation(AssertionError):
-    pass
-
-
-def require(condition, message):
-    if not condition:
-        raise Violation(message)
-
-
-@dataclass(eq=False)
-class Process:
-    """A worker. It may outlive its eviction, as one beyond a partition does."""
-
-    status: m.WorkerStatus
-    flaw: str | None
-    """Where a newcomer will fail."""
-    assignment: m.Assignment = field(default_factory=m.Assignment)
-    requests: w.Requests = field(default_factory=w.Requests)
-    alive: bool = True
-    killed: bool = False
-    frozen_until: float = 0.0
-    running: m.Plan | None = None
-    chain: tuple = ()
-    applied: tuple | None = None
-    held: tuple | None = None
-    sound: bool = True
-    salvaged: bool = False
-    served: int = 0
-    outbox: Outbox = field(default_factory=Outbox)
-    notes: list = field(default_factory=list)
-    notes_confirmed: int = 0
-    urgent: bool = True
-
-    def set(self, **fields):
-        self.status = replace(self.status, **fields)
+from elastic.protocol.records import CheckpointId
+from tests.membership.simulated_process import ERROR, Process, require
 
 
 class Workers:
@@ -59,19 +17,28 @@ class Workers:
         """For each worker, the open polls: a receipt for each coordinator."""
         self.files = {}
         """The chain that each part of a checkpoint holds."""
+        self.nodes, self.dead_nodes = world.setting.nodes, set()
 
     def spawn(self, number, avoid_nodes):
         require(number not in self.pending, "a worker was started twice")
         self.pending.add(number)
         self.after(self.random.uniform(0, 1), self.start, number, avoid_nodes)
 
+    def free_node(self, avoid_nodes):
+        taken = Counter(process.status.node for process in self.living())
+        nodes = (f"n{i}" for i in (range(self.nodes) if self.nodes else itertools.count()))
+        usable = (node for node in nodes if node not in avoid_nodes | self.dead_nodes)
+        return next((node for node in usable if taken[node] < self.world.setting.per_node), None)
+
     def start(self, number, avoid_nodes):
         if number not in self.pending:
             return
+        if (node := self.free_node(avoid_nodes)) is None:
+            self.after(2, self.start, number, avoid_nodes)
+            return
         self.pending.remove(number)
-        node = next(n for i in itertools.count(number // 2) if (n := f"n{i}") not in avoid_nodes)
-        status = m.WorkerStatus(number, node, port=1, phase="idle")
-        process = self.processes[number] = Process(status, self.world.next_flaw())
+        status = m.WorkerStatus(number, node, port=number + 1, phase="idle")
+        process = self.processes[number] = Process(status, self.world.faults.next_flaw())
         if process.flaw in ("boot", "crash", "storage"):
             process.set(port=None)
         if process.flaw == "boot":
@@ -82,8 +49,11 @@ class Workers:
             self.after(0.1, self.die, process)
         self.beat(process)
 
+    def living(self):
+        return [p for p in self.processes.values() if p.alive and not p.killed]
+
     def existing(self):
-        return self.pending | {n for n, p in self.processes.items() if p.alive and not p.killed}
+        return self.pending | {process.id for process in self.living()}
 
     def kill(self, number):
         self.pending.discard(number)
@@ -95,8 +65,33 @@ class Workers:
         process.alive = False
         self.answer(process)
 
+    def lose_node(self, node):
+        """Another takes its place, later."""
+        self.dead_nodes.add(node)
+        for process in self.processes.values():
+            if process.alive and process.status.node == node:
+                self.die(process)
+        self.after(self.random.uniform(0, 10), self.add_node)
+
+    def add_node(self):
+        self.nodes += bool(self.nodes)
+
     def awake(self, process):
         return process.alive and process.frozen_until <= self.world.now
+
+    def later(self, seconds, action, process, *arguments):
+        """Work of the process's own, which waits while it is frozen."""
+
+        def run():
+            if self.awake(process):
+                action(process, *arguments)
+            elif process.alive:
+                self.world.at(process.frozen_until, run)
+
+        self.after(seconds, run)
+
+    def by_replica(self, plan):
+        return [[self.processes[each.id] for each in replica.members] for replica in plan.replicas]
 
     # Polls
 
@@ -105,6 +100,7 @@ class Workers:
         if process := self.processes.get(number):
             if self.awake(process):
                 process.outbox.confirm(receipt.stored)
+                process.published = receipt.published.step
                 del process.notes[: max(0, receipt.notes - process.notes_confirmed)]
                 process.notes_confirmed = max(receipt.notes, process.notes_confirmed)
             if process.urgent or process.notes or not process.alive:
@@ -112,12 +108,18 @@ class Workers:
 
     def beat(self, process):
         if process.alive and not process.killed:
+            if process.store and self.awake(process):
+                self.world.copies.drop_left_behind(process)
             self.answer(process)
             self.after(self.world.rules.beat_s, self.beat, process)
 
     def report(self, process):
         process.urgent = True
         self.answer(process)
+
+    def update(self, process, **fields):
+        process.set(**fields)
+        self.report(process)
 
     def answer(self, process):
         number = process.status.worker
@@ -161,174 +163,88 @@ class Workers:
             require(message == process.assignment, "two assignments had one number")
 
     def obey(self, process, assignment):
-        process.assignment, plan = assignment, assignment.plan
-        replica = assignment.replica and assignment.replica.id
-        if assignment.ending:
+        process.assignment = assignment
+        self.world.copies.lend(process)
+        self.follow(process)
+
+    def follow(self, process):
+        assignment, plan = process.assignment, process.assignment.plan
+        if process.replica and not assignment.is_in(process.replica.id):
+            if not process.is_parting:
+                process.running, process.is_parting = None, True
+                self.later(self.world.delay() + self.random.uniform(0, 0.3), self.part, process)
+        elif assignment.ending:
             self.salvage(process)
-        elif replica != process.status.built:
-            process.running = None
-            process.set(holds=None, built=replica, error=None)
-            if process.flaw == "build":
-                process.set(built=None, error=ERROR)
+        elif assignment.replica and not process.replica:
+            process.replica = assignment.replica
+            fails = process.flaw == "build"
+            process.set(**{"error": ERROR} if fails else {"built": process.replica.id})
         is_new = plan and plan.generation > process.status.left and not process.running
-        if is_new and not (assignment.ending or process.status.error):
+        if is_new and not (assignment.ending or process.is_stuck):
             process.running = plan
-            if replica not in plan.holders:
+            if process.replica.id not in plan.holders:
                 process.set(holds=None)
         if process.running and assignment.directive == m.Directive.ABORT:
             self.leave(process, "aborted")
         self.report(process)
 
+    def part(self, process):
+        """Its replica has ended."""
+        self.world.copies.keep_shard(process)
+        process.replica, process.is_parting, process.sound = None, False, True
+        process.applied = process.held = None
+        process.set(built=None, holds=None, error=None)
+        self.follow(process)
+
     def leave(self, process, broken=""):
-        process.set(left=process.running.generation, broken=broken)
+        generation, process.running = process.running.generation, None
+        self.update(process, left=generation, broken=broken)
+
+    def orphan(self, process):
+        """It loses touch with a sibling."""
         process.running = None
-        self.report(process)
+        self.update(process, orphaned=process.replica.id, orphaned_by="connection reset")
 
     def fail(self, process):
         """Its Task raises. Its peers wait for it."""
         process.running = None
-        process.set(error=ERROR)
-        self.report(process)
+        self.update(process, error=ERROR)
+
+    # Checkpoints
 
     def salvage(self, process):
         process.running = None
-        process.set(intact=process.sound and process.status.holds is not None)
+        intact = process.sound and process.status.holds is not None
+        if not intact:
+            self.finish_writing(process, process.writing)
+        process.set(intact=intact)
         if process.assignment.save_as and not process.salvaged:
-            require(process.status.intact, "a state that was not intact was saved")
+            require(intact, "a state that was not intact was saved")
             process.salvaged = True
             process.outbox.settle(len(process.chain))
-            self.save(process, process.assignment.save_as, 1, True, True)
+            self.save(process, process.assignment.save_as, 1, 0, True, True)
 
-    def save(self, process, generation, number, ends_generation, ends_run):
-        part = w.CheckpointPart(
+    def save(self, process, generation, number, request, ends_generation, ends_run):
+        self.finish_writing(process, process.writing)
+        part = process.writing = w.CheckpointPart(
             name=CheckpointId(generation, number, len(process.chain)),
             lineage=process.outbox.lineage,
-            position=process.assignment.replica.position(process.status.worker),
-            request=process.served,
+            position=process.position,
+            request=request,
             ends_generation=ends_generation,
             ends_run=ends_run,
             salvaged=process.salvaged,
         )
         chain = self.files.setdefault(part.name, process.chain)
         require(chain == process.chain, "one checkpoint got two states")
-        process.notes.append(part)
-        self.report(process)
+        if ends_run:
+            self.finish_writing(process, part)
+        else:
+            self.update(process, saving=part.name)
+            self.later(self.random.choice([0, 0.2, 1.5]), self.finish_writing, process, part)
 
-    # A generation. Each exchange needs all its members, and may end for only some.
-
-    def by_replica(self, plan):
-        return [[self.processes[each.id] for each in replica.members] for replica in plan.replicas]
-
-    def when_all_there(self, plan, retry, *arguments):
-        everyone = [process for workers in self.by_replica(plan) for process in workers]
-        if any(not p.alive or p.status.left >= plan.generation or p.status.error for p in everyone):
-            return None
-        if all(self.awake(p) and p.running == plan for p in everyone):
-            return everyone
-        if not any(p.assignment.ending for p in everyone) and not all(p.killed for p in everyone):
-            self.after(0.3, retry, plan, *arguments)
-        return None
-
-    def reached(self, plan):
-        """The replicas for which an exchange ends. The others leave the generation."""
-        replicas = self.by_replica(plan)
-        if self.world.network_fails(0.06):
-            self.world.seen["torn exchange"] += 1
-            missed = self.random.sample(replicas, self.random.randint(1, len(replicas)))
-            for process in itertools.chain(*missed):
-                self.leave(process, "connection reset")
-        return [workers for workers in replicas if workers[0].running]
-
-    def strikes(self, everyone, flaws):
-        """Whether a joiner fails here. Without a veteran beside it, it would be no joiner."""
-        state = self.world.record.snapshot.state
-        veterans = [p for p in everyone if p.assignment.replica.id in state.veterans]
-        flawed = [p for p in everyone if p.flaw in flaws and not p.status.proven]
-        if not flawed or len(veterans) < self.world.size:
-            return False
-        self.world.seen["joiner failed"] += 1
-        (self.die if flawed[0].flaw.endswith("death") else self.fail)(flawed[0])
-        return True
-
-    def form(self, plan):
-        if not (everyone := self.when_all_there(plan, self.form)):
-            return
-        replicas = self.by_replica(plan)
-        for process in replicas[0] if not plan.holders else ():
-            chain = self.world.folder.checkpoints[plan.checkpoint]
-            self.adopt(process, plan, chain, Outbox(plan.lineage, len(chain)))
-        firsts = [workers[0] for workers in replicas]
-        commit_states = [
-            CommitState(len(p.chain), p.applied, p.held)
-            if p.status.holds is not None
-            else CommitState(None, None, None)
-            for p in firsts
-        ]
-        for workers in (present := self.reached(plan)):
-            if (witness := catch_up(commit_states, firsts.index(workers[0]))) is not None:
-                self.world.seen["verdict passed on"] += 1
-                for process in workers:
-                    self.apply(process, commit_states[witness].applied)
-        if len(present) < len(replicas) or self.strikes(everyone, ("transfer", "transfer death")):
-            return
-        audits = [
-            Audit(len(p.chain), str(hash(p.chain)), "") if p.status.holds is not None else None
-            for p in firsts
-        ]
-        require(len(set(filter(None, audits))) == 1, "the holders of the state disagree")
-        donor = firsts[trusted(audits)[0]]
-        for process in itertools.chain(*(present := self.reached(plan))):
-            if process.status.holds is None:
-                outbox = replace(donor.outbox, records=list(donor.outbox.records))
-                self.adopt(process, plan, donor.chain, outbox)
-        if len(present) == len(replicas):
-            self.after(0.01, self.boundary, plan, 1)
-
-    def adopt(self, process, plan, chain, outbox):
-        process.chain, process.outbox, process.applied, process.held = chain, outbox, None, None
-        process.set(holds=plan.generation, proven=False)
-        self.report(process)
-
-    def boundary(self, plan, number):
-        if not (everyone := self.when_all_there(plan, self.boundary, number)):
-            return
-        step = len(everyone[0].chain)
-        ends_run = step == STEPS or any(process.requests.stop for process in everyone)
-        parks = ends_run or not plan.train
-        ends = parks or any(process.assignment.directive > m.Directive.RUN for process in everyone)
-        asked = max(process.requests.save for process in everyone)
-        saves = parks or (step and step % SAVE_EVERY == 0) or asked > everyone[0].served
-        everyone[0].served = max(asked, everyone[0].served)
-        if ends or saves:
-            present = list(itertools.chain(*self.reached(plan)))
-            for process in present:
-                process.outbox.settle(step)
-            for saver in self.by_replica(plan)[0] if saves and everyone[0].running else ():
-                self.save(saver, plan.generation, number, parks, ends_run)
-            for process in present if ends else ():
-                self.leave(process)
-        if not ends:
-            self.after(STEP_S, self.step, plan, number + 1)
-
-    def step(self, plan, number):
-        everyone = self.when_all_there(plan, self.step, number)
-        if not everyone or self.strikes(everyone, ("step", "step death")):
-            return
-        attempt = (plan.generation, len(everyone[0].chain) + 1)
-        for process in everyone:
-            process.held = attempt
-        for process in itertools.chain(*self.reached(plan)):
-            self.apply(process, attempt)
-        self.answer(everyone[0])
-        self.after(0, self.boundary, plan, number)
-
-    def apply(self, process, attempt):
-        require(attempt[1] == len(process.chain) + 1, "a step was applied twice, or left out")
-        process.chain += (attempt,)
-        process.applied, process.held = attempt, None
-        process.outbox.settle(attempt[1] - 1)
-        row = {"step": attempt[1], "chain": process.chain, "time": self.world.now, "loss": 0.0}
-        process.outbox.records.append(StepRecord(attempt[1], attempt[0], row))
-        if not process.status.proven:
-            process.set(proven=True)
-            self.report(process)
+    def finish_writing(self, process, part):
+        if part and process.writing is part:
+            process.writing = None
+            process.notes.append(part)
+            self.update(process, saving=None)

@@ -1,0 +1,240 @@
+"""What must hold in every simulated history, judged by what the workers really have."""
+
+from collections import Counter
+
+from tests.membership.simulated_process import STEPS, require
+
+
+def agree(one, other):
+    return one[: len(other)] == other[: len(one)]
+
+
+class Promises:
+    def __init__(self, world):
+        self.world, self.setting = world, world.setting
+        self.workers, self.folder, self.numbers = world.workers, world.folder, world.numbers
+        self.plans, self.last = {}, None
+        self.finals = {}
+        """By lineage: the longest chain that a vote has made final."""
+        self.excuses = set()
+        self.end, self.could_save, self.has_failed = None, 0, False
+        self.events = []
+        """Those that have been in a journal."""
+        self.may_go_back = False
+        """Until the next lineage, the states in memory do not count."""
+        self.is_protected = False
+        """The history's only loss is one that copies in memory must make up for."""
+        self.witnesses, self.convicted, self.offences = set(), set(), Counter()
+
+    @property
+    def final(self):
+        return self.finals[self.last.lineage] if self.last else ()
+
+    # What the workers have
+
+    def note_final(self, lineage, chain):
+        require(agree(chain, self.finals[lineage]), "a final step was redone in its lineage")
+        self.finals[lineage] = max(chain, self.finals[lineage], key=len)
+
+    def best_replica(self, record, plan):
+        """The last final step of the plan's replicas that are whole, as far as the coordinator has
+        let them live."""
+        assignments = record.snapshot.assignments
+        steps = [0]
+        for replica, workers in zip(plan.replicas, self.workers.by_replica(plan), strict=True):
+            is_kept = all(
+                w.id in assignments and assignments[w.id].is_in(replica.id) for w in replica.members
+            )
+            if is_kept and all(p.alive and p.sound and p.status.holds is not None for p in workers):
+                steps.append(min(p.outbox.final for p in workers))
+        return max(steps)
+
+    def best_shards(self, processes):
+        """The last final step that these workers have shards for, or -1, and whether it is the tip.
+
+        That takes a survivor of the last plan, or a periodic copy.
+        """
+        last, final = self.last, self.final
+        members = {replica.id for replica in last.replicas}
+
+        def is_current(copy):
+            each = copy.description
+            is_member = each.replica in members
+            return is_member and (each.replica in last.holders or each.holds == last.generation)
+
+        live = filter(None, (self.world.copies.parting_copy(p) for p in processes if p.replica))
+        copies = [*filter(is_current, live), *(c for p in processes for c in p.store.values())]
+        best = (-1, False)
+        for one in (copy for copy in copies if agree(copy.chain, final)):
+            is_tip = is_current(one)
+            if is_tip or (one.description.replica, one.outbox.lineage) == (None, last.lineage):
+                state = one.description.state
+                positions = {
+                    each.position
+                    for each in (copy.description for copy in copies)
+                    if each.state == state or (one.verdict and each.held == state)
+                }
+                if len(positions) == self.setting.size:
+                    best = max(best, (min(len(one.chain), len(final)), is_tip))
+        return best
+
+    def note_only_loss(self, victim, with_node):
+        replica = victim.replica
+        siblings = [self.workers.processes[each.id] for each in replica.members] if replica else []
+        spans = len({process.status.node for process in siblings}) > 1
+        has_trained = victim.running and all(process.status.proven for process in siblings)
+        self.is_protected = self.setting.memory_every and has_trained and (spans or not with_node)
+
+    # What the coordinators do. Their journal has it by the time of each call.
+
+    def follow(self, host):
+        record = host.journal.record
+        state = record.snapshot.state
+        new = record.events[max(0, len(self.events) - record.first_event) :]
+        self.events += new
+        self.may_go_back |= state.distrusts_after is not None or state.failed_recoveries > 1
+        if state.dispute:
+            self.witnesses = {claim.witness[:2] for claim in state.dispute.claims}
+        verdicts = [e for e in new if e.kind == "verdict" and e.worker is not None]
+        self.offences.update({event.node for event in verdicts})
+        for event in verdicts:
+            self.check_verdict(event)
+        if host is self.world.host and state.failure and not self.has_failed:
+            self.note_failure(state)
+        if record.end and not self.end:
+            self.end = record.end
+            if state.plan:
+                self.could_save = self.best_replica(record, state.plan)
+
+    def check_verdict(self, event):
+        self.world.seen["conviction"] += 1
+        defect_of = self.numbers.defect_of
+        if defect := defect_of(event.worker, event.node):
+            if defect.chance == 1 and event.worker not in self.numbers.slipped:
+                self.convicted.add(event.worker)
+        else:
+            faulty = [each for each in self.witnesses if defect_of(*each)]
+            is_minority = len(faulty) < 2 or 2 * len(faulty) < len(self.witnesses)
+            require(not is_minority, "a healthy worker was convicted")
+
+    def check_spawn(self, host, avoid_nodes):
+        self.follow(host)
+        left = {node for node, count in self.offences.items() if count > 1}
+        require(left <= avoid_nodes, "a node with two verdicts may get a worker")
+
+    def check_dismissal(self, host, number):
+        self.follow(host)
+        living = self.workers.living()
+        rest = [process for process in living if process.id != number]
+        is_lost = any(e.worker == number and e.kind in ("eviction", "death") for e in self.events)
+        if is_lost or self.end or self.may_go_back or not self.last or len(rest) == len(living):
+            return
+        if self.setting.mood != "anything":  # else it may not have heard yet of others' deaths
+            kept = max(self.best_shards(rest)[0], len(self.folder.saved))
+            require(kept >= self.best_shards(living)[0], "steps were dismissed with a worker")
+
+    def check_plan(self, host, plan):
+        self.follow(host)
+        earlier = self.last
+        if plan.lineage == plan.generation:
+            start = self.start_of(plan)
+            if earlier and not self.may_go_back:
+                self.check_rollback(host.journal.record, plan, len(start))
+            self.finals[plan.lineage], self.may_go_back = start, False
+        for replica in (each for each in plan.replicas if each.id not in plan.holders):
+            is_left = any(self.offences[member.node] > 1 for member in replica.members)
+            require(not is_left, "a node with two verdicts has joined")
+        self.plans[plan.generation] = self.last = plan
+
+    def start_of(self, plan):
+        if not plan.recovery:
+            return self.folder.restore(plan.checkpoint)
+        return self.world.copies.chains[plan.recovery.state]
+
+    def check_rollback(self, record, plan, step):
+        best = self.best_replica(record, self.last)
+        require(best <= len(self.folder.saved), "steps were lost while a replica had them")
+        best, is_tip = self.best_shards(self.workers.living())
+        require(not is_tip, "a lineage ended though each position had a survivor")
+        require(step >= best, "steps were lost while copies had them")
+        require(plan.recovery or step > best, "storage was read though copies would do")
+        if self.is_protected:
+            self.world.seen["protected loss"] += 1
+            lost = len(self.final) - step
+            require(lost <= self.setting.memory_every, "more steps repeat than copies allow")
+            require(plan.recovery or best >= 0, "one loss has left too few copies")
+
+    def check_discard(self, up_to):
+        """The checkpoint to go back to must have been kept from pruning."""
+        self.world.seen["discarded"] += 1
+        if any(0 < step <= up_to for step in self.folder.ever_saved):
+            require(self.folder.newest, "the trusted checkpoint was pruned")
+
+    def note_failure(self, state):
+        """A joiner's error may end the run if no veteran is left, and no other copy or try."""
+        self.has_failed = True
+        if self.setting.mood != "anything" or not state.plan:
+            return
+        replicas = zip(state.plan.replicas, self.workers.by_replica(state.plan), strict=True)
+        held = [
+            (replica.id, any(p.status.error for p in workers))
+            for replica, workers in replicas
+            if all(p.alive and not p.killed and p.status.holds is not None for p in workers)
+        ]
+        has_veteran = any(number in state.veterans for number, _ in held)
+        has_try = state.failures < self.setting.max_failures
+        has_copy = not all(raised for _, raised in held)
+        if held and not has_veteran and not (has_try and has_copy):
+            self.excuses.add("TaskError")
+
+    # The end
+
+    def judge(self):
+        end, saved, events, seen = self.end, self.folder.saved, self.folder.events, self.world.seen
+        seen.update(event.kind for event in events)
+        seen[end.error or "no error"] += 1
+        require("bug of ours" not in end.message, end.message)
+        require(len(set(events)) == len(events), "an event is there twice")
+        if "storage" not in self.excuses:
+            require(len(saved) >= self.could_save, "the run ended without saving its last step")
+        if self.setting.mood in ("harmless", "drains"):
+            require(not any(event.kind == "rollback" for event in self.events), "steps were repeated")
+            require(len(saved) >= len(self.final), "the run ended without saving its last step")
+        self.judge_numbers()
+        if end.error:
+            require(self.may_fail(), f"the run failed: {end.message}")
+            seen["saved, then failed"] += (
+                bool(saved) and self.folder.newest.generation not in self.plans
+            )
+        elif "stop" not in self.excuses:
+            require(len(saved) == STEPS, "the run ended early")
+        if not end.error and saved:
+            require(self.folder.rows[len(saved)]["chain"] == saved, "the history is another's")
+            require(all(at in self.folder.rows for at in range(1, len(saved))), "it has a hole")
+            if (driver := self.world.driver).end:
+                require(driver.cursor.step >= len(saved), "the driver missed the last rows")
+
+    def may_fail(self):
+        end, is_harmful = self.end, self.setting.mood == "anything"
+        if end.starved and self.setting.nodes:
+            state = self.world.record.snapshot.state
+            nodes = self.workers.nodes - len(state.drained_nodes | self.workers.dead_nodes)
+            tie = state.dispute.replicas * self.setting.size if state.dispute else 0
+            return nodes * self.setting.per_node < max(self.setting.least, tie)
+        gave_up = "Giving up" in end.message and is_harmful
+        lost = end.error == "CheckpointError" and self.excuses & {"storage", "stop"}
+        return gave_up or (lost and is_harmful) or end.error in self.excuses
+
+    def judge_numbers(self):
+        state = self.world.record.snapshot.state
+        for chain in self.folder.checkpoints.values():
+            spoilers = {worker for link in chain for worker in link.spoilers}
+            require(not spoilers & self.convicted, "a checkpoint has a culprit's numbers")
+        if not state.verifies:
+            self.world.seen["checks given up"] += 1
+            faulty = [each for each in self.witnesses if self.numbers.defect_of(*each)]
+            require(len(faulty) > 1, "checks were given up for one faulty worker")
+        if self.end.starved and state.dispute and state.dispute.replicas:
+            self.world.seen["tie without room"] += 1
+            named = all(f"{number} (node" in self.end.message for number in state.dispute.workers)
+            require(named, "a tie ended the run, and did not name its workers")
