@@ -46,7 +46,8 @@ class CheckpointRequests:
         record.last_save = record.now
         if not outcome.failure:
             record.newest = outcome.name
-        record.final = outcome if outcome.part.ends_generation else None
+        if not (record.final and outcome.part.name < record.final.part.name):  # else it is late
+            record.final = outcome if outcome.part.ends_generation else None
         # After a generation's final checkpoint no step follows, so it meets later requests too.
         met = math.inf if record.final else outcome.part.request
         if met >= self._asked:

@@ -123,16 +123,9 @@ class Publisher:
         repeats = self._rewind(lineage, step, step)
         record.stored = self.ledger.mark
         record.rows = []
-        if is_first:
-            return
-        if record.final and not repeats:  # the last workers saved before they left
-            self.emit("resume", f"Going on from the checkpoint of step {step}")
-        else:
+        if not is_first:
             source = f"the checkpoint of step {step}" if step else "the start"
-            cause = "The state may hold wrong numbers" if record.is_distrusted else _NO_REPLICA
-            self.emit("rollback", f"{cause}. Going on from {source}: {repeats} steps repeat")
-        record.is_distrusted = False
-        record.last_rewind = self.feed.event_count
+            self._announce_restart(source, repeats)
 
     def restart_from_memory(self, lineage: int, step: int) -> None:
         """Begin a lineage at the copies of `step`. They bring the rows that the folder lacks."""
@@ -140,8 +133,16 @@ class Publisher:
         repeats = self._rewind(lineage, step, min(step, self.ledger.mark.step))
         record.stored = StepMark(lineage, min(record.stored.step, self.ledger.mark.step))
         self.keep_rows()
-        source = f"the copies of step {step} in memory"
-        self.emit("rollback", f"{_NO_REPLICA}. Going on from {source}: {repeats} steps repeat")
+        self._announce_restart(f"the copies of step {step} in memory", repeats)
+
+    def _announce_restart(self, source: str, repeats: int) -> None:
+        record = self._record
+        if record.final and not repeats:  # the last workers saved before they left
+            self.emit("resume", f"Going on from {source}")
+        else:
+            cause = "The state may hold wrong numbers" if record.is_distrusted else _NO_REPLICA
+            self.emit("rollback", f"{cause}. Going on from {source}: {repeats} steps repeat")
+        record.is_distrusted = False
         record.last_rewind = self.feed.event_count
 
     def _rewind(self, lineage: int, step: int, last_row: int) -> int:

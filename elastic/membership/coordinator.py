@@ -167,7 +167,8 @@ class Coordinator:
                 for worker in roster.workers_of(replica):
                     self._context.assign(worker, None)
         is_stalled = not roster.replicas() and self._shards.may_have_the_state()
-        for workers in roster.group_unassigned(self.rules.replica_size, state.leaving, is_stalled):
+        leaving = state.leaving - self._shards.stand_ins() if is_stalled else state.leaving
+        for workers in roster.group_unassigned(self.rules.replica_size, leaving, is_stalled):
             if not roster.holders(state.plan):
                 workers = in_old_positions(workers, state.last_plan)
             replica = Replica(state.next_replica, tuple(worker.member() for worker in workers))

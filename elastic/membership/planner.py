@@ -111,18 +111,23 @@ class Planner:
         members = {replica.id for replica in survivors}
         if state.stopping and (survivors or not self._shards.have_unsaved_steps()):
             return holders or survivors, True
-        staying = [
+        ready = [
             replica
             for replica in self.roster.replicas().values()
-            if self.roster.is_whole(replica)
-            and not any(member.id in state.leaving for member in replica.members)
-            and (replica.id in members or self._may_join(replica))
+            if self.roster.is_whole(replica) and (replica.id in members or self._may_join(replica))
         ]
+        staying = [r for r in ready if not any(m.id in state.leaving for m in r.members)]
         holding = {replica.id for replica in holders}
         wanted = choose(staying, self._context.target // size, holding, members)
         train = state.stopping or len(wanted) * size >= self._context.min_workers
         if not holders:
             is_restoring = bool(survivors and state.plan and state.plan.recovery)
+            if not staying:
+                # Drained lenders keep such a replica from ending. It saves, and then hands over.
+                going = state.leaving - self._shards.lenders()
+                lasting = [r for r in ready if not any(m.id in going for m in r.members)]
+                if wanted := (survivors if is_restoring else lasting)[:1]:
+                    return wanted, train
             saves = is_restoring or self._shards.have_unsaved_steps()
             return wanted if train or saves else [], train
         if not any(replica.id in holding for replica in wanted):

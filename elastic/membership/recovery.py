@@ -127,12 +127,18 @@ class Shards:
         recovery = self.best()
         return recovery is not None and recovery.state.step > self._state.saved_step
 
-    def have_a_taker(self) -> bool:
+    def have_a_taker(self, without: Collection[int] = ()) -> bool:
         """Whether enough workers have booted for a replica."""
-        staying = [w for w in self._roster.values() if w.id not in self._state.leaving]
-        return sum(bool(w.status and w.status.port) for w in staying) >= self._size
+        workers = [w for w in self._roster.values() if w.id not in without]
+        return sum(bool(w.status and w.status.port) for w in workers) >= self._size
 
     # Drains
+
+    def stand_ins(self) -> frozenset[int]:
+        """Lenders that join a replica even if drained, since no other may start until they go."""
+        if self.have_a_taker(without=self._state.leaving) or self.are_coming():
+            return frozenset()
+        return self.lenders() if self.have_unsaved_steps() else frozenset()
 
     def can_hand_over(self, replica: Replica) -> bool:
         """Whether the last holder should end now, so that others replace its drained workers."""
@@ -173,7 +179,7 @@ class Shards:
         if not recovery:
             return needed
         is_unsaved = recovery.state.step > state.saved_step
-        if is_unsaved or self.have_a_taker() or self.await_replacements():
+        if is_unsaved or self.have_a_taker(without=state.leaving) or self.await_replacements():
             return needed | recovery.lenders
         return needed | (recovery.lenders - state.leaving)
 

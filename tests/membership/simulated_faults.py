@@ -18,9 +18,10 @@ KINDS = {
     "drains": [*_CONTROL, *_DRAINS * 3, "stop"],
     "one loss": _CONTROL,
     "wrong numbers": [*_CONTROL, *_WRONG],
+    "shards": [*_CONTROL, "bad spawn", "doom all", "doom all", "orphan", *_LOSSES, *_DRAINS],
     "anything": [*_CONTROL, "bad node", "bad node", "stop", *_HARMS, *_HARMS, *_WRONG],
 }
-"""By mood. The network and the storage fail only in the last."""
+"""By mood. The network and the storage fail only in the last two."""
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,20 @@ class Setting:
     updates_are_collective: bool
     verify_every: int
 
+    @property
+    def is_harmful(self):
+        return self.mood in ("shards", "anything")
+
     @staticmethod
     def draw(rng, workers=None, **fixed):
-        mood = fixed.get("mood") or rng.choice([*KINDS, "harmless", *["anything"] * 4])
-        is_about_shards = mood in ("drains", "one loss")
-        sizes = [1, 2, 2, 2, 3, 4] if is_about_shards else [1, 1, 1, 2, 2, 2, 3, 4]
+        mood = fixed.get("mood") or rng.choice([*KINDS, "harmless", "shards", *["anything"] * 3])
+        sizes = [2, 2, 2, 3, 4] + [1] * {"shards": 0, "one loss": 0, "drains": 1}.get(mood, 5)
         size = fixed.get("size") or rng.choice([1, 2] if workers else sizes)
         most = workers or size * rng.choice([1, 2, 3, 4] if size == 1 else [1, 1, 2, 2, 6 // size])
         spares, per_node = rng.choice([0, 0, 1]), fixed.get("per_node") or rng.choice([1, 2, 2, 4])
         is_full = mood != "harmless" and rng.random() < 0.25
         checks = {"wrong numbers": [1, 3], "anything": [0, 0, 1, 3]}.get(mood, [0, 0, 0, 3])
-        limits = {"harmless": [2, 5], "wrong numbers": [1000], "anything": [2, 5, 5, 1000]}
+        limits = {"harmless": [2, 5], "wrong numbers": [9], "anything": [2, 5, 5, 20]}
         drawn = Setting(
             mood=mood,
             size=size,
@@ -103,6 +107,9 @@ class Faults:
             self.flaws += [rng.choice(FLAWS)] * count
             self.resize(self.setting.least)
             self.after(1, self.resize, most)
+        elif kind == "bad spawn" and world.record.snapshot.state.trained:
+            self.flaws.append(rng.choice(FLAWS))
+            kind = "doom"
         elif kind == "scale":
             self.resize(rng.randrange(self.setting.least, most + 1, self.setting.size))
         elif kind == "stop" and rng.random() < 0.5:

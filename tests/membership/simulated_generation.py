@@ -70,11 +70,11 @@ class Generation:
         return present
 
     def strikes(self, flaws):
-        """Whether a joiner fails here. Without a veteran beside it, it would be no joiner."""
+        """Whether a joiner fails here: one beside a veteran, or among workers that have trained."""
         state = self.world.record.snapshot.state
         veterans = [p for p in self.everyone if p.replica.id in state.veterans]
         flawed = [p for p in self.everyone if p.flaw in flaws and not p.status.proven]
-        if not flawed or len(veterans) < self.setting.size:
+        if not flawed or not (self.plan.recovery or len(veterans) >= self.setting.size):
             return False
         self.world.seen["joiner failed"] += 1
         (self.workers.die if flawed[0].flaw.endswith("death") else self.workers.fail)(flawed[0])

@@ -1,8 +1,11 @@
 """What must hold in every simulated history, judged by what the workers really have."""
 
+import re
 from collections import Counter
 
 from tests.membership.simulated_process import STEPS, require
+
+_LOST = ("eviction", "death")
 
 
 def agree(one, other):
@@ -93,12 +96,19 @@ class Promises:
         new = record.events[max(0, len(self.events) - record.first_event) :]
         self.events += new
         self.may_go_back |= state.distrusts_after is not None or state.failed_recoveries > 1
+        if self.setting.mood == "drains":
+            require(not state.failures, "a drain counted as a failure")
         if state.dispute:
-            self.witnesses = {claim.witness[:2] for claim in state.dispute.claims}
+            self.witnesses |= {claim.witness[:2] for claim in state.dispute.claims}
         verdicts = [e for e in new if e.kind == "verdict" and e.worker is not None]
         self.offences.update({event.node for event in verdicts})
         for event in verdicts:
             self.check_verdict(event)
+        if any("is off from here on" in event.message for event in new):
+            self.world.seen["checks given up"] += 1
+            require(len(self.faulty_witnesses()) > 1, "checks were given up for one faulty worker")
+        if not state.dispute:
+            self.witnesses = set()
         if host is self.world.host and state.failure and not self.has_failed:
             self.note_failure(state)
         if record.end and not self.end:
@@ -106,16 +116,19 @@ class Promises:
             if state.plan:
                 self.could_save = self.best_replica(record, state.plan)
 
+    def faulty_witnesses(self):
+        return [each for each in self.witnesses if self.numbers.defect_of(*each)]
+
     def check_verdict(self, event):
         self.world.seen["conviction"] += 1
-        defect_of = self.numbers.defect_of
-        if defect := defect_of(event.worker, event.node):
+        if defect := self.numbers.defect_of(event.worker, event.node):
             if defect.chance == 1 and event.worker not in self.numbers.slipped:
                 self.convicted.add(event.worker)
         else:
-            faulty = [each for each in self.witnesses if defect_of(*each)]
-            is_minority = len(faulty) < 2 or 2 * len(faulty) < len(self.witnesses)
+            faulty = len(self.faulty_witnesses())
+            is_minority = faulty < 2 or 2 * faulty < len(self.witnesses)
             require(not is_minority, "a healthy worker was convicted")
+            self.world.seen["outvoted"] += 1
 
     def check_spawn(self, host, avoid_nodes):
         self.follow(host)
@@ -123,15 +136,23 @@ class Promises:
         require(left <= avoid_nodes, "a node with two verdicts may get a worker")
 
     def check_dismissal(self, host, number):
+        """Judged by the workers that the coordinator believes to be alive."""
         self.follow(host)
-        living = self.workers.living()
-        rest = [process for process in living if process.id != number]
-        is_lost = any(e.worker == number and e.kind in ("eviction", "death") for e in self.events)
-        if is_lost or self.end or self.may_go_back or not self.last or len(rest) == len(living):
+        processes, record = self.workers.processes, host.journal.record
+        if self.end or self.may_go_back or not self.last or number not in processes:
             return
-        if self.setting.mood != "anything":  # else it may not have heard yet of others' deaths
-            kept = max(self.best_shards(rest)[0], len(self.folder.saved))
-            require(kept >= self.best_shards(living)[0], "steps were dismissed with a worker")
+        if self.setting.size == 1 or not processes[number].alive:
+            return
+        rest = [processes[each] for each in record.snapshot.assignments if each in processes]
+        before, after = self.best_shards([*rest, processes[number]])[0], self.best_shards(rest)[0]
+        saved = len(self.folder.saved)
+        why = "".join(e.message for e in self.events if e.worker == number and e.kind in _LOST)
+        if not why:
+            require(max(after, saved) >= before, "steps were dismissed with a worker")
+        elif silence := re.search(r"did not answer for (.*) s", why):
+            is_early = float(silence[1]) < self.world.rules.hang_timeout_s
+            is_needed = after < 0 and before > saved
+            require(not (is_early and is_needed), "the last copy of a shard got no time to wake")
 
     def check_plan(self, host, plan):
         self.follow(host)
@@ -144,6 +165,8 @@ class Promises:
         for replica in (each for each in plan.replicas if each.id not in plan.holders):
             is_left = any(self.offences[member.node] > 1 for member in replica.members)
             require(not is_left, "a node with two verdicts has joined")
+        if plan.hearing:
+            self.witnesses |= {(member.id, member.node) for member in plan.members}
         self.plans[plan.generation] = self.last = plan
 
     def start_of(self, plan):
@@ -155,7 +178,8 @@ class Promises:
         best = self.best_replica(record, self.last)
         require(best <= len(self.folder.saved), "steps were lost while a replica had them")
         best, is_tip = self.best_shards(self.workers.living())
-        require(not is_tip, "a lineage ended though each position had a survivor")
+        has_rested = not self.last.train and step >= best
+        require(has_rested or not is_tip, "a lineage ended though each position had a survivor")
         require(step >= best, "steps were lost while copies had them")
         require(plan.recovery or step > best, "storage was read though copies would do")
         if self.is_protected:
@@ -183,7 +207,9 @@ class Promises:
         ]
         has_veteran = any(number in state.veterans for number, _ in held)
         has_try = state.failures < self.setting.max_failures
-        has_copy = not all(raised for _, raised in held)
+        sound = [process for process in self.workers.living() if not process.status.error]
+        step = max((len(process.chain) for process in self.workers.living()), default=0)
+        has_copy = not all(raised for _, raised in held) or self.best_shards(sound)[0] >= step
         if held and not has_veteran and not (has_try and has_copy):
             self.excuses.add("TaskError")
 
@@ -215,13 +241,14 @@ class Promises:
                 require(driver.cursor.step >= len(saved), "the driver missed the last rows")
 
     def may_fail(self):
-        end, is_harmful = self.end, self.setting.mood == "anything"
+        end, is_harmful = self.end, self.setting.is_harmful
         if end.starved and self.setting.nodes:
             state = self.world.record.snapshot.state
             nodes = self.workers.nodes - len(state.drained_nodes | self.workers.dead_nodes)
             tie = state.dispute.replicas * self.setting.size if state.dispute else 0
             return nodes * self.setting.per_node < max(self.setting.least, tie)
-        gave_up = "Giving up" in end.message and is_harmful
+        is_hopeless = self.world.seen["outvoted"] or "task" in self.numbers.defects
+        gave_up = "Giving up" in end.message and (is_harmful or is_hopeless)
         lost = end.error == "CheckpointError" and self.excuses & {"storage", "stop"}
         return gave_up or (lost and is_harmful) or end.error in self.excuses
 
@@ -230,10 +257,6 @@ class Promises:
         for chain in self.folder.checkpoints.values():
             spoilers = {worker for link in chain for worker in link.spoilers}
             require(not spoilers & self.convicted, "a checkpoint has a culprit's numbers")
-        if not state.verifies:
-            self.world.seen["checks given up"] += 1
-            faulty = [each for each in self.witnesses if self.numbers.defect_of(*each)]
-            require(len(faulty) > 1, "checks were given up for one faulty worker")
         if self.end.starved and state.dispute and state.dispute.replicas:
             self.world.seen["tie without room"] += 1
             named = all(f"{number} (node" in self.end.message for number in state.dispute.workers)

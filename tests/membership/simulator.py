@@ -51,7 +51,7 @@ class World:
             spares=setting.spares,
             silence_timeout_s=5,
             hang_timeout_s=12,
-            startup_timeout_s=80 if setting.nodes and setting.mood != "anything" else 300,
+            startup_timeout_s=300 if setting.mood in ("harmless", "anything") else 80,
             max_failures=setting.max_failures,
             copies_to_memory=bool(setting.memory_every),
             verify_every_steps=setting.verify_every,
@@ -94,7 +94,7 @@ class World:
         self.at(self.now + seconds, action, *arguments)
 
     def network_fails(self, chance):
-        return self.now < FAULTS_END_S and self.setting.mood == "anything" and self.random.random() < chance
+        return self.now < FAULTS_END_S and self.setting.is_harmful and self.random.random() < chance
 
     def storage_fails(self, part):
         fails = part.ends_generation and self.network_fails(0.2)
