@@ -43,8 +43,8 @@ class Coordinator:
         self.rules = rules
         self.state = context.state
         self.roster = context.roster
-        self._newcomers = Newcomers(context)
         self._shards = Shards(context)
+        self._newcomers = Newcomers(context, self._shards)
         self._disputes = Disputes(context)
         self._planner = Planner(context, self._newcomers, self._shards, self._disputes)
         self._salvage = Salvage(context)
@@ -66,6 +66,7 @@ class Coordinator:
         if not self.state.failure:
             self._planner.steer()
         if self.state.failure:
+            self._planner.discard_checkpoints()
             self._salvage.steer()
         else:
             self._spawn_and_dismiss()
@@ -163,7 +164,9 @@ class Coordinator:
                 whole = False
                 if not (state.trained or roster.survivors(state.plan)):
                     self._context.count_failure()
-            if not whole or self._shards.can_hand_over(replica):
+            if hands_over := whole and self._shards.can_hand_over(replica):
+                state.excused |= {replica.id}
+            if hands_over or not whole:
                 for worker in roster.workers_of(replica):
                     self._context.assign(worker, None)
         is_stalled = not roster.replicas() and self._shards.may_have_the_state()

@@ -107,7 +107,13 @@ class FailureDetector:
         """(worker, position) of each part of the state, whether in use or as a copy."""
         plan = self._plan
         statuses = [worker.status for worker in self._roster.values() if worker.status]
-        shards = {(status.worker, copy.position) for status in statuses for copy in status.copies}
+        source = plan.recovery.state if plan and plan.recovery else None
+        shards = {
+            (status.worker, copy.position)
+            for status in statuses
+            for copy in status.copies
+            if not plan or copy.lineage == plan.lineage or copy.state == source
+        }
         return shards | {
             (status.worker, replica.position(status.worker))
             for replica in (plan.replicas if plan else ())

@@ -7,6 +7,7 @@ import math
 import re
 
 from elastic.membership.context import DecisionContext
+from elastic.membership.recovery import Shards
 from elastic.membership.roster import RosterEntry
 from elastic.protocol.membership import Notice
 
@@ -19,8 +20,9 @@ _MOST_WARNINGS = 8
 
 
 class Newcomers:
-    def __init__(self, context: DecisionContext) -> None:
+    def __init__(self, context: DecisionContext, shards: Shards) -> None:
         self._context = context
+        self._shards = shards
         self._state = context.state
         self._roster = context.roster
         self._saving_at = -math.inf
@@ -58,12 +60,14 @@ class Newcomers:
             return True
         # With no veteran to show that the Task is sound, each such refusal counts as a failure.
         has_tries = state.trained and state.failures < self._context.rules.max_failures
-        is_saved = worker.status is not None and worker.status.step <= state.saved_step
+        rest = self._shards.best(without={worker.id})
+        kept_step = max(state.saved_step, rest.state.step if rest else 0)
+        is_kept = worker.status is not None and worker.status.step <= kept_step
         has_copy = any(
             other != replica and not any(status.error for status in self._roster.statuses(other))
             for other in self._roster.holders(state.plan)
         )
-        return has_tries and (is_saved or has_copy)
+        return has_tries and (is_kept or has_copy)
 
     def awaits_save(self, worker: RosterEntry) -> bool:
         """Whether a save under way may yet let the run do without this worker."""

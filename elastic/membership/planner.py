@@ -80,7 +80,11 @@ class Planner:
         state = self.state
         if not state.failure:
             self._disputes.settle(plan, is_complete=state.directive == Directive.PAUSE)
-        if state.distrusts_after is not None and state.restore is None:
+        self.discard_checkpoints()
+
+    def discard_checkpoints(self) -> None:
+        """Have those in doubt removed, even if the run is ending: a resume would trust them."""
+        if self.state.distrusts_after is not None and self.state.restore is None:
             self._find_checkpoint()
 
     def _judge_abort(self, plan: Plan, survivors: list[Replica]) -> None:
