@@ -107,13 +107,10 @@ class FailureDetector:
         """(worker, position) of each part of the state, whether in use or as a copy."""
         plan = self._plan
         statuses = [worker.status for worker in self._roster.values() if worker.status]
-        source = plan.recovery.state if plan and plan.recovery else None
-        shards = {
-            (status.worker, copy.position)
-            for status in statuses
-            for copy in status.copies
-            if not plan or copy.lineage == plan.lineage or copy.state == source
-        }
+        copies = [(status.worker, copy) for status in statuses for copy in status.copies]
+        valid = {copy.state for _, copy in copies if not plan or copy.lineage == plan.lineage}
+        valid |= {plan.recovery.state} if plan and plan.recovery else set()
+        shards = {(worker, copy.position) for worker, copy in copies if copy.state in valid}
         return shards | {
             (status.worker, replica.position(status.worker))
             for replica in (plan.replicas if plan else ())

@@ -127,16 +127,19 @@ class Shards:
         recovery = self.best()
         return recovery is not None and recovery.state.step > self._state.saved_step
 
-    def have_a_taker(self, without: Collection[int] = ()) -> bool:
+    def have_a_taker(self) -> bool:
         """Whether enough workers have booted for a replica."""
-        workers = [w for w in self._roster.values() if w.id not in without]
-        return sum(bool(w.status and w.status.port) for w in workers) >= self._size
+        return self._booted() >= self._size
+
+    def _booted(self, without: Collection[int] = ()) -> int:
+        workers = (w for w in self._roster.values() if w.id not in without)
+        return sum(bool(w.status and w.status.port) for w in workers)
 
     # Drains
 
     def stand_ins(self) -> frozenset[int]:
         """Lenders that join a replica even if drained, since no other may start until they go."""
-        if self.have_a_taker(without=self._state.leaving) or self.are_coming():
+        if self._booted(without=self._state.leaving) >= self._size or self.are_coming():
             return frozenset()
         return self.lenders() if self.have_unsaved_steps() else frozenset()
 
@@ -179,7 +182,8 @@ class Shards:
         if not recovery:
             return needed
         is_unsaved = recovery.state.step > state.saved_step
-        if is_unsaved or self.have_a_taker(without=state.leaving) or self.await_replacements():
+        can_train = self._booted(without=state.leaving) >= self._context.min_workers
+        if is_unsaved or can_train or self.await_replacements():
             return needed | recovery.lenders
         return needed | (recovery.lenders - state.leaving)
 

@@ -51,7 +51,7 @@ class Setting:
         size = fixed.get("size") or rng.choice([1, 2] if workers else sizes)
         most = workers or size * rng.choice([1, 2, 3, 4] if size == 1 else [1, 1, 2, 2, 6 // size])
         spares, per_node = rng.choice([0, 0, 1]), fixed.get("per_node") or rng.choice([1, 2, 2, 4])
-        is_full = mood != "harmless" and rng.random() < 0.25
+        is_full = mood != "harmless" and rng.random() < (0.5 if mood in ("drains", "shards") else 0.25)
         checks = {"wrong numbers": [1, 3], "anything": [0, 0, 1, 3]}.get(mood, [0, 0, 0, 3])
         limits = {"harmless": [2, 5], "wrong numbers": [9], "anything": [2, 5, 5, 20]}
         drawn = Setting(

@@ -141,7 +141,9 @@ class Promises:
         processes, record = self.workers.processes, host.journal.record
         if self.end or self.may_go_back or not self.last or number not in processes:
             return
-        if self.setting.size == 1 or not processes[number].alive:
+        said, status = processes[number].said, processes[number].status
+        is_known = said and (said.holds, said.copies) == (status.holds, status.copies)
+        if self.setting.size == 1 or not (processes[number].alive and is_known):
             return
         rest = [processes[each] for each in record.snapshot.assignments if each in processes]
         before, after = self.best_shards([*rest, processes[number]])[0], self.best_shards(rest)[0]
@@ -224,7 +226,8 @@ class Promises:
         if "storage" not in self.excuses:
             require(len(saved) >= self.could_save, "the run ended without saving its last step")
         if self.setting.mood in ("harmless", "drains"):
-            require(not any(event.kind == "rollback" for event in self.events), "steps were repeated")
+            rollbacks = [event.message for event in self.events if event.kind == "rollback"]
+            require(all(": 0 steps repeat" in each for each in rollbacks), "steps were repeated")
             require(len(saved) >= len(self.final), "the run ended without saving its last step")
         self.judge_numbers()
         if end.error:

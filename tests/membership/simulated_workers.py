@@ -139,6 +139,7 @@ class Workers:
         status = process.status
         if (status.assignment, status.step) != (process.assignment.number, len(process.chain)):
             process.set(assignment=process.assignment.number, step=len(process.chain))
+        process.said = process.status
         return w.Heartbeat(
             status=process.status,
             urgent=process.urgent,
