@@ -6,6 +6,8 @@ import pytest
 
 from elastic.membership.coordinator import Coordinator
 from elastic.protocol import membership as m
+from elastic.protocol.copies import ShardCopy
+from elastic.protocol.records import StateId
 
 SILENCE_S, HANG_S, STARTUP_S = 15, 600, 900
 
@@ -133,6 +135,23 @@ def test_of_two_silent_copies_the_second_goes_once_the_first_has_woken():
     run.frozen |= {0, 1}
     assert run.wait(3 * SILENCE_S) == []
     run.frozen.remove(1)
+    assert run.wait(1) == [0]
+
+
+@pytest.mark.parametrize(
+    ("kept", "lineages_ago", "limit_s"),
+    [((0, 1), 0, SILENCE_S), ((1,), 0, HANG_S), ((0, 1), 1, HANG_S)],
+    ids=["covered", "not covered", "void copies"],
+)
+def test_a_silent_worker_of_a_lone_replica_goes_soon_if_a_sibling_has_its_shard(
+    kept, lineages_ago, limit_s
+):
+    run = Run(2, replica_size=2, phase="callbacks")
+    lineage = run.plan.lineage - lineages_ago
+    copies = [ShardCopy(position=at, state=StateId(lineage, 3), lineage=lineage) for at in kept]
+    run.set(1, copies=tuple(copies))
+    run.frozen.add(0)
+    assert run.wait(limit_s) == []
     assert run.wait(1) == [0]
 
 
