@@ -140,11 +140,12 @@ class Checkpointing:
         """How a stop ends that has found no worker with a state."""
         if not self.has_unsaved_steps:
             return End()
-        return End(
-            "CheckpointError",
-            f"The workers were lost at step {self._publisher.step}, before the stop could save. "
-            f"Run again to go on from step {self.requests.saved_step}.",
-        )
+        step = self._publisher.step
+        cause = f"The workers were lost at step {step}, before the stop could save"
+        if self._record.is_distrusted:
+            cause = f"The state of step {step} may hold wrong numbers, so the stop did not save it"
+        advice = f"Run again to go on from step {self.requests.saved_step}"
+        return End("CheckpointError", f"{cause}. {advice}.")
 
     # Leftovers
 

@@ -56,7 +56,7 @@ class Coordinator:
         for item in inputs:
             self._take(item)
         self._newcomers.note_veterans()
-        for eviction in FailureDetector(self.rules, self.roster, self.state.plan, now).evictions():
+        for eviction in FailureDetector(self.rules, self.roster, self.state, now).evictions():
             if eviction.cut_off:
                 self._context.quarantine(eviction.worker.node)
             self._lose(eviction.worker, "eviction", f"was evicted: {eviction.reason}")

@@ -63,6 +63,13 @@ class Disputes:
             self._say(Notice("warning", warning))
         else:
             state.dispute = replace(dispute, replicas=len(plan.replicas) + 1)
+            self._prefer_another_node(plan)
+
+    def _prefer_another_node(self, plan: Plan) -> None:
+        """If the fault is a node's, a tie-breaker there would side with the culprit."""
+        if len(nodes := {member.node for member in plan.members}) > 1:
+            until = self._context.now + self._context.rules.silence_timeout_s
+            self._state.bans = dict.fromkeys(nodes, until) | self._state.bans
 
     def _convict(self, found: list[Culprit], step: int) -> None:
         state = self._state

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from elastic.membership.roster import Roster, RosterEntry
-from elastic.protocol.membership import Plan, Rules, WorkerStatus
+from elastic.protocol.membership import CoordinatorState, Rules, WorkerStatus
 from elastic.protocol.states import OWN_WORK, STARTING, WAITING_FOR_PEERS, Directive, LifecycleState
 
 
@@ -19,12 +19,13 @@ class Eviction:
 class FailureDetector:
     """Looks at the roster as it is at one moment."""
 
-    def __init__(self, rules: Rules, roster: Roster, plan: Plan | None, now: float) -> None:
+    def __init__(self, rules: Rules, roster: Roster, state: CoordinatorState, now: float) -> None:
         self._rules = rules
         self._roster = roster
-        self._plan = plan
+        self._plan = state.plan
+        self._last_plan = state.last_plan
         self._now = now
-        self._copies = [{m.id for m in replica.members} for replica in roster.holders(plan)]
+        self._copies = [{m.id for m in replica.members} for replica in roster.holders(state.plan)]
         """The workers of each replica that has the state."""
         self._evicted: set[int] = set()
 
@@ -105,17 +106,19 @@ class FailureDetector:
     @cached_property
     def _shards(self) -> set[tuple[int, int]]:
         """(worker, position) of each part of the state, whether in use or as a copy."""
-        plan = self._plan
+        plan = self._last_plan  # its members may have yet to make their parting copies
+        if not plan:
+            return set()
         statuses = [worker.status for worker in self._roster.values() if worker.status]
         copies = [(status.worker, copy) for status in statuses for copy in status.copies]
-        valid = {copy.state for _, copy in copies if not plan or copy.lineage == plan.lineage}
-        valid |= {plan.recovery.state} if plan and plan.recovery else set()
+        valid = {copy.state for _, copy in copies if copy.lineage == plan.lineage}
+        valid |= {plan.recovery.state} if plan.recovery else set()
         shards = {(worker, copy.position) for worker, copy in copies if copy.state in valid}
         return shards | {
             (status.worker, replica.position(status.worker))
-            for replica in (plan.replicas if plan else ())
+            for replica in plan.replicas
             for status in self._roster.statuses(replica)
-            if plan and status.built == replica.id and plan.is_current(replica, status)
+            if status.built == replica.id and plan.is_current(replica, status)
         }
 
     def _hung(self, worker: RosterEntry) -> Eviction | None:

@@ -12,12 +12,12 @@ _CONTROL = ["coordinator", "partition", "driver", "scale"]
 _LOSSES = ["kill", "kill", "doom", "doom", "node", "freeze", "freeze"]
 _DRAINS = ["drain", "drain worker"]
 _WRONG = ["wrong worker"] * 4 + ["wrong node"] * 2 + ["wrong task"]
-_HARMS = [*_LOSSES, *_LOSSES, *_DRAINS, "doom all", "break", "orphan", "error"]
+_HARMS = [*_LOSSES, *_LOSSES, *_DRAINS, "doom all", "break", "orphan", *["error"] * 3]
 KINDS = {
     "harmless": [*_CONTROL, "bad node", "bad node"],
     "drains": [*_CONTROL, *_DRAINS * 3, "stop"],
     "one loss": _CONTROL,
-    "wrong numbers": [*_CONTROL, *_WRONG],
+    "wrong numbers": [*_CONTROL, *_WRONG, "stop"],
     "shards": [*_CONTROL, "bad spawn", "doom all", "doom all", "orphan", *_LOSSES, *_DRAINS],
     "anything": [*_CONTROL, "bad node", "bad node", "stop", *_HARMS, *_HARMS, *_WRONG],
 }
@@ -49,9 +49,12 @@ class Setting:
         mood = fixed.get("mood") or rng.choice([*KINDS, "harmless", "shards", *["anything"] * 3])
         sizes = [2, 2, 2, 3, 4] + [1] * {"shards": 0, "one loss": 0, "drains": 1}.get(mood, 5)
         size = fixed.get("size") or rng.choice([1, 2] if workers else sizes)
-        most = workers or size * rng.choice([1, 2, 3, 4] if size == 1 else [1, 1, 2, 2, 6 // size])
+        replicas = [1, 2, 3, 4] if size == 1 else [1, 1, 2, 2, 6 // size]
+        most = workers or size * rng.choice(replicas + [1] * 5 * (mood == "one loss"))
         spares, per_node = rng.choice([0, 0, 1]), fixed.get("per_node") or rng.choice([1, 2, 2, 4])
-        is_full = mood != "harmless" and rng.random() < (0.5 if mood in ("drains", "shards") else 0.25)
+        is_full = mood != "harmless" and rng.random() < (
+            0.5 if mood in ("drains", "shards") else 0.25
+        )
         checks = {"wrong numbers": [1, 3], "anything": [0, 0, 1, 3]}.get(mood, [0, 0, 0, 3])
         limits = {"harmless": [2, 5], "wrong numbers": [9], "anything": [2, 5, 5, 20]}
         drawn = Setting(

@@ -1,15 +1,13 @@
 """What surrounds the simulator's real Supervisor: its process, and its driver."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 from elastic.coordinator.supervisor import Supervisor
 from elastic.membership.journal import Journal, Superseded
 from elastic.protocol import driver as d
 from elastic.protocol import inbox as i
-from elastic.protocol import membership as m
-from elastic.protocol.records import StepMark
 from tests.membership.simulated_folder import Writer
 from tests.membership.simulated_process import require
 

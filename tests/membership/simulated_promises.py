@@ -1,5 +1,6 @@
 """What must hold in every simulated history, judged by what the workers really have."""
 
+import itertools
 import re
 from collections import Counter
 
@@ -27,7 +28,9 @@ class Promises:
         """Until the next lineage, the states in memory do not count."""
         self.is_protected = False
         """The history's only loss is one that copies in memory must make up for."""
-        self.witnesses, self.convicted, self.offences = set(), set(), Counter()
+        self.witnesses, self.heard_step, self.offences = set(), 0, Counter()
+        self.convicted = {}
+        """For each culprit, the step after which nothing of its numbers may remain."""
 
     @property
     def final(self):
@@ -103,7 +106,7 @@ class Promises:
         verdicts = [e for e in new if e.kind == "verdict" and e.worker is not None]
         self.offences.update({event.node for event in verdicts})
         for event in verdicts:
-            self.check_verdict(event)
+            self.check_verdict(event, state)
         if any("is off from here on" in event.message for event in new):
             self.world.seen["checks given up"] += 1
             require(len(self.faulty_witnesses()) > 1, "checks were given up for one faulty worker")
@@ -119,11 +122,14 @@ class Promises:
     def faulty_witnesses(self):
         return [each for each in self.witnesses if self.numbers.defect_of(*each)]
 
-    def check_verdict(self, event):
+    def check_verdict(self, event, state):
         self.world.seen["conviction"] += 1
         if defect := self.numbers.defect_of(event.worker, event.node):
-            if defect.chance == 1 and event.worker not in self.numbers.slipped:
-                self.convicted.add(event.worker)
+            if defect.chance < 1:
+                sampled = self.heard_step - 1 - self.world.rules.look_back_steps
+                self.convicted[event.worker] = max(sampled, state.trusted_step)
+            elif event.worker not in self.numbers.slipped:
+                self.convicted[event.worker] = 0
         else:
             faulty = len(self.faulty_witnesses())
             is_minority = faulty < 2 or 2 * faulty < len(self.witnesses)
@@ -168,6 +174,7 @@ class Promises:
             is_left = any(self.offences[member.node] > 1 for member in replica.members)
             require(not is_left, "a node with two verdicts has joined")
         if plan.hearing:
+            self.heard_step = plan.hearing.step
             self.witnesses |= {(member.id, member.node) for member in plan.members}
         self.plans[plan.generation] = self.last = plan
 
@@ -180,10 +187,12 @@ class Promises:
         best = self.best_replica(record, self.last)
         require(best <= len(self.folder.saved), "steps were lost while a replica had them")
         best, is_tip = self.best_shards(self.workers.living())
-        has_rested = not self.last.train and step >= best
+        has_rested = not self.last.train and step >= best  # its members may have been let go
         require(has_rested or not is_tip, "a lineage ended though each position had a survivor")
         require(step >= best, "steps were lost while copies had them")
-        require(plan.recovery or step > best, "storage was read though copies would do")
+        require(
+            plan.recovery or step > best or has_rested, "storage was read though copies would do"
+        )
         if self.is_protected:
             self.world.seen["protected loss"] += 1
             lost = len(self.final) - step
@@ -253,13 +262,17 @@ class Promises:
         is_hopeless = self.world.seen["outvoted"] or "task" in self.numbers.defects
         gave_up = "Giving up" in end.message and (is_harmful or is_hopeless)
         lost = end.error == "CheckpointError" and self.excuses & {"storage", "stop"}
-        return gave_up or (lost and is_harmful) or end.error in self.excuses
+        return (
+            gave_up
+            or (lost and (is_harmful or self.world.seen["conviction"]))
+            or end.error in self.excuses
+        )
 
     def judge_numbers(self):
         state = self.world.record.snapshot.state
-        for chain in self.folder.checkpoints.values():
-            spoilers = {worker for link in chain for worker in link.spoilers}
-            require(not spoilers & self.convicted, "a checkpoint has a culprit's numbers")
+        for link in itertools.chain(*self.folder.checkpoints.values()):
+            is_allowed = all(link.step <= self.convicted.get(w, STEPS) for w in link.spoilers)
+            require(is_allowed, "a checkpoint has a culprit's numbers")
         if self.end.starved and state.dispute and state.dispute.replicas:
             self.world.seen["tie without room"] += 1
             named = all(f"{number} (node" in self.end.message for number in state.dispute.workers)

@@ -102,7 +102,9 @@ class World:
         return fails
 
     def delay(self):
-        return self.random.random() * (3 if self.network_fails(20 / (200 + self.setting.most)) else 0.02)
+        return self.random.random() * (
+            3 if self.network_fails(20 / (200 + self.setting.most)) else 0.02
+        )
 
     def run(self):
         self.start_coordinator()
