@@ -52,7 +52,9 @@ class Generation:
         for workers in self.replicas:
             is_broken = any(process.doomed for process in workers)
             for process in workers:
-                if process.doomed:
+                if process.doomed and self.random.random() < 0.4:
+                    self.after(0.05, self.workers.die, process)  # it alone may have seen the end
+                elif process.doomed:
                     process.running = None
                     self.workers.die(process)
                 elif is_broken and self.random.random() < 0.5:
@@ -232,7 +234,8 @@ class Generation:
             self.copies.after_step(process)
         if present:
             self.world.promises.note_final(plan.lineage, present[0].chain[:-1])
-        self.workers.answer(everyone[0])
+        for process in present[:1]:
+            self.workers.answer(process)
         self.boundary(present)
 
     def die_before_the_vote(self, link):

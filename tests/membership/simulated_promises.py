@@ -58,7 +58,7 @@ class Promises:
     def best_shards(self, processes):
         """The last final step that these workers have shards for, or -1, and whether it is the tip.
 
-        That takes a survivor of the last plan, or a periodic copy.
+        That takes a survivor of the last plan, a periodic copy, or one that the plan began from.
         """
         last, final = self.last, self.final
         members = {replica.id for replica in last.replicas}
@@ -73,8 +73,9 @@ class Promises:
         best = (-1, False)
         for one in (copy for copy in copies if agree(copy.chain, final)):
             is_tip = is_current(one)
-            if is_tip or (one.description.replica, one.outbox.lineage) == (None, last.lineage):
-                state = one.description.state
+            state = one.description.state
+            is_periodic = (one.description.replica, one.outbox.lineage) == (None, last.lineage)
+            if is_tip or is_periodic or (last.recovery and last.recovery.state == state):
                 positions = {
                     each.position
                     for each in (copy.description for copy in copies)

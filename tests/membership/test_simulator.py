@@ -89,6 +89,7 @@ def prune_the_trusted(folder, newest, keep, damaged, trusted, prune=checkpoints.
 
 # Kinds of history in which each mistake soon shows
 PLAIN = {"mood": "anything", "size": 1, "verify_every": 0}
+PAIR = {"mood": "shards", "size": 1, "workers": 2}
 CALM = {"mood": "harmless", "size": 1}
 TWO_BY_TWO = {"mood": "shards", "size": 2, "workers": 4}
 LONE = {"mood": "one loss", "size": 4, "workers": 4, "per_node": 2, "memory_every": 3}
@@ -98,11 +99,11 @@ WRONG = {"mood": "wrong numbers", "size": 1, "workers": 3, "keep": 1}
 TWICE = "one number|one generation|twice"
 MISTAKES = {
     "ledger": (Ledger, "accept", accept_any_record, PLAIN, "missed or repeated|hole|did not end"),
-    "votes": (Outbox, "due", publish_at_once, PLAIN, "two lineages|off the history"),
+    "votes": (Outbox, "due", publish_at_once, PAIR, "two lineages|off the history"),
     "holders": (Roster, "holders", give_up_after_any_loss, PLAIN, "were lost|saving|did not end"),
-    "epochs": (Journal, "_require_newest", lambda journal: None, PLAIN, TWICE),
+    "epochs": (Journal, "_require_newest", lambda _: None, CALM, f"{TWICE}|did not end"),
     "write-ahead": (Journal, "then", act_before_the_journal, PLAIN, f"{TWICE}|after step"),
-    "receipts": (Publisher, "publish", confirm_unstored_rows, PLAIN, "hole|missed|after step"),
+    "receipts": (Publisher, "publish", confirm_unstored_rows, PLAIN, "history|missed|after step"),
     "joiners": (Newcomers, "includes", lambda *_: False, CALM, "the run failed"),
     "salvage": (Salvage, "steer", end_at_once, PLAIN, "without saving"),
     "tips": (Shards, "_tips", lambda *_: set(), TWO_BY_TWO, "each position had a survivor"),
