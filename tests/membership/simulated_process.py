@@ -75,8 +75,8 @@ class Process:
 
     # Heartbeats
     published: int = 0
-    said: m.WorkerStatus | None = None
-    """The status in its last heartbeat that was not lost."""
+    said: dict = field(default_factory=dict)
+    """By coordinator: the status in its last heartbeat that was not lost."""
     notes: list = field(default_factory=list)
     notes_confirmed: int = 0
     urgent: bool = True

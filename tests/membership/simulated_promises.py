@@ -148,7 +148,7 @@ class Promises:
         processes, record = self.workers.processes, host.journal.record
         if self.end or self.may_go_back or not self.last or number not in processes:
             return
-        said, status = processes[number].said, processes[number].status
+        said, status = processes[number].said.get(host), processes[number].status
         is_known = said and (said.holds, said.copies) == (status.holds, status.copies)
         if self.setting.size == 1 or not (processes[number].alive and is_known):
             return
@@ -209,7 +209,7 @@ class Promises:
     def note_failure(self, state):
         """A joiner's error may end the run if no veteran is left, and no other copy or try."""
         self.has_failed = True
-        if self.setting.mood != "anything" or not state.plan:
+        if not self.setting.is_harmful or not state.plan:
             return
         replicas = zip(state.plan.replicas, self.workers.by_replica(state.plan), strict=True)
         held = [

@@ -132,6 +132,7 @@ class Workers:
                 message = m.Unanswered(number)
             else:
                 message = self.heartbeat(process, receipt)
+                process.said[coordinator] = message.status
             self.after(self.world.delay(), coordinator.post, message)
         process.urgent = False
 
@@ -139,7 +140,6 @@ class Workers:
         status = process.status
         if (status.assignment, status.step) != (process.assignment.number, len(process.chain)):
             process.set(assignment=process.assignment.number, step=len(process.chain))
-        process.said = process.status
         return w.Heartbeat(
             status=process.status,
             urgent=process.urgent,
