@@ -18,7 +18,7 @@ KINDS = {
     "drains": [*_CONTROL, *_DRAINS * 3, "stop"],
     "one loss": _CONTROL,
     "wrong numbers": [*_CONTROL, *_WRONG, "stop"],
-    "shards": [*_CONTROL, "bad spawn", "doom all", "doom all", "orphan", *_LOSSES, *_DRAINS],
+    "shards": [*_CONTROL, *_LOSSES, *_DRAINS, *["doom all"] * 2, "bad spawn", "orphan", "stop"],
     "anything": [*_CONTROL, "bad node", "bad node", "stop", *_HARMS, *_HARMS, *_WRONG],
 }
 """By mood. The network and the storage fail only in the last two."""

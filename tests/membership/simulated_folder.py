@@ -153,7 +153,7 @@ class Writer:
                 if wanted.up_to is not None:
                     self.keeper.discard_after(LEASE, wanted.up_to, wanted.may_restart)
                     self.folder.ever_saved &= set(range(wanted.up_to + 1))
-                    self.world.promises.check_discard(wanted.up_to)
+                    self.world.verdicts.check_discard(wanted.up_to)
                 found = self.keeper.find()
             except CheckpointError as error:
                 self.host.post(i.Fail(error))
@@ -163,6 +163,7 @@ class Writer:
         self.later(find)
 
     def finish_after_commits(self, end):
+        self.world.promises.note_ending(self.host, end)
         self.later(lambda: self.host.post(i.Finish(end)))
 
     def flush_soon(self):

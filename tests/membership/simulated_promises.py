@@ -1,8 +1,6 @@
 """What must hold in every simulated history, judged by what the workers really have."""
 
-import itertools
 import re
-from collections import Counter
 
 from tests.membership.simulated_process import STEPS, require
 
@@ -16,7 +14,7 @@ def agree(one, other):
 class Promises:
     def __init__(self, world):
         self.world, self.setting = world, world.setting
-        self.workers, self.folder, self.numbers = world.workers, world.folder, world.numbers
+        self.workers, self.folder, self.verdicts = world.workers, world.folder, world.verdicts
         self.plans, self.last = {}, None
         self.finals = {}
         """By lineage: the longest chain that a vote has made final."""
@@ -28,9 +26,6 @@ class Promises:
         """Until the next lineage, the states in memory do not count."""
         self.is_protected = False
         """The history's only loss is one that copies in memory must make up for."""
-        self.witnesses, self.heard_step, self.offences = set(), 0, Counter()
-        self.convicted = {}
-        """For each culprit, the step after which nothing of its numbers may remain."""
 
     @property
     def final(self):
@@ -102,45 +97,17 @@ class Promises:
         self.may_go_back |= state.distrusts_after is not None or state.failed_recoveries > 1
         if self.setting.mood == "drains":
             require(not state.failures, "a drain counted as a failure")
-        if state.dispute:
-            self.witnesses |= {claim.witness[:2] for claim in state.dispute.claims}
-        verdicts = [e for e in new if e.kind == "verdict" and e.worker is not None]
-        self.offences.update({event.node for event in verdicts})
-        for event in verdicts:
-            self.check_verdict(event, state)
-        if any("is off from here on" in event.message for event in new):
-            self.world.seen["checks given up"] += 1
-            require(len(self.faulty_witnesses()) > 1, "checks were given up for one faulty worker")
-        if not state.dispute:
-            self.witnesses = set()
+        self.verdicts.follow(state, new)
         if host is self.world.host and state.failure and not self.has_failed:
             self.note_failure(state)
         if record.end and not self.end:
             self.end = record.end
             if state.plan:
-                self.could_save = self.best_replica(record, state.plan)
-
-    def faulty_witnesses(self):
-        return [each for each in self.witnesses if self.numbers.defect_of(*each)]
-
-    def check_verdict(self, event, state):
-        self.world.seen["conviction"] += 1
-        if defect := self.numbers.defect_of(event.worker, event.node):
-            if defect.chance < 1:
-                sampled = self.heard_step - 1 - self.world.rules.look_back_steps
-                self.convicted[event.worker] = max(sampled, state.trusted_step)
-            elif event.worker not in self.numbers.slipped:
-                self.convicted[event.worker] = 0
-        else:
-            faulty = len(self.faulty_witnesses())
-            is_minority = faulty < 2 or 2 * faulty < len(self.witnesses)
-            require(not is_minority, "a healthy worker was convicted")
-            self.world.seen["outvoted"] += 1
+                self.could_save = max(self.could_save, self.best_replica(record, state.plan))
 
     def check_spawn(self, host, avoid_nodes):
         self.follow(host)
-        left = {node for node, count in self.offences.items() if count > 1}
-        require(left <= avoid_nodes, "a node with two verdicts may get a worker")
+        self.verdicts.check_spawn(avoid_nodes)
 
     def check_dismissal(self, host, number):
         """Judged by the workers that the coordinator believes to be alive."""
@@ -171,12 +138,7 @@ class Promises:
             if earlier and not self.may_go_back:
                 self.check_rollback(host.journal.record, plan, len(start))
             self.finals[plan.lineage], self.may_go_back = start, False
-        for replica in (each for each in plan.replicas if each.id not in plan.holders):
-            is_left = any(self.offences[member.node] > 1 for member in replica.members)
-            require(not is_left, "a node with two verdicts has joined")
-        if plan.hearing:
-            self.heard_step = plan.hearing.step
-            self.witnesses |= {(member.id, member.node) for member in plan.members}
+        self.verdicts.check_plan(plan)
         self.plans[plan.generation] = self.last = plan
 
     def start_of(self, plan):
@@ -191,20 +153,23 @@ class Promises:
         has_rested = not self.last.train and step >= best  # its members may have been let go
         require(has_rested or not is_tip, "a lineage ended though each position had a survivor")
         require(step >= best, "steps were lost while copies had them")
-        require(
-            plan.recovery or step > best or has_rested, "storage was read though copies would do"
-        )
+        had_to_read = step > best or has_rested
+        require(plan.recovery or had_to_read, "storage was read though copies would do")
         if self.is_protected:
             self.world.seen["protected loss"] += 1
             lost = len(self.final) - step
             require(lost <= self.setting.memory_every, "more steps repeat than copies allow")
             require(plan.recovery or best >= 0, "one loss has left too few copies")
 
-    def check_discard(self, up_to):
-        """The checkpoint to go back to must have been kept from pruning."""
-        self.world.seen["discarded"] += 1
-        if any(0 < step <= up_to for step in self.folder.ever_saved):
-            require(self.folder.newest, "the trusted checkpoint was pruned")
+    def note_ending(self, host, end):
+        """A stop, or a wait for workers, saves the shards if there are workers for a replica."""
+        self.follow(host)
+        if not self.last or self.may_go_back or (end.error and not end.starved):
+            return
+        statuses = host.journal.record.snapshot.statuses
+        booted = [p for p in self.workers.living() if p.id in statuses and statuses[p.id].port]
+        if len(booted) >= self.setting.size and not any(p.is_stuck for p in booted):
+            self.could_save = self.best_shards(booted)[0]
 
     def note_failure(self, state):
         """A joiner's error may end the run if no veteran is left, and no other copy or try."""
@@ -239,7 +204,7 @@ class Promises:
             rollbacks = [event.message for event in self.events if event.kind == "rollback"]
             require(all(": 0 steps repeat" in each for each in rollbacks), "steps were repeated")
             require(len(saved) >= len(self.final), "the run ended without saving its last step")
-        self.judge_numbers()
+        self.verdicts.judge(end)
         if end.error:
             require(self.may_fail(), f"the run failed: {end.message}")
             seen["saved, then failed"] += (
@@ -260,21 +225,8 @@ class Promises:
             nodes = self.workers.nodes - len(state.drained_nodes | self.workers.dead_nodes)
             tie = state.dispute.replicas * self.setting.size if state.dispute else 0
             return nodes * self.setting.per_node < max(self.setting.least, tie)
-        is_hopeless = self.world.seen["outvoted"] or "task" in self.numbers.defects
+        is_hopeless = self.world.seen["outvoted"] or "task" in self.world.numbers.defects
         gave_up = "Giving up" in end.message and (is_harmful or is_hopeless)
         lost = end.error == "CheckpointError" and self.excuses & {"storage", "stop"}
-        return (
-            gave_up
-            or (lost and (is_harmful or self.world.seen["conviction"]))
-            or end.error in self.excuses
-        )
-
-    def judge_numbers(self):
-        state = self.world.record.snapshot.state
-        for link in itertools.chain(*self.folder.checkpoints.values()):
-            is_allowed = all(link.step <= self.convicted.get(w, STEPS) for w in link.spoilers)
-            require(is_allowed, "a checkpoint has a culprit's numbers")
-        if self.end.starved and state.dispute and state.dispute.replicas:
-            self.world.seen["tie without room"] += 1
-            named = all(f"{number} (node" in self.end.message for number in state.dispute.workers)
-            require(named, "a tie ended the run, and did not name its workers")
+        was_harmed = is_harmful or self.world.seen["conviction"]
+        return gave_up or (lost and was_harmed) or end.error in self.excuses

@@ -1,8 +1,9 @@
 """A seeded world around the real Supervisor, with its journal, state machine, ledger and feed.
 
 Only the workers' arithmetic, the folder and the network are modelled. Each history has a mood, in
-`simulated_faults.py`: in half of them anything may go wrong, and the rest have one kind of fault,
-for which more is promised. `simulated_promises.py` has what must hold.
+`simulated_faults.py`: in about half of them anything may go wrong, and the rest have one kind of
+fault, for which more is promised. `simulated_promises.py` and `simulated_verdicts.py` have what
+must hold.
 
     python -m tests.membership.simulator --histories 100000
     python -m tests.membership.simulator --histories 3 --workers 1024
@@ -29,6 +30,7 @@ from tests.membership.simulated_hosts import DEAD, Driver, Host
 from tests.membership.simulated_numbers import Numbers
 from tests.membership.simulated_process import STEPS, Violation, require
 from tests.membership.simulated_promises import Promises
+from tests.membership.simulated_verdicts import Verdicts
 from tests.membership.simulated_workers import Workers
 
 DEADLINE_S = 500.0
@@ -61,6 +63,7 @@ class World:
         self.workers = Workers(self)
         self.folder = Folder(self.workers.files)
         self.copies, self.numbers = Copies(self), Numbers(self)
+        self.verdicts = Verdicts(self)
         self.faults, self.promises = Faults(self), Promises(self)
         DEAD.clear()
         self.driver = Driver(self, 0)
