@@ -200,16 +200,18 @@ class Planner:
         if not recovery:
             state.failed_recoveries = 0
         goes_on = holders or (recovery and recovery.is_lossless)
-        hears = state.dispute and train and not state.stopping
+        # Even drained workers are heard, or too few to train. Only a tie waits for more.
+        dispute = None if state.stopping else state.dispute
+        hearing = dispute.hearing if dispute and (train or not dispute.replicas) else None
         state.plan = state.last_plan = plan = Plan(
             generation=state.generation,
             replicas=replicas,
             holders=holders,
             lineage=state.last_plan.lineage if state.last_plan and goes_on else state.generation,
-            train=train,
+            train=train or hearing is not None,
             checkpoint=None if holders or recovery else self._take_checkpoint(),
             recovery=recovery,
-            hearing=state.dispute.hearing if state.dispute and hears else None,
+            hearing=hearing,
             verifies=state.verifies,
         )
         for replica in replicas:

@@ -17,7 +17,7 @@ KINDS = {
     "harmless": [*_CONTROL, "bad node", "bad node"],
     "drains": [*_CONTROL, *_DRAINS * 3, "stop"],
     "one loss": _CONTROL,
-    "wrong numbers": [*_CONTROL, *_WRONG, "stop"],
+    "wrong numbers": [*_CONTROL, *_WRONG, "drain worker", "stop"],
     "shards": [*_CONTROL, *_LOSSES, *_DRAINS, *["doom all"] * 2, "bad spawn", "orphan", "stop"],
     "anything": [*_CONTROL, "bad node", "bad node", "stop", *_HARMS, *_HARMS, *_WRONG],
 }
