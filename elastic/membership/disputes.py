@@ -62,7 +62,10 @@ class Disputes:
             )
             self._say(Notice("warning", warning))
         else:
-            state.dispute = replace(dispute, replicas=len(plan.replicas) + 1)
+            # One that has testified may be a spare by now, and cannot break the tie.
+            heard = {claim.witness.worker for claim in dispute.claims} & self._roster.keys()
+            replicas = len(heard) // self._context.rules.replica_size + 1
+            state.dispute = replace(dispute, replicas=replicas)
             self._prefer_another_node(plan)
 
     def _prefer_another_node(self, plan: Plan) -> None:
