@@ -40,6 +40,8 @@ class Verdicts:
             require(not is_minority, "a healthy worker was convicted")
             self.world.seen["outvoted"] += 1
         elif defect.chance < 1:
+            if self.faulty_witnesses() == len(self.witnesses):
+                return  # against a wrong truth, it may pass for one that is always wrong
             sampled = self.heard_step - 1 - self.world.rules.look_back_steps
             self.convicted[event.worker] = max(sampled, state.trusted_step)
         elif event.worker not in self.numbers.slipped:
