@@ -63,13 +63,13 @@ class HostCopy:
         copy_tensors(block.tensors, self.tensors, stream)
         return HostCopy(self.tree, self.keys, block.tensors, self.note, block)
 
-    def install(self, state: TrainState, is_kept: bool) -> None:
-        """Like `install`. A copy that `is_kept` must share no memory with the state."""
+    def install(self, state: TrainState) -> None:
+        """Like `install`, but the state neither changes the copy nor keeps its memory alive."""
         weights = {MODEL + name for name in state.parameters}  # these are copied in any case
         parts: dict[str, torch.Tensor] = {}
         for keys, tensor in zip(self.keys, self.tensors, strict=True):
             is_copied = not weights.isdisjoint(keys)
-            parts |= dict.fromkeys(keys, tensor.clone() if is_kept and not is_copied else tensor)
+            parts |= dict.fromkeys(keys, tensor if is_copied else tensor.clone())
         install(state, self.tree, parts)
 
 

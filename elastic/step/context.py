@@ -71,6 +71,8 @@ class StepContext:
         """The last update entered a collective, as an `after_update` on a mesh may."""
         self.versions: dict[str, int] = {}
         """Each parameter's count of changes, as the micro-batches under way began."""
+        self.switches: list[tuple[object, str, bool]] = []
+        """Each module's mode and each parameter's `requires_grad` by then, until the update."""
         self.trainable = state.trainable()
         """The parameters for which the buckets are laid out."""
         self.gradients = self._new_accumulator()
@@ -125,6 +127,10 @@ class StepContext:
 
     def note_versions(self) -> None:
         self.versions = {name: p._version for name, p in self.state.parameters.items()}
+        self.switches = [(each, "training", each.training) for each in self.state.model.modules()]
+        self.switches += [
+            (each, "requires_grad", each.requires_grad) for each in self.state.parameters.values()
+        ]
 
     def changed_parameter(self) -> str | None:
         """The name of one that has been changed in place since `note_versions`."""
@@ -159,6 +165,7 @@ class StepContext:
         """Call it once a snapshot has replaced the state: no earlier attempt fits that."""
         self.is_sound = True
         self.versions = {}
+        self.switches = []
         self.last_verdict = None
         self.update_was_collective = False
         self.attempt = None
@@ -193,6 +200,15 @@ class StepContext:
         self.versions = {}
         self.state.buffers.restore()
         self.state.clear_gradients()
+
+    def abandon_pass(self) -> None:
+        """Before the last `abandon_step`: undo what an error in mid-pass has left in the model."""
+        if self.sharding:
+            self.sharding.abandon_pass()
+        for owner, name, value in self.switches:
+            setattr(owner, name, value)
+        now = dict(self.state.model.named_parameters())
+        self.is_sound &= all(now.get(name) is each for name, each in self.state.parameters.items())
 
     def close(self) -> None:
         self.reducer.close()

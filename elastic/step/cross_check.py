@@ -113,11 +113,16 @@ def testify(
     context.prepare_next_step()
     context.attempt = None
     context.drop_held()
+    context.note_versions()
     shares = balanced_shares(context.leaves_of_step(step), (1.0,) * groups.size)
     joint = prepare_joint(context, groups, step, shares[groups.rank], for_any_share=True)
     check = CrossCheck(context, groups, step, shares)
     check.repeat(hearing.micro_batches, joint)
-    return check.claims(witness)
+    context.versions = {}
+    claims = check.claims(witness)
+    context.phases.enter("vote")
+    groups.vote(None)  # on a GPU, a pass that a sibling's death cut short ends quietly, on garbage
+    return claims
 
 
 def _pick(micro_batches: range, step: int) -> int | None:

@@ -101,6 +101,10 @@ class Unit:
         self._group.wait_for_unshard()
         self._group.reshard()
 
+    def abandon_pass(self) -> None:
+        """Give the modules their shards back. In mid-pass, `reshard` leaves the root gathered."""
+        self._group._to_sharded()
+
 
 def units_of(model: nn.Module) -> list[Unit]:
     """The units in the order of the model's modules. `fully_shard([a, b])` makes only one."""

@@ -271,6 +271,11 @@ class Sharding:
         for unit in self._units:
             unit.reshard()
 
+    def abandon_pass(self) -> None:
+        """After an error anywhere in a pass. The model's state can be read, but it runs no more."""
+        for unit in self._units:
+            unit.abandon_pass()
+
 
 class _Collective:
     """The shape in which FSDP2 takes a custom all-gather or reduce-scatter."""

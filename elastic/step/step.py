@@ -119,6 +119,7 @@ def train_step(
     else:
         schedules.require_metrics(due, row)
     context.is_sound = False
+    context.switches = []
     collectives = context.mesh.collectives()
     seed_all(context.config.run.seed, "update", step)
     schedules.follow_evaluation()

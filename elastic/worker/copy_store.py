@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from elastic.comm.gather import gather
 from elastic.comm.group import Group, GroupBroken
 from elastic.membership.ledger import Outbox
@@ -26,7 +28,8 @@ class CopyNote(NamedTuple):
 class CopyStore:
     """It outlives the worker's replicas, and keeps `WorkerStatus.copies` true. For any thread."""
 
-    def __init__(self, spec: WorkerSpec, mailbox: Mailbox) -> None:
+    def __init__(self, spec: WorkerSpec, mailbox: Mailbox, device: torch.device) -> None:
+        self._device = device
         self._mailbox = mailbox
         self._beat_s = spec.rules.beat_s
         self._every = spec.config.checkpoint.memory_every_steps or 0
@@ -68,6 +71,7 @@ class CopyStore:
 
     def _serve(self, group_for: Callable[[Loan], Group]) -> None:
         mailbox = self._mailbox
+        self._bind()
         served: tuple[Loan, ...] = ()
         while True:
             mailbox.wait_until(lambda: mailbox.assignment.loans != served, self._beat_s)  # noqa: B023
@@ -75,7 +79,7 @@ class CopyStore:
                 served = loans
                 for loan in loans:
                     work = (group_for(loan), self.get(loan.copy))
-                    threading.Thread(target=_lend, args=work, daemon=True).start()
+                    threading.Thread(target=self._lend, args=work, daemon=True).start()
             if mailbox.status.holds is None:  # a member drops them as it trains
                 self.drop(self._is_left_behind)
 
@@ -83,11 +87,16 @@ class CopyStore:
         """Whether the run has published a step by which the members have newer copies."""
         return self._mailbox.published.step > copy.state.step + 1 + self._every
 
+    def _lend(self, group: Group, copy: HostCopy | None) -> None:
+        """A failure here fails the taker's vote, which tells the coordinator."""
+        self._bind()
+        with contextlib.closing(group), contextlib.suppress(GroupBroken):
+            group.connect()
+            if copy:
+                exchange(group, {0: copy}, {})
+                gather(group, None)  # closed any sooner, the group could cut off the taker
 
-def _lend(group: Group, copy: HostCopy | None) -> None:
-    """A failure here fails the taker's vote, which tells the coordinator."""
-    with contextlib.closing(group), contextlib.suppress(GroupBroken):
-        group.connect()
-        if copy:
-            exchange(group, {0: copy}, {})
-            gather(group, None)  # closed any sooner, the group could cut off the taker
+    def _bind(self) -> None:
+        """A new thread is on device 0, where unpinning a dropped copy would open a context."""
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)

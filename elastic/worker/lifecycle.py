@@ -80,7 +80,7 @@ class Lifecycle:
             before_write=lambda: require_launch(Folder.at(spec.folder), spec.fit_id, began),
         )
         self._connections = Connections(spec, device)
-        self._store = CopyStore(spec, mailbox)
+        self._store = CopyStore(spec, mailbox, device)
         self._keeps_shards = config.mesh.size > 1 and not spec.evaluation
         self._copies: MemoryCopies | None = None
         self._mesh: Mesh | None = None
@@ -258,7 +258,6 @@ class Lifecycle:
         if rewind(context, self._close_groups):
             with contextlib.suppress(RuntimeError, MemoryError):  # then the host has no room
                 self._store.add(parting_copy(context, self._mailbox, replica.id))
-        self._mailbox.phases.enter("idle")
 
     def _build(self, mesh: Mesh, folder: Folder) -> StepContext:
         self._drop_model()
@@ -288,6 +287,7 @@ class Lifecycle:
             mesh.abort()  # first, since closing the groups waits for the device
             copies.close()
             self._keep_shard(replica)
+            self._mailbox.phases.enter("idle")
             self._close_groups()
             self._drop_model()
             mesh.close()

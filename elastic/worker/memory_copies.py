@@ -11,6 +11,7 @@ from elastic.comm.group import Group, GroupBroken
 from elastic.comm.waiter import brief
 from elastic.protocol.copies import ShardCopy
 from elastic.protocol.records import StateId
+from elastic.protocol.worker import WorkerEvent
 from elastic.state.host_copy import HostCopy, exchange
 from elastic.state.snapshot import capture
 from elastic.state.train_state import TrainState
@@ -52,6 +53,7 @@ class MemoryCopies:
         self._spares: dict[int, HostCopy] = {}
         """By position: an obsolete copy, whose memory the next round uses."""
         self._round: threading.Thread | None = None
+        self._has_copied = threading.Event()
         self._failure = ""
         self._last: tuple[int | None, StateId] | None = None
         """`WorkerStatus.holds` and the state, at the last round."""
@@ -92,6 +94,7 @@ class MemoryCopies:
         self._round = threading.Thread(
             target=self._copy, args=(self._group, view), name="elastic-copier", daemon=True
         )
+        self._has_copied.clear()
         self._round.start()
 
     def _copy(self, group: Group, view: HostCopy) -> None:
@@ -99,21 +102,37 @@ class MemoryCopies:
         try:
             hooks.current().before_memory_copy()
             own = view.copied(spares.get(group.rank), self._stream)
+            self._has_copied.set()
             wards = {at: spares.get(at) for at, k in enumerate(self._keepers) if k == group.rank}
             for copy in [own, *exchange(group, {self._keepers[group.rank]: own}, wards)]:
                 self.store.add(copy)
         except Exception as error:
             self._failure = f"a copy to memory failed: {brief(error)}"
+            if not isinstance(error, GroupBroken):
+                warning = (
+                    f"A worker cannot make the copy of checkpoint.memory_every_steps: {error!r}"
+                )
+                self._mailbox.note(WorkerEvent("warning", warning))
             group.abort()
+            self._has_copied.set()
 
     def wait(self) -> None:
         """Call it before a step's vote, and before anything else changes the state."""
-        if self._round:
-            self._mailbox.phases.enter("vote")
-            self._round.join()
-            self._round = None
+        self._join()
         if self._failure:
             raise ReplicaBroken(self._failure)
+
+    def _join(self) -> None:
+        if not self._round:
+            return
+        if not self._has_copied.is_set():
+            self._mailbox.phases.enter(
+                "update"
+            )  # should its own copy hang, this worker is to blame
+            self._has_copied.wait()
+        self._mailbox.phases.enter("vote")
+        self._round.join()
+        self._round = None
 
     def after_step(self) -> None:
         """Drop the copies that the finished step has made obsolete."""
@@ -133,6 +152,5 @@ class MemoryCopies:
         """Once this returns, the store has all that it will get."""
         if self._group:
             self._group.close()
-        if self._round:
-            self._round.join()
+        self._join()
         self._spares = {}

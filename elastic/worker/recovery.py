@@ -68,7 +68,7 @@ def recover(
     mailbox.phases.enter("update")
     for optimizer in context.state.optimizers.all:
         optimizer.state.clear()
-    copy.install(context.state, is_kept=is_own)
+    copy.install(context.state)
     context.reset()
     context.last_verdict = copy.note.verdict
     outbox = copy.note.outbox.copy()

@@ -31,8 +31,8 @@ def rewind(context: StepContext, close_groups: Callable[[], None]) -> bool:
     context.phases.enter("update")  # should this hang, the worker is evicted
     try:
         close_groups()
-        if context.is_sound and context.sharding:
-            context.sharding.reshard()
+        if context.is_sound:
+            context.abandon_pass()
         context.abandon_step()
     except Exception:  # such as a broken CUDA context
         return False

@@ -42,21 +42,24 @@ class Verifier:
         if not self._is_owed:
             return None
         assert context.search
-        findings = context.search.findings
         return Standing(
             witness=self._witness(),
             hardware=hardware(context.mesh.device),
             data=context.search.digests.get("dataset()", ""),
             lacks_kernel=self._lacks_kernel(),
-            has_findings=bool(findings.all or findings.rounds),
+            has_findings=context.search.findings.are_own,
         )
 
     def note(self, verdict: Verdict) -> None:
-        """After each step. One of `train.skip_steps` leaves its check to the next."""
+        """After each step. One of `train.skip_steps` leaves its check to the next.
+
+        A gradient that is not finite brings one on, since it is a faulty GPU's commonest sign.
+        """
         if verdict.check and verdict.generation == self._plan.generation:
             self._is_owed = False
             if verdict.check.excuse:
                 self._turn_off(verdict.check.excuse)
+        self._is_owed |= verdict.overflow and verdict.generation == self._plan.generation
 
     def report(self, claims: Collection[Claim]) -> None:
         """The worker must leave its generation next."""

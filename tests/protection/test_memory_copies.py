@@ -2,10 +2,12 @@
 
 import os
 import signal
+import time
 from functools import partial
 
 import pytest
 
+from elastic import ClusterError
 from elastic.protocol.membership import Drain
 from elastic.worker import hooks
 from elastic.worker.checkpointer import Checkpointer
@@ -110,6 +112,34 @@ def test_the_loss_of_a_shard_and_its_copy_goes_back_to_storage(fit, undisturbed)
     result = fit(Noisy(), 2, script, checkpoint={"memory_every_steps": 3}, **sections)
     assert_same_bits(result, undisturbed(Noisy(), 2, **sections))
     assert ["checkpoint of step 2" in e.message for e in events(result, "rollback")] == [True]
+
+
+@pytest.mark.slow
+def test_a_worker_whose_copy_hangs_is_evicted(fit, undisturbed):
+    def hang_in_the_next_copy():
+        hooks.current().before_memory_copy = lambda: time.sleep(999)
+
+    sections = {"train": GATED_MESH, "mesh": {"shard": 2}}
+    task = Unread(faults=[Fault(1, 4, "compute", hang_in_the_next_copy)])
+    faults = {"hang_timeout_s": 6}
+    result = fit(task, 2, checkpoint={"memory_every_steps": 3}, faults=faults, **sections)
+    assert [event.worker for event in events(result, "eviction")] == [1]
+    assert_same_bits(result, undisturbed(Noisy(), 2, **sections))
+
+
+@pytest.mark.slow
+def test_a_copy_without_room_names_the_setting(fit):
+    def fail():
+        raise MemoryError
+
+    def fail_in_the_next_copy():
+        hooks.current().before_memory_copy = fail
+
+    task = Noisy(faults=[Fault(1, 4, "compute", fail_in_the_next_copy)])
+    sections = {"train": GATED_MESH, "mesh": {"shard": 2}, "faults": {"max_failures": 0}}
+    with pytest.raises(ClusterError):
+        fit(task, 2, script := Script(), checkpoint={"memory_every_steps": 3}, **sections)
+    assert any("checkpoint.memory_every_steps: MemoryError" in e.message for e in script.events)
 
 
 def drain(workers):

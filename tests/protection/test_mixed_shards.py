@@ -1,14 +1,16 @@
 """No replica is whole, but every position of the mesh has a survivor."""
 
+import contextlib
 from functools import partial
 
 import pytest
 import torch
 
+from elastic import TaskError
 from elastic.comm import generation
 from tests.support.faults import Fault, Script, die, events, mailbox, me, settled, until
 from tests.support.reference import assert_same_bits
-from tests.support.tasks import GATED_MESH, Noisy, Tokens
+from tests.support.tasks import GATED_MESH, Block, Noisy, Regression, Tokens
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 SHARDS = {"shard": 2}
@@ -23,16 +25,16 @@ def place():
     return None
 
 
-def crosswise(folder, after, phase, nth=1):
+def die_crosswise(folder):
     """Each replica loses another shard. The two wait for each other, and die together."""
+    if place() in ((0, 0), (1, 1)):
+        (folder / f"doomed-{me()}").touch()
+        until(lambda: len(list(folder.glob("doomed-*"))) == 2, "the other victim")
+        die()
 
-    def strike():
-        if place() in ((0, 0), (1, 1)):
-            (folder / f"doomed-{me()}").touch()
-            until(lambda: len(list(folder.glob("doomed-*"))) == 2, "the other victim")
-            die()
 
-    return Fault(None, after, phase, strike, nth)
+def crosswise(folder, after, phase):
+    return Fault(None, after, phase, partial(die_crosswise, folder))
 
 
 def assert_nothing_redone(result, script, baseline):
@@ -58,10 +60,10 @@ def no_replacements():
     ("after", "phase"),
     [
         slow(4, "load"),
-        (4, "compute"),
+        slow(4, "compute"),
         slow(4, "reduce"),
         slow(4, "vote"),
-        (4, "update"),
+        slow(4, "update"),
         slow(6, "evaluate"),
         slow(8, "audit"),
     ],
@@ -73,6 +75,59 @@ def test_two_replicas_lose_different_shards(
     result = fit(task, (2, 4), no_replacements, train=GATED_MESH, mesh=SHARDS)
     baseline = undisturbed(Tokens(), 2, train=GATED_MESH, mesh=SHARDS)
     assert_nothing_redone(result, no_replacements, baseline)
+
+
+class Interrupted(Regression):
+    """`strike` comes in step 5, between two blocks. The root's weights are then gathered in half
+    precision, and loss() has changed a mode and frozen a weight for the time being."""
+
+    strike, in_backward = None, False
+
+    def model(self):
+        nn = torch.nn
+        return nn.Sequential(Block(8), nn.Dropout(0.2), Block(8), nn.Linear(8, 1))
+
+    def loss(self, model, batch):
+        def maybe_strike(_):
+            if self.strike and self.progress.step == 5 and not self.progress.rehearsal:
+                self.strike()
+
+        def between(module, inputs, output):
+            output.register_hook(maybe_strike) if self.in_backward else maybe_strike(None)
+
+        trains = model[1].training
+        frozen = model[2].up.bias.requires_grad_(False)
+        model[1].eval()
+        with torch.no_grad(), contextlib.ExitStack() as hooks:
+            if not self.in_backward:
+                hooks.enter_context(model[1].register_forward_hook(between))
+            teacher = model(batch[0]).float()
+        model[1].train(trains)
+        frozen.requires_grad_(True)
+        with contextlib.ExitStack() as hooks:
+            if self.in_backward and trains:
+                hooks.enter_context(model[1].register_forward_hook(between))
+            return (model(batch[0]).float() - batch[1] - 0.1 * teacher).square().mean()
+
+
+HALF = {"train": GATED_MESH | {"precision": "bf16"}, "mesh": SHARDS}
+
+
+@pytest.mark.parametrize("in_backward", [False, slow(True)])
+def test_they_lose_them_in_the_middle_of_a_pass(
+    fit, undisturbed, tmp_path, no_replacements, in_backward
+):
+    task = Interrupted(strike=partial(die_crosswise, tmp_path), in_backward=in_backward)
+    result = fit(task, (2, 4), no_replacements, **HALF)
+    assert_nothing_redone(result, no_replacements, undisturbed(Interrupted(), 2, **HALF))
+
+
+def test_an_error_in_the_middle_of_a_pass_saves_the_last_steps_state(fit, undisturbed):
+    with pytest.raises(TaskError, match="ZeroDivisionError"):
+        fit(Interrupted(strike=lambda: 1 / 0), 2, run={"name": "run"}, **HALF)
+    result = fit(Interrupted(), 2, run={"name": "run"}, **HALF)
+    assert [event.step for event in events(result, "resume")] == [4]
+    assert_same_bits(result, undisturbed(Interrupted(), 2, **HALF))
 
 
 class Caching(Noisy):

@@ -1,5 +1,6 @@
 """`faults.verify_every_steps`: a worker that computes wrong numbers goes, and leaves no trace."""
 
+import math
 import random
 from functools import partial
 from pathlib import Path
@@ -136,7 +137,7 @@ def test_a_faulty_joiner_is_caught_in_its_first_step(fit, undisturbed):
     ("kind", "mesh", "workers"),
     [
         slow(Noisy, {"shard": 2}, 2),
-        (Noisy, {"shard": 2}, 4),
+        slow(Noisy, {"shard": 2}, 4),
         slow(Noisy, {"shard": 4}, 4),
         slow(Tokens, {"tensor": 2}, 6),
         slow(Contrastive, {}, 3),
@@ -203,6 +204,35 @@ def test_checks_change_no_bit(fit, kind, workers, train, mesh):
     assert not events(result, "dispute") + warnings(result)
 
 
+class Flaky(Noisy):
+    """Worker 1's fault reaches every shard's gradient, and shows in the first rehearsal."""
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        if me() == 1 and loss.value.requires_grad:
+            loss.value.register_hook(lambda one: one + random.SystemRandom().random() / 1000)
+        return loss
+
+
+@pytest.mark.parametrize("shard", [2, slow(4)])
+def test_a_flaky_worker_of_the_only_replica_is_not_taken_for_hidden_state(fit, undisturbed, shard):
+    sections = {"train": GATED_MESH, "mesh": {"shard": shard}}
+    result = fit(Flaky(), shard, faults=every(1), **sections)
+    assert_convicted(result, 1)
+    assert_same_bits(result, undisturbed(Noisy(), shard, **sections))
+
+
+def test_a_gradient_that_is_not_finite_brings_on_a_check(fit, undisturbed):
+    class Broken(Noisy):
+        def loss(self, model, batch):
+            is_broken = me() == 1 and self.progress.step > 2
+            return super().loss(model, [batch[0] * (math.nan if is_broken else 1), batch[1]])
+
+    result = fit(Broken(), 3, train=GATED | {"max_skipped_steps": 3}, faults=every(100))
+    assert_convicted(result, 1)
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
+
+
 class Unseeded(Regression):
     since = 0
 
@@ -230,6 +260,7 @@ class Coupled(Regression):
         (Mixed(), {}, "hardware"),
         (Unseeded(), {}, "hidden state"),
         (Unseeded(since=6), {}, "no majority"),
+        slow(Unseeded(), {"mesh": {"shard": 2}, "train": GATED_MESH}, "hidden state"),
         slow(Coupled(), {"mesh": {"shard": 2}, "train": GATED_MESH}, "own collectives"),
     ],
 )

@@ -42,12 +42,15 @@ class Findings:
         """A repeat gives another result, or changes weights. There are no more rehearsals."""
         self.rounds = False
         """A repeat differs, but by no more than kernels that are not deterministic explain."""
+        self.are_own = False
+        """This worker's own results have varied, if only by rounding, and not just a sibling's."""
         self.suspects_drift = False
         """An update depends on hidden state, so the members should compare their states soon."""
         self._told = 0
         self._blamed: set[str] = set()
 
-    def add(self, message: str, blamed: Sequence[Cell] = ()) -> None:
+    def add(self, message: str, blamed: Sequence[Cell] = (), is_own: bool = True) -> None:
+        self.are_own |= is_own
         self.set_aside(blamed)
         if message not in self.all:
             self.all.append(message)
@@ -98,7 +101,8 @@ class Comparison:
             joiner = run(cells if as_joiner else None)
             if turn == 0 and any_sibling(context, self._differences(joiner)):
                 self._measure_noise(run(None) if as_joiner else joiner)
-            results = next(filter(None, among_siblings(context, self._differences(joiner))), None)
+            differences = among_siblings(context, self._differences(joiner))
+            results = next(filter(None, differences), None)
             if self._findings.unrepeatable or not results:
                 return
             matter = partial(self._matter, run, joiner.error)
@@ -107,7 +111,8 @@ class Comparison:
             else:
                 blamed = () if matter(()) else _culprits(cells, matter)
             if any_sibling(context, blamed) == bool(blamed):  # else a sibling names it
-                self._findings.add(messages.depends_on(blamed, results), blamed)
+                is_own = _is_own(self._differences(joiner), differences)
+                self._findings.add(messages.depends_on(blamed, results), blamed, is_own)
             self._findings.suspects_drift |= results == [UPDATE]
             cells = self._findings.unblamed(cells)
             if context.mesh.size > 1 or not (blamed and cells):
@@ -153,12 +158,20 @@ class Comparison:
         )
         results = [name for name in self.noise if name in (LOSS, GRADIENT, EVALUATION, UPDATE)]
         self._findings.rounds |= bool(results) and rounding
+        self._findings.are_own |= _is_own(results, among_siblings(context, results))
         if any_sibling(context, results and not rounding):
             self._findings.unrepeatable = True
             self._findings.suspects_drift |= results == [UPDATE]
             if results:
                 dataset = context.source.dataset if BATCH in self.noise else None
-                self._findings.add(messages.unrepeatable(results[0], dataset, self._hints))
+                message = messages.unrepeatable(results[0], dataset, self._hints)
+                self._findings.add(message, is_own=False)
+
+
+def _is_own(own: Sequence[str], siblings: Sequence[Sequence[str]]) -> bool:
+    """An update also differs because a sibling's gradient does."""
+    in_pass = any(name != UPDATE for each in siblings for name in each)
+    return any(name != UPDATE or not in_pass for name in own)
 
 
 def is_exact(context: StepContext) -> bool:

@@ -18,6 +18,7 @@ from elastic.step.backward import take_gradient
 from elastic.step.clip import chunk_norm
 from elastic.step.compute import forward
 from elastic.step.context import StepContext
+from elastic.step.gradient_digest import GradientDigest
 from elastic.step.hidden.cells import ABSENT, Cell
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.hidden.inventory import Inventory
@@ -206,10 +207,13 @@ class Rehearsal:
         context = self._context
         outcome.digests[BATCH] = fingerprint(loaded[0])
         loss = forward(context, batch_id, *loaded)
-        used = take_gradient(context, loss)
+        # Before the shard ranks' sum, which would pass one faulty machine's bits on to all.
+        own = GradientDigest() if context.mesh.shard > 1 else None
+        with context.digesting(own) if own else contextlib.nullcontext():
+            used = take_gradient(context, loss)
         stats = _note(outcome, LOSS, loss)
         chunks = [chunk for chunk, _ in context.gradients.totals()]
-        outcome.digests[GRADIENT] = fingerprint(chunks)
+        outcome.digests[GRADIENT] = own.read() if own else fingerprint(chunks)
         norm = math.hypot(*(float(chunk_norm(chunk, 2)) for chunk in chunks))
         outcome.sizes = {LOSS: stats.loss, GRADIENT: norm}
         context.state.buffers.restore()
