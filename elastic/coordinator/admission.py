@@ -72,5 +72,6 @@ def content_differs(own: Mapping[str, str], first: Mapping[str, str]) -> str:
     )
     return (
         f"loss() gives another {what} on one worker than on another, from the same weights and "
-        f"samples, so the result depends on the cluster.{named} Look for {causes}"
+        f"samples, so the result depends on the cluster.{named} Look for {causes}. If there is "
+        "none, a machine may be faulty"
     )

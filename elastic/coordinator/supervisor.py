@@ -323,7 +323,7 @@ class Supervisor:
                 self.board.update(waiting_for=message)
                 self._publisher.emit("waiting", message)
             case m.Notice():
-                self._publisher.emit(**vars(command))
+                self._publisher.emit(**{k: v for k, v in vars(command).items() if v is not None})
             case m.FindCheckpoint():
                 self._journal.then(partial(self._writer.find_newest, command))
             case m.SaveNow():

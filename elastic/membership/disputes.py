@@ -7,7 +7,7 @@ computes the same micro-batches several times. A tie leads to another, with one 
 from dataclasses import replace
 
 from elastic.membership.context import DecisionContext
-from elastic.membership.judgment import Culprit, culprits, is_unrepeatable
+from elastic.membership.judgment import Culprit, culprits, is_hidden_state, is_unrepeatable
 from elastic.protocol.disputes import Dispute, Hearing
 from elastic.protocol.membership import Notice, Plan, WorkerStatus
 
@@ -35,7 +35,7 @@ class Disputes:
             batches = sorted({claim.sample.micro_batch for claim in said.claims})
             workers = sorted({claim.witness.worker for claim in said.claims})
             state.dispute = Dispute(Hearing(said.step, tuple(batches)), tuple(workers), said.claims)
-            self._say(Notice("dispute", describe(state.dispute)))
+            self._say(Notice("dispute", describe(state.dispute), step=said.step - 1))
 
     def settle(self, plan: Plan | None, is_complete: bool) -> None:
         """Once all survivors have left `plan`. It `is_complete` if nothing has cut it short."""
@@ -49,24 +49,29 @@ class Disputes:
             self._go_back(step - 1 - self._context.rules.look_back_steps)
         elif not (plan.hearing and is_complete):
             return
+        elif is_hidden_state(dispute.claims):
+            self._give_up(step, "the Task has hidden state")
         elif found := culprits(dispute.claims):
             state.judged = plan.generation  # the verdict is this generation's one failure
             self._convict(found, step)
         elif dispute.replicas or is_unrepeatable(dispute.claims):
-            state.verifies = False
-            self._close(Notice("verdict", f"No worker can be blamed for step {step}"))
-            warning = (
-                f"faults.verify_every_steps is off from here on: in step {step}, the workers' "
-                "gradients differed with no majority. Either the Task or one of its kernels does "
-                "not give the same bits twice, or several machines are faulty"
+            reason = (
+                f"in step {step}, the workers' gradients differed with no majority. Either the "
+                "Task or one of its kernels does not give the same bits twice, or several "
+                "machines are faulty"
             )
-            self._say(Notice("warning", warning))
+            self._give_up(step, reason)
         else:
             # One that has testified may be a spare by now, and cannot break the tie.
             heard = {claim.witness.worker for claim in dispute.claims} & self._roster.keys()
             replicas = len(heard) // self._context.rules.replica_size + 1
             state.dispute = replace(dispute, replicas=replicas)
             self._prefer_another_node(plan)
+
+    def _give_up(self, step: int, reason: str) -> None:
+        self._state.verifies = False
+        self._close(Notice("verdict", f"No worker can be blamed for step {step}"))
+        self._say(Notice("warning", f"faults.verify_every_steps is off from here on: {reason}"))
 
     def _prefer_another_node(self, plan: Plan) -> None:
         """If the fault is a node's, a tie-breaker there would side with the culprit."""

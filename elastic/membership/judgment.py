@@ -38,6 +38,16 @@ def culprits(claims: Collection[Claim]) -> list[Culprit]:
     ]
 
 
+def is_hidden_state(claims: Collection[Claim]) -> bool:
+    """Whether a worker has found some, and all repeat their results.
+
+    Joiners have nothing to find, and would outvote a veteran. A faulty machine has findings only
+    because its results vary.
+    """
+    digests = (own for group in _by_sample(claims) for own in _digests_by_worker(group).values())
+    return any(c.witness.has_findings for c in claims) and all(len(own) == 1 for own in digests)
+
+
 def is_unrepeatable(claims: Collection[Claim]) -> bool:
     """With no culprit: whether a further worker would not help, as the results follow no rule."""
     for group in _by_sample(claims):

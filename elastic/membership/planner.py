@@ -5,23 +5,20 @@ left it does the next plan go out. Their state stands still in between, so no tw
 ever train at once.
 """
 
-import math
-
 from elastic.events import Kind
 from elastic.membership.context import DecisionContext
-from elastic.membership.disputes import Disputes, describe
+from elastic.membership.disputes import Disputes
 from elastic.membership.failure_detector import is_deadlocked
 from elastic.membership.newcomers import Newcomers
 from elastic.membership.recovery import Shards
 from elastic.membership.roster import RosterEntry, choose, in_rank_order
+from elastic.membership.shortage import Shortage
 from elastic.protocol.copies import Recovery
 from elastic.protocol.membership import End, FindCheckpoint, Notice, Plan, Replica, SaveNow
 from elastic.protocol.states import Directive
 
 GATHER_S = 2.0
 """The first plan waits this long for workers that are already starting."""
-PATIENCE_S = 5.0
-"""A wait for workers is explained after this long."""
 
 
 class Planner:
@@ -37,9 +34,8 @@ class Planner:
         self.roster = context.roster
         self._has_asked = False
         """For a checkpoint. A new coordinator asks again."""
-        self._explained = False
+        self._shortage = Shortage(context)
         self._enough_since: float | None = None
-        self._reading_at = -math.inf
 
     def steer(self) -> None:
         """End the current plan if it no longer fits, and begin the next once all have left it."""
@@ -73,7 +69,7 @@ class Planner:
             if not state.failure:
                 self._begin(*self._wanted(self.roster.survivors(state.plan)), last=plan)
         elif not plan.train:
-            self._wait(len(wanted), at_once=True)
+            self._shortage.wait(len(wanted), at_once=True)
 
     def _settle(self, plan: Plan | None) -> None:
         """Between plans: judge a dispute, and at once remove the checkpoints in doubt."""
@@ -174,7 +170,7 @@ class Planner:
             self._send_plan(replicas, frozenset(holders), train, recovery)
         self._announce(before)
         if state.plan and train:
-            self._explained = False
+            self._shortage.is_explained = False
             if not (state.strikes and state.veterans):  # else the wait ends with a joiner's step
                 state.waiting_since = None
             veterans = [replica for replica in wanted if replica.id in state.veterans]
@@ -185,7 +181,9 @@ class Planner:
         ):
             self._context.commands.append(End())
         elif not state.plan:
-            self._wait(sum(map(self._may_join, self.roster.replicas().values())), at_once=False)
+            self._shortage.wait(
+                sum(map(self._may_join, self.roster.replicas().values())), at_once=False
+            )
 
     def _send_plan(
         self,
@@ -200,9 +198,10 @@ class Planner:
         if not recovery:
             state.failed_recoveries = 0
         goes_on = holders or (recovery and recovery.is_lossless)
-        # Even drained workers are heard, or too few to train. Only a tie waits for more.
-        dispute = None if state.stopping else state.dispute
-        hearing = dispute.hearing if dispute and (train or not dispute.replicas) else None
+        # A hearing goes before a stop, a drain or a lack of workers. Only a tie waits for more.
+        dispute = state.dispute
+        can_break_tie = train and not state.stopping
+        hearing = dispute.hearing if dispute and (can_break_tie or not dispute.replicas) else None
         state.plan = state.last_plan = plan = Plan(
             generation=state.generation,
             replicas=replicas,
@@ -259,43 +258,6 @@ class Planner:
             count = len(after)
             message = f"Generation {plan.generation} has {count} worker{'s' * (count != 1)}"
             self._context.commands.append(Notice("regroup", message, workers=count))
-
-    def _wait(self, replicas: int, at_once: bool) -> None:
-        """With too few `replicas` to train: say so once, and give up at the time limit."""
-        if self.state.waiting_since is None:
-            self.state.waiting_since = self._context.now
-        waited = self._context.now - self.state.waiting_since
-        rules = self.rules
-        pending = sum(worker.status is None for worker in self.roster.values())
-        ready = min(replicas * rules.replica_size, len(self.roster) - len(self.state.leaving))
-        progress = (
-            f"{ready} of the {rules.min_workers} workers of scaling.min_workers are ready, "
-            f"and {pending} are yet to be started by Ray"
-        )
-        if (dispute := self.state.dispute) and dispute.replicas:
-            progress = (
-                f"{ready} of the {self._context.min_workers} workers are ready that it takes to "
-                f"tell who computes wrong numbers. {describe(dispute)}. The steps before it may be "
-                "wrong too"
-            )
-        if drained := sorted(node[:12] for node in self.state.drained_nodes):
-            names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
-            progress += f". Drained nodes take no workers: {names}"
-        if self.state.strikes > 1:
-            progress += f". New workers keep failing. The last: {self.state.cause.rstrip('.')}"
-        stuck = pending or self.state.strikes > 1
-        # Such a worker has a limit of its own, for each sign of progress. A crash loop has none.
-        if any(w.status and w.status.reading for w in self.roster.values()):
-            progress += ". A worker is reading its way through the data"
-            stuck = True
-            if self.state.strikes <= 1:
-                self._reading_at = self._context.now
-        if min(waited, self._context.now - self._reading_at) > rules.startup_timeout_s:
-            message = f"After {waited:.0f} s (faults.startup_timeout_s), {progress}."
-            self._context.fail(End("ClusterError", message, starved=True))
-        elif not self._explained and (at_once or (stuck and waited > PATIENCE_S)):
-            self._explained = True
-            self._context.commands.append(Notice("waiting", f"Waiting: {progress}."))
 
     def _set_directive(self, directive: Directive, workers: list[RosterEntry]) -> None:
         self.state.directive = directive

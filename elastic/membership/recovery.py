@@ -162,7 +162,7 @@ class Shards:
     def await_replacements(self) -> bool:
         """Whether drained workers that have saved should stay, since only they have a shard."""
         state = self._state
-        if not self._context.rules.copies_to_memory:
+        if not self._context.rules.copies_to_memory or self._context.rules.only_evaluates:
             return False
         rest = self.best(without=state.leaving)
         if rest and rest.state.step >= state.saved_step:

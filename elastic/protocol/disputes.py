@@ -25,6 +25,8 @@ class Witness(NamedTuple):
     """It has computed no step up to this one."""
     was_checked: bool
     """Its last step ended with a clean check against another worker."""
+    has_findings: bool = False
+    """It has found hidden state, or that its repeats give other bits."""
 
 
 class Claim(NamedTuple):

@@ -433,6 +433,8 @@ class Notice:
     worker: int | None = None
     node: str | None = None
     workers: int | None = None
+    step: int | None = None
+    """The last finished step, where that may not be published yet."""
 
 
 @dataclass(frozen=True)

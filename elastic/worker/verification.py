@@ -47,7 +47,6 @@ class Verifier:
             hardware=hardware(context.mesh.device),
             data=context.search.digests.get("dataset()", ""),
             lacks_kernel=self._lacks_kernel(),
-            has_findings=context.search.findings.are_own,
         )
 
     def note(self, verdict: Verdict) -> None:
@@ -76,7 +75,14 @@ class Verifier:
         status = self._mailbox.status
         last = self._context.last_verdict
         was_checked = bool(last and last.check and last.check.is_mutual)
-        return Witness(status.worker, status.node, self._mailbox.first_step, was_checked)
+        assert self._context.search
+        return Witness(
+            worker=status.worker,
+            node=status.node,
+            since=self._mailbox.first_step,
+            was_checked=was_checked,
+            has_findings=self._context.search.findings.are_own,
+        )
 
     def _turn_off(self, reason: str) -> None:
         self._every = None

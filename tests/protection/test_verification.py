@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from elastic import ClusterError, ElasticTrainer, Loss, TaskError
+from elastic import CheckpointError, ClusterError, ElasticTrainer, Loss, TaskError
 from elastic.worker import verification
-from tests.support.faults import Script, events, me, settled
+from tests.support.faults import Fault, Script, events, mailbox, me, settled, until
 from tests.support.flipping import flipping
 from tests.support.kinds import ActorCritic, Contrastive
 from tests.support.reference import assert_same_bits
@@ -269,6 +269,39 @@ def test_it_turns_itself_off_where_bits_are_not_promised(fit, task, sections, re
     assert [reason in warning for warning in warnings(result)] == [True]
     assert not events(result, "eviction") + events(result, "rollback")
     assert all(step < task.__dict__.get("since", 0) for step in verified(result))
+
+
+@pytest.mark.parametrize("workers", [2, slow(3)])
+def test_joiners_do_not_outvote_a_veteran_with_hidden_state(fit, workers):
+    class Scaled(Regression):
+        scale = 1.0
+
+        def after_update(self, model):
+            if self.progress.step == 3:
+                self.scale = 0.5
+
+        def loss(self, model, batch):
+            return self.scale * super().loss(model, batch)
+
+    def grow(trainer):
+        trainer.cluster.resize(workers)
+        settled(workers)(trainer)
+
+    result = fit(Scaled(), (1, workers), {4: grow}, {"capacity": 1}, train=GATED, faults=every(9))
+    assert ["hidden state" in warning for warning in warnings(result)] == [True]
+    assert not events(result, "eviction") + events(result, "rollback")
+
+
+@pytest.mark.slow
+def test_a_stop_waits_for_the_hearing_and_saves_no_wrong_numbers(fit, undisturbed):
+    task = flipping(Noisy, worker(1), since=5)()
+    task.faults = [Fault(0, 7, "reduce", lambda: until(lambda: mailbox().requests.stop))]
+    sections = {"run": {"name": "run"}, "train": GATED | {"eval_every_steps": 100}}
+    script = Script({6: lambda trainer: trainer.stop()})
+    with pytest.raises(CheckpointError, match="may hold wrong numbers"):
+        fit(task, 3, script, faults=every(4), **sections)
+    assert [event.step for event in script.events if event.kind == "dispute"] == [7]
+    assert_same_bits(fit(Noisy(), **sections), undisturbed(Noisy(), train=sections["train"]))
 
 
 def test_a_local_run_does_not_verify(configure):
