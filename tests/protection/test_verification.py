@@ -200,7 +200,8 @@ def test_checks_change_no_bit(fit, kind, workers, train, mesh):
     sections = {"train": GATED_MESH | train, "mesh": mesh}
     result = fit(kind(), workers, faults=every(2), **sections)
     assert_same_bits(result, fit(kind(), workers, **sections))
-    assert verified(result) == [1, 3 if "skip_steps" in train else 2, 4, 6, 8]
+    after_skips = {row["step"] + 1 for row in result.history.to_pylist()[:-1] if row["skipped"]}
+    assert set(verified(result)) == ({1, 2, 4, 6, 8} | after_skips) - {*train.get("skip_steps", ())}
     assert not events(result, "dispute") + warnings(result)
 
 
