@@ -126,6 +126,8 @@ class Checkpointing:
                 self._publisher.emit("checkpoint", message, step=step, seconds=part.pause_s)
             self._decisions.add(Saved(step, part.name.generation if part.ends_generation else 0))
         self.requests.finish(outcome)
+        if ends_run and not end.error and record.stopped_at > step:
+            return self._unsaved_stop(record.stopped_at)
         return end if ends_run else None
 
     def _unsaved(self, end: End, failure: str) -> End:
@@ -138,9 +140,10 @@ class Checkpointing:
 
     def after_loss(self) -> End:
         """How a stop ends that has found no worker with a state."""
-        if not self.has_unsaved_steps:
-            return End()
-        step = self._publisher.step
+        step = max(self._publisher.step, self._record.stopped_at)
+        return self._unsaved_stop(step) if step > self.requests.saved_step else End()
+
+    def _unsaved_stop(self, step: int) -> End:
         cause = f"The workers were lost at step {step}, before the stop could save"
         if self._record.is_distrusted:
             cause = f"The state of step {step} may hold wrong numbers, so the stop did not save it"
@@ -182,6 +185,8 @@ class Checkpointing:
 
     def begin_lineage(self, plan: Plan) -> None:
         """The state goes back to copies in memory, or else to the newest whole checkpoint."""
+        if self._decisions.state.stopping:
+            self._record.stopped_at = max(self._record.stopped_at, self._publisher.step)
         if plan.recovery:
             self._publisher.restart_from_memory(plan.lineage, plan.recovery.state.step)
             return

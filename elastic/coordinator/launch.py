@@ -74,6 +74,8 @@ class RunRecord:
     # Checkpoints
     newest: CheckpointId | None
     """The newest whole one."""
+    stopped_at: int = 0
+    """The last step of a run that lost it while it was stopping."""
     last_save: float = 0.0
     wants_save: bool = False
     final: CheckpointOutcome | None = None

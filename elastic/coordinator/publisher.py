@@ -141,7 +141,8 @@ class Publisher:
             self.emit("resume", f"Going on from {source}")
         else:
             cause = "The state may hold wrong numbers" if record.is_distrusted else _NO_REPLICA
-            self.emit("rollback", f"{cause}. Going on from {source}: {repeats} steps repeat")
+            count = "1 step repeats" if repeats == 1 else f"{repeats} steps repeat"
+            self.emit("rollback", f"{cause}. Going on from {source}: {count}")
         record.is_distrusted = False
         record.last_rewind = self.feed.event_count
 

@@ -324,6 +324,9 @@ class Supervisor:
                 self._publisher.emit("waiting", message)
             case m.Notice():
                 self._publisher.emit(**{k: v for k, v in vars(command).items() if v is not None})
+                if command.kind == "drain" and command.node and self._backend.embedded:
+                    message = f"{command.message}, and the embedded Ray has no other node."
+                    self.decisions.add(m.End("ClusterError", message))
             case m.FindCheckpoint():
                 self._journal.then(partial(self._writer.find_newest, command))
             case m.SaveNow():

@@ -39,13 +39,15 @@ def culprits(claims: Collection[Claim]) -> list[Culprit]:
 
 
 def is_hidden_state(claims: Collection[Claim]) -> bool:
-    """Whether a worker has found some, and all repeat their results.
-
-    Joiners have nothing to find, and would outvote a veteran. A faulty machine has findings only
-    because its results vary.
-    """
-    digests = (own for group in _by_sample(claims) for own in _digests_by_worker(group).values())
-    return any(c.witness.has_findings for c in claims) and all(len(own) == 1 for own in digests)
+    """Whether a worker has named some, and only later joiners, which lack it, contradict it."""
+    groups = _by_sample(claims)
+    if any(len(own) > 1 for group in groups for own in _digests_by_worker(group).values()):
+        return False
+    newest = max((c.witness.joined for c in claims if c.witness.has_hidden_state), default=-1)
+    return newest >= 0 and all(
+        len({claim.digest for claim in group if claim.witness.joined <= newest}) <= 1
+        for group in groups
+    )
 
 
 def is_unrepeatable(claims: Collection[Claim]) -> bool:

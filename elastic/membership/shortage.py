@@ -25,7 +25,8 @@ class Shortage:
         waited = self._context.now - self._state.waiting_since
         rules = self._context.rules
         pending = sum(worker.status is None for worker in self._roster.values())
-        ready = min(replicas * rules.replica_size, len(self._roster) - len(self._state.leaving))
+        staying = len(self._roster) - pending - len(self._state.leaving)
+        ready = max(0, min(replicas * rules.replica_size, staying))
         progress = (
             f"{ready} of the {rules.min_workers} workers of scaling.min_workers are ready, "
             f"and {pending} are yet to be started by Ray"
@@ -39,6 +40,8 @@ class Shortage:
         if drained := sorted(node[:12] for node in self._state.drained_nodes):
             names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
             progress += f". Drained nodes take no workers: {names}"
+        if faulty := sorted(self._state.drained_nodes.intersection(self._state.offences)):
+            progress += f". Node {faulty[0][:12]} has computed wrong numbers"
         if self._state.strikes > 1:
             progress += f". New workers keep failing. The last: {self._state.cause.rstrip('.')}"
         stuck = pending or self._state.strikes > 1

@@ -25,8 +25,10 @@ class Witness(NamedTuple):
     """It has computed no step up to this one."""
     was_checked: bool
     """Its last step ended with a clean check against another worker."""
-    has_findings: bool = False
-    """It has found hidden state, or that its repeats give other bits."""
+    joined: int = 0
+    """The generation in which it first had the state."""
+    has_hidden_state: bool = False
+    """It has named some, which a later joiner lacks."""
 
 
 class Claim(NamedTuple):

@@ -17,6 +17,8 @@ class Standing(NamedTuple):
     data: str
     """A digest of a few samples of its dataset."""
     lacks_kernel: bool
+    has_findings: bool
+    """It has found hidden state, or that its repeats give other bits."""
 
 
 class Check(NamedTuple):
@@ -71,7 +73,7 @@ def _excuse(checks: Sequence[Check]) -> str:
     if any(each.lacks_kernel for each in standings):
         return "an operation has no deterministic kernel"
     # A faulty machine finds that its own repeats differ. The Task's faults show on most workers.
-    if 2 * sum(each.witness.has_findings for each in standings) > len(standings):
+    if 2 * sum(each.has_findings for each in standings) > len(standings):
         return "the Task has hidden state, or does not give the same bits twice"
     if any(check.is_coupled for check in checks):
         return "the Task's own collectives make a micro-batch depend on other shard ranks"

@@ -92,6 +92,7 @@ class Lifecycle:
         self._is_spoilt = False
         """Whether the state cannot be trusted, should the replica end or the run fail now."""
         self._was_aborted_in_update = False
+        self._had_hidden_state = False
         self._warm_block: object = None
         self._task = self._load_task()
         set_progress(self._task, None)  # a unit test may have left one
@@ -273,6 +274,8 @@ class Lifecycle:
 
     def _drop_model(self) -> None:
         if self._context:
+            if self._context.search:
+                self._had_hidden_state |= self._context.search.findings.name_state
             self._context.close()
             self._context = None
             self._checkpointer = None
@@ -357,7 +360,9 @@ class Lifecycle:
             plan,
             groups,
             new_warnings=self._new_warnings,
-            verifier=Verifier(self._mailbox, self._context, plan, self._lacks_kernel),
+            verifier=Verifier(
+                self._mailbox, self._context, plan, self._lacks_kernel, self._had_hidden_state
+            ),
             copies=self._copies,
         ).run(group_to_lender=partial(self._connections.to_lender, plan.generation, taker))
 

@@ -44,6 +44,7 @@ class Mailbox:
         """The last finished step."""
         self.first_step = sys.maxsize
         """The earliest step whose state the worker has had."""
+        self.first_generation = sys.maxsize
         self.published = StepMark()
         self.pause_s = 0.0
         """Time since the last step that went into evaluation, callbacks and saves."""
@@ -143,6 +144,7 @@ class Mailbox:
             self.outbox = outbox
             self.step = step
             self.first_step = min(self.first_step, step)
+            self.first_generation = min(self.first_generation, generation)
             self.update(holds=generation, synced=generation, proven=False)
 
     def record(self, record: StepRecord) -> None:

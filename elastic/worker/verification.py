@@ -18,8 +18,15 @@ class Verifier:
     """For one generation. All members verify the same steps."""
 
     def __init__(
-        self, mailbox: Mailbox, context: StepContext, plan: Plan, lacks_kernel: Callable[[], bool]
+        self,
+        mailbox: Mailbox,
+        context: StepContext,
+        plan: Plan,
+        lacks_kernel: Callable[[], bool],
+        had_hidden_state: bool,
     ) -> None:
+        self._had_hidden_state = had_hidden_state
+        """In an earlier replica. The Task outlives the model, and what it hides too."""
         self._mailbox = mailbox
         self._context = context
         self._plan = plan
@@ -38,7 +45,9 @@ class Verifier:
         context = self._context
         if not self._every:
             return None
-        self._is_owed |= step % self._every == 0 or context.source.ends_after(step)
+        # A callback may end the run at any evaluation, or keep its weights as the best.
+        may_be_last = context.source.ends_after(step) or context.evaluates_after(step)
+        self._is_owed |= step % self._every == 0 or may_be_last
         if not self._is_owed:
             return None
         assert context.search
@@ -47,6 +56,7 @@ class Verifier:
             hardware=hardware(context.mesh.device),
             data=context.search.digests.get("dataset()", ""),
             lacks_kernel=self._lacks_kernel(),
+            has_findings=context.search.findings.are_own,
         )
 
     def note(self, verdict: Verdict) -> None:
@@ -81,7 +91,8 @@ class Verifier:
             node=status.node,
             since=self._mailbox.first_step,
             was_checked=was_checked,
-            has_findings=self._context.search.findings.are_own,
+            joined=self._mailbox.first_generation,
+            has_hidden_state=self._had_hidden_state or self._context.search.findings.name_state,
         )
 
     def _turn_off(self, reason: str) -> None:

@@ -59,7 +59,7 @@ class Numbers:
                     Claim(witness, Sample(lane), self.random.choice(own), (generation, 0)),
                     Claim(witness, Sample(other), self.compute(process), (generation, 1)),
                 ]
-                checks.append(Check(Standing(witness, "", "", False), claims, False))
+                checks.append(Check(Standing(witness, "", "", False, False), claims, False))
         outcome = compare(checks) if checks else None
         self.spoilers.update(spoilers)
         if outcome:

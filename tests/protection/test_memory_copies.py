@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from elastic import ClusterError
+from elastic import CheckpointError, ClusterError
 from elastic.protocol.membership import Drain
 from elastic.worker import hooks
 from elastic.worker.checkpointer import Checkpointer
@@ -140,6 +140,20 @@ def test_a_copy_without_room_names_the_setting(fit):
     with pytest.raises(ClusterError):
         fit(task, 2, script := Script(), checkpoint={"memory_every_steps": 3}, **sections)
     assert any("checkpoint.memory_every_steps: MemoryError" in e.message for e in script.events)
+
+
+@pytest.mark.slow
+def test_a_stop_that_can_save_only_an_earlier_step_says_so(fit):
+    def kill_and_stop(trainer):
+        until(lambda: {w.state for w in trainer.status().workers} == {"training", "spare"})
+        trainer.cluster.signal(members(trainer)[1].id, signal.SIGSTOP)
+        trainer.stop()
+        until(lambda: trainer.status().state == "stopping")
+        trainer.cluster.signal(members(trainer)[1].id)
+
+    sections = {"train": GATED_MESH, "mesh": {"shard": 2}, "scaling": {"spares": 1}}
+    with pytest.raises(CheckpointError, match=r"lost at step 4.*go on from step 3"):
+        fit(Noisy(), 2, {4: kill_and_stop}, checkpoint={"memory_every_steps": 3}, **sections)
 
 
 def drain(workers):

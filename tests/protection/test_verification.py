@@ -15,6 +15,7 @@ from elastic.worker import verification
 from tests.support.faults import Fault, Script, events, mailbox, me, settled, until
 from tests.support.flipping import flipping
 from tests.support.kinds import ActorCritic, Contrastive
+from tests.support.local import LocalCluster
 from tests.support.reference import assert_same_bits
 from tests.support.tasks import GATED, GATED_MESH, Noisy, Regression, Tokens
 
@@ -91,7 +92,13 @@ def test_a_verdict_goes_back_to_a_checkpoint_that_was_kept_from_pruning(
 @pytest.mark.parametrize("spares", [0, slow(1)])
 def test_a_third_worker_breaks_the_tie_between_two(fit, undisturbed, spares):
     task = flipping(Noisy, worker(0), since=5)()
-    result = fit(task, 2, train=GATED, faults=every(1), scaling={"spares": spares})
+
+    def make_room(trainer):
+        trainer.cluster.resize(3)
+        until(lambda: sum(w.state == "spare" for w in trainer.status().workers) == spares)
+
+    sections = {"train": GATED, "faults": every(1), "scaling": {"spares": spares}}
+    result = fit(task, 2, {2: make_room}, {"capacity": 2}, **sections)
     assert_convicted(result, 0)
     assert_same_bits(result, undisturbed(Noisy(), train=GATED))
     assert set(result.history["workers"].to_pylist()) == {2}
@@ -229,9 +236,9 @@ def test_a_gradient_that_is_not_finite_brings_on_a_check(fit, undisturbed):
             is_broken = me() == 1 and self.progress.step > 2
             return super().loss(model, [batch[0] * (math.nan if is_broken else 1), batch[1]])
 
-    result = fit(Broken(), 3, train=GATED | {"max_skipped_steps": 3}, faults=every(100))
+    result = fit(Broken(), 3, train=LONGER | {"max_skipped_steps": 3}, faults=every(100))
     assert_convicted(result, 1)
-    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
+    assert_same_bits(result, undisturbed(Noisy(), train=LONGER))
 
 
 class Unseeded(Regression):
@@ -272,18 +279,19 @@ def test_it_turns_itself_off_where_bits_are_not_promised(fit, task, sections, re
     assert all(step < task.__dict__.get("since", 0) for step in verified(result))
 
 
+class Scaled(Regression):
+    scale = 1.0
+
+    def after_update(self, model):
+        if self.progress.step == 3:
+            self.scale = 0.5
+
+    def loss(self, model, batch):
+        return self.scale * super().loss(model, batch)
+
+
 @pytest.mark.parametrize("workers", [2, slow(3)])
 def test_joiners_do_not_outvote_a_veteran_with_hidden_state(fit, workers):
-    class Scaled(Regression):
-        scale = 1.0
-
-        def after_update(self, model):
-            if self.progress.step == 3:
-                self.scale = 0.5
-
-        def loss(self, model, batch):
-            return self.scale * super().loss(model, batch)
-
     def grow(trainer):
         trainer.cluster.resize(workers)
         settled(workers)(trainer)
@@ -291,6 +299,50 @@ def test_joiners_do_not_outvote_a_veteran_with_hidden_state(fit, workers):
     result = fit(Scaled(), (1, workers), {4: grow}, {"capacity": 1}, train=GATED, faults=every(9))
     assert ["hidden state" in warning for warning in warnings(result)] == [True]
     assert not events(result, "eviction") + events(result, "rollback")
+
+
+def test_a_fault_that_shows_in_an_attribute_is_no_excuse_beside_workers_as_old(fit, undisturbed):
+    class Breaking(Noisy):
+        error = 0.0
+
+        def loss(self, model, batch):
+            return super().loss(model, [batch[0] + self.error, batch[1]])
+
+        def after_update(self, model):
+            if me() == 1 and self.progress.step == 3:
+                self.error = 1e-3
+
+    result = fit(Breaking(), 3, train=GATED, faults=every(100))
+    assert_convicted(result, 1)
+    assert [event.step for event in events(result, "dispute")] == [3]  # step 4 is evaluated
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
+
+
+@pytest.mark.slow
+def test_a_survivor_remembers_its_hidden_state_in_the_next_replica(fit):
+    task = Scaled(faults=[Fault(1, 6, "compute")])
+    sections = {"mesh": {"shard": 2}, "checkpoint": {"memory_every_steps": 1}}
+    result = fit(task, 2, train=GATED_MESH, faults=every(1), **sections)
+    assert warnings(result)
+    assert not events(result, "eviction")
+
+
+@pytest.mark.slow
+def test_a_shard_rank_with_another_gradient_is_noticed_without_checks(fit):
+    class Uneven(Regression):
+        def loss(self, model, batch):
+            return (1.5 if me() == 3 else 1) * super().loss(model, batch)
+
+    result = fit(Uneven(), 4, train=GATED_MESH | {"steps": 1}, mesh={"shard": 2})
+    assert any("on one worker than on another" in e.message for e in events(result, "warning"))
+
+
+@pytest.mark.slow
+def test_a_second_verdict_ends_a_run_that_has_no_other_node(fit, monkeypatch):
+    monkeypatch.setattr(LocalCluster, "embedded", True)
+    task = flipping(Noisy, lambda each, node: each in (1, 3), since=5)()
+    with pytest.raises(ClusterError, match="wrong numbers twice, and the embedded Ray has no"):
+        fit(task, 3, train=GATED, faults=every(1))
 
 
 @pytest.mark.slow

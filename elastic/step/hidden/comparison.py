@@ -44,6 +44,8 @@ class Findings:
         """A repeat differs, but by no more than kernels that are not deterministic explain."""
         self.are_own = False
         """This worker's own results have varied, if only by rounding, and not just a sibling's."""
+        self.name_state = False
+        """One of those findings names what the results depend on."""
         self.suspects_drift = False
         """An update depends on hidden state, so the members should compare their states soon."""
         self._told = 0
@@ -51,6 +53,7 @@ class Findings:
 
     def add(self, message: str, blamed: Sequence[Cell] = (), is_own: bool = True) -> None:
         self.are_own |= is_own
+        self.name_state |= is_own and bool(blamed)
         self.set_aside(blamed)
         if message not in self.all:
             self.all.append(message)

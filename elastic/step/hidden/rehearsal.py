@@ -45,6 +45,8 @@ class Outcome:
     """By the name under which a message refers to each result."""
     sizes: dict[str, float] = field(default_factory=dict)
     """The loss and the gradient's norm, by which rounding is told from a real difference."""
+    summed: str = ""
+    """A digest of this worker's part of all shard ranks' gradient."""
     error: str = ""
     changed: dict[Cell, Any] = field(default_factory=dict)
     """What was not as built after the micro-batch, with the values of all but tensors."""
@@ -213,7 +215,8 @@ class Rehearsal:
             used = take_gradient(context, loss)
         stats = _note(outcome, LOSS, loss)
         chunks = [chunk for chunk, _ in context.gradients.totals()]
-        outcome.digests[GRADIENT] = own.read() if own else fingerprint(chunks)
+        outcome.summed = fingerprint(chunks)
+        outcome.digests[GRADIENT] = own.read() if own else outcome.summed
         norm = math.hypot(*(float(chunk_norm(chunk, 2)) for chunk in chunks))
         outcome.sizes = {LOSS: stats.loss, GRADIENT: norm}
         context.state.buffers.restore()

@@ -218,8 +218,10 @@ class HiddenStateSearch:
         if counters and context.mesh.size == 1 and not self.findings.unrepeatable:
             self._counters.update(cell.path for cell in counters)
             comparison.with_later_counts(rehearsal, counters)
-        results = {"loss": LOSS, "gradient": GRADIENT} if is_exact(context) else {"loss": LOSS}
-        return {k: own.digests[name] for k, name in results.items() if name not in comparison.noise}
+        results = {} if LOSS in comparison.noise else {"loss": own.digests[LOSS]}
+        if is_exact(context) and not any_sibling(context, GRADIENT in comparison.noise):
+            results["gradient"] = own.summed
+        return results
 
     def _update_may_read(self, cells: Sequence[Cell]) -> bool:
         """Whether an update is worth rehearsing, which takes a copy of the training state."""
