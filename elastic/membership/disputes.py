@@ -48,7 +48,8 @@ class Disputes:
             self._close(Notice("verdict", f"{message}. The steps before it are not trusted"))
             self._go_back(step - 1 - self._context.rules.look_back_steps)
         elif not (plan.hearing and is_complete):
-            return
+            if dispute.replicas:  # a witness that has gone leaves room for another
+                self._ask_for_a_new_witness(dispute)
         elif is_hidden_state(dispute.claims):
             self._give_up(step, "the Task has hidden state")
         elif found := culprits(dispute.claims):
@@ -62,11 +63,14 @@ class Disputes:
             )
             self._give_up(step, reason)
         else:
-            # One that has testified may be a spare by now, and cannot break the tie.
-            heard = {claim.witness.worker for claim in dispute.claims} & self._roster.keys()
-            replicas = len(heard) // self._context.rules.replica_size + 1
-            state.dispute = replace(dispute, replicas=replicas)
+            self._ask_for_a_new_witness(dispute)
             self._prefer_another_node(plan)
+
+    def _ask_for_a_new_witness(self, dispute: Dispute) -> None:
+        # One that has testified may be a spare by now, and cannot break the tie.
+        heard = {claim.witness.worker for claim in dispute.claims} & self._roster.keys()
+        replicas = len(heard - self._state.leaving) // self._context.rules.replica_size + 1
+        self._state.dispute = replace(dispute, replicas=replicas)
 
     def _give_up(self, step: int, reason: str) -> None:
         self._state.verifies = False

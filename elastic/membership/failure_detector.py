@@ -114,12 +114,12 @@ class FailureDetector:
         valid = {copy.state for _, copy in copies if copy.lineage == plan.lineage}
         valid |= {plan.recovery.state} if plan.recovery else set()
         shards = {(worker, copy.position) for worker, copy in copies if copy.state in valid}
-        return shards | {
-            (status.worker, replica.position(status.worker))
-            for replica in plan.replicas
-            for status in self._roster.statuses(replica)
-            if status.built == replica.id and plan.is_current(replica, status)
-        }
+        for replica in plan.replicas:
+            built = [each for each in self._roster.statuses(replica) if each.built == replica.id]
+            # Siblings get the state together, and a silent one's status may be from before.
+            if any(plan.is_current(replica, each) for each in built):
+                shards |= {(each.worker, replica.position(each.worker)) for each in built}
+        return shards
 
     def _hung(self, worker: RosterEntry) -> Eviction | None:
         status = worker.status

@@ -40,6 +40,8 @@ class Shortage:
         if drained := sorted(node[:12] for node in self._state.drained_nodes):
             names = ", ".join(drained[:5]) + ", ..." * (len(drained) > 5)
             progress += f". Drained nodes take no workers: {names}"
+        if (step := self._state.distrusts_after) is not None:
+            progress += f". After a verdict, the checkpoints beyond step {step} have been removed"
         if faulty := sorted(self._state.drained_nodes.intersection(self._state.offences)):
             progress += f". Node {faulty[0][:12]} has computed wrong numbers"
         if self._state.strikes > 1:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from elastic.config import Config
 from elastic.events import Event
 from elastic.rundir import best, checkpoints
-from elastic.rundir.disputes import CorrectionWatch, doubt, last_trusted_step, unsettled
+from elastic.rundir.disputes import CorrectionWatch, disputes, doubt, last_trusted_step, unsettled
 from elastic.rundir.files import RunFiles, storage_errors, storage_limit_s
 from elastic.rundir.fork import require_other_run
 from elastic.rundir.keeper import CheckpointKeeper, Found
@@ -99,6 +99,8 @@ class Preparation:
             steps.add(origin.step)
         if (last := self._lease.saved_step) is None:
             return steps or None
+        if disputes(self.files.history.events):  # the run may have ended before its rollback
+            steps = {step for step in steps if step <= last}
         return (steps | {last}) - {-1}
 
     def read(self, work: Callable[[], T], folder: Folder | None = None) -> T:

@@ -79,6 +79,7 @@ class StepContext:
         self.reducer = GradientReducer(self.gradients, self.mesh)
         self.bits_by_optimizer = self._bits_by_optimizer()
         """Which of those parameters each optimizer holds."""
+        self._modules = list(state.model.modules())
         self._warned: set[str] = set()
 
     def _bits_by_optimizer(self) -> list[int]:
@@ -127,7 +128,7 @@ class StepContext:
 
     def note_versions(self) -> None:
         self.versions = {name: p._version for name, p in self.state.parameters.items()}
-        self.switches = [(each, "training", each.training) for each in self.state.model.modules()]
+        self.switches = [(each, "training", each.training) for each in self._modules]
         self.switches += [
             (each, "requires_grad", each.requires_grad) for each in self.state.parameters.values()
         ]

@@ -7,10 +7,10 @@ import torch
 
 from elastic import TaskError
 from tests.support import hiding as h
-from tests.support.faults import Script, events, resize
+from tests.support.faults import Script, events, me, resize
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.shaking import assert_survives_shaking
-from tests.support.tasks import Noisy, Regression
+from tests.support.tasks import GATED_MESH, Noisy, Regression
 
 TRAIN = {"steps": 6, "global_batch_size": 16, "micro_batch_size": 4}
 
@@ -225,3 +225,17 @@ def test_a_model_whose_weights_come_with_the_resume_is_not_rehearsed_before(fit,
     assert resumed.metrics["step"] == 8
     assert set(seen.read_text().splitlines()) == {"[1.0, 1.0, 1.0]"}
     assert warnings(resumed) == []
+
+
+@pytest.mark.slow
+def test_a_counter_on_one_shard_rank_alone_holds_no_sibling_up(fit):
+    class Counted(Regression):
+        def setup(self, device):
+            self.seen = 0
+
+        def loss(self, model, batch):
+            self.seen += me() == 1
+            return super().loss(model, batch)
+
+    result = fit(Counted(), 2, train=GATED_MESH, mesh={"shard": 2}, faults={"hang_timeout_s": 8})
+    assert not events(result, "eviction")

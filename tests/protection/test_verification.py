@@ -104,6 +104,15 @@ def test_a_third_worker_breaks_the_tie_between_two(fit, undisturbed, spares):
     assert set(result.history["workers"].to_pylist()) == {2}
 
 
+@pytest.mark.slow
+def test_on_a_full_cluster_a_replacement_breaks_the_tie(fit, undisturbed):
+    task = flipping(Noisy, worker(0), since=5)()
+    script = {"waiting": lambda trainer: trainer.cluster.signal(1)}
+    result = fit(task, 2, script, {"capacity": 2}, train=GATED, faults=every(1))
+    assert_convicted(result, 0)
+    assert_same_bits(result, undisturbed(Noisy(), train=GATED))
+
+
 def test_with_no_third_worker_the_run_saves_and_names_both(fit, tmp_path):
     task = flipping(Noisy, worker(0), since=5)()
 
@@ -346,13 +355,14 @@ def test_a_second_verdict_ends_a_run_that_has_no_other_node(fit, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_stop_waits_for_the_hearing_and_saves_no_wrong_numbers(fit, undisturbed):
+def test_a_stop_waits_for_the_hearing_and_saves_no_wrong_numbers(fit, undisturbed, tmp_path):
     task = flipping(Noisy, worker(1), since=5)()
     task.faults = [Fault(0, 7, "reduce", lambda: until(lambda: mailbox().requests.stop))]
     sections = {"run": {"name": "run"}, "train": GATED | {"eval_every_steps": 100}}
     script = Script({6: lambda trainer: trainer.stop()})
     with pytest.raises(CheckpointError, match="may hold wrong numbers"):
-        fit(task, 3, script, faults=every(4), **sections)
+        fit(task, 3, script, faults=every(4), checkpoint={"every_steps": 2}, **sections)
+    assert not list(tmp_path.glob("run/checkpoints/*/manifest.json"))
     assert [event.step for event in script.events if event.kind == "dispute"] == [7]
     assert_same_bits(fit(Noisy(), **sections), undisturbed(Noisy(), train=sections["train"]))
 

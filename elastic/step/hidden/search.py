@@ -207,7 +207,7 @@ class HiddenStateSearch:
             return rehearsal.run(values, forgets=True)
 
         changes = tuple(c.path for c in cells if not c.path.startswith(DATA_ROOTS + UPDATE_ROOTS))
-        self._restless = any(cell.path.startswith(changes) for cell in own.moved)
+        self._restless = any_sibling(context, any(c.path.startswith(changes) for c in own.moved))
         movable = self._movable(cells + left, rehearsal.pinned)
         hints = [f"the position of {path}" for path in self._built.iterators]
         hints += [str(cell) for cell in cells + left if cell not in movable]
