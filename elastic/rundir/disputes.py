@@ -86,9 +86,8 @@ def last_trusted_step(run: Folder, dispute: Event) -> int:
 
 def doubt(dispute: Event, step: int, trusted: int) -> str:
     """The warning for going on from the checkpoint of `step`."""
-    limit = f", of step {trusted} at the latest" if trusted else ""
+    way = f", with run.fork_from set to a checkpoint of step {trusted} at the latest"
     return (
         f"A dispute was never settled: {dispute.message.rstrip('.')}. The checkpoint of step "
-        f"{step} may hold wrong numbers. The safe way is a new run, with run.fork_from set to an "
-        f"earlier checkpoint{limit}"
+        f"{step} may hold wrong numbers. The safe way is a new run{way if trusted else ''}"
     )

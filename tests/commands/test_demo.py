@@ -3,7 +3,10 @@ import re
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_demo_goes_down_to_one_worker_and_ends_with_equal_weights(tmp_path):
     # Nothing listens at this address, so the demo passes only on a Ray of its own.
     places = {"RAY_ADDRESS": "127.0.0.1:1", "TMPDIR": str(tmp_path), "RAY_TMPDIR": str(tmp_path)}

@@ -361,7 +361,7 @@ def test_a_stop_waits_for_the_hearing_and_saves_no_wrong_numbers(fit, undisturbe
     sections = {"run": {"name": "run"}, "train": GATED | {"eval_every_steps": 100}}
     script = Script({6: lambda trainer: trainer.stop()})
     with pytest.raises(CheckpointError, match="may hold wrong numbers"):
-        fit(task, 3, script, faults=every(4), checkpoint={"every_steps": 2}, **sections)
+        fit(task, 3, script, faults=every(4), checkpoint={"every_steps": 5}, **sections)
     assert not list(tmp_path.glob("run/checkpoints/*/manifest.json"))
     assert [event.step for event in script.events if event.kind == "dispute"] == [7]
     assert_same_bits(fit(Noisy(), **sections), undisturbed(Noisy(), train=sections["train"]))

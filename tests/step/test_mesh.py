@@ -54,6 +54,7 @@ def test_a_kill_keeps_the_bits_and_the_other_processes(fit, undisturbed, shard, 
     assert not events(result, "rollback")
 
 
+@pytest.mark.slow
 def test_with_no_whole_replica_left_the_run_goes_on_from_its_checkpoint(fit):
     def save(trainer):
         trainer.checkpoint()
