@@ -13,7 +13,7 @@ from elastic.errors import CheckpointError, ConfigError
 from elastic.events import Event
 from elastic.protocol.records import is_evaluated
 from elastic.rundir import checkpoints
-from elastic.rundir.best import drop, drop_after
+from elastic.rundir.best import drop_after
 from elastic.rundir.fork import finished
 from elastic.rundir.history import read_history
 from elastic.rundir.rows import between, evaluated, rows_of
@@ -298,5 +298,5 @@ class KeepBest(_MetricCallback):
         fallbacks.discard(self._kept_name)
         for old in set(kept.names()) - self._unscored - fallbacks - {self._kept_name}:
             if (kept / old).exists(checkpoints.MANIFEST):
-                drop(run, old)
+                checkpoints.delete(kept, old)
         self._has_fallbacks = bool(fallbacks)

@@ -35,14 +35,20 @@ class DecisionContext:
     @property
     def min_workers(self) -> int:
         """How many members the next plan needs. A tie takes more than were asked for."""
-        dispute = self.state.dispute
-        needed = dispute.replicas * self.rules.replica_size if dispute else 0
-        return max(self.rules.min_workers, needed)
+        return max(self.rules.min_workers, self._workers_for_tie)
 
     @property
     def target(self) -> int:
+        return max(self.state.target, self._workers_for_tie)
+
+    @property
+    def _workers_for_tie(self) -> int:
         dispute = self.state.dispute
-        return max(self.state.target, dispute.replicas * self.rules.replica_size if dispute else 0)
+        return dispute.replicas * self.rules.replica_size if dispute else 0
+
+    def answers(self, worker: RosterEntry) -> bool:
+        """Whether it was heard so recently that a plan may rely on it."""
+        return worker.heard >= self.now - 3 * self.rules.beat_s
 
     def quarantine(self, node: str) -> None:
         """Keep the node's workers from joining, for twice as long each time."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from elastic.protocol.disputes import Claim, Sample, Witness
+from elastic.protocol.disputes import Claim, Witness, by_sample
 
 _STEADY_PASSES = 8
 """A worker that was wrong in this many passes, and right in none, is taken to be always wrong."""
@@ -24,7 +24,7 @@ class Culprit:
 def culprits(claims: Collection[Claim]) -> list[Culprit]:
     """The workers with a wrong claim. None is found unless another worker has made no mistake."""
     right: dict[int, list[bool]] = {}
-    for group in _by_sample(claims):
+    for group in by_sample(claims).values():
         if (truth := _truth(group)) is not None:
             for claim in group:
                 right.setdefault(claim.witness.worker, []).append(claim.digest == truth)
@@ -40,7 +40,7 @@ def culprits(claims: Collection[Claim]) -> list[Culprit]:
 
 def is_hidden_state(claims: Collection[Claim]) -> bool:
     """Whether a worker has named some, and only later joiners, which lack it, contradict it."""
-    groups = _by_sample(claims)
+    groups = by_sample(claims).values()
     if any(len(own) > 1 for group in groups for own in _digests_by_worker(group).values()):
         return False
     newest = max((c.witness.joined for c in claims if c.witness.has_hidden_state), default=-1)
@@ -52,7 +52,7 @@ def is_hidden_state(claims: Collection[Claim]) -> bool:
 
 def is_unrepeatable(claims: Collection[Claim]) -> bool:
     """With no culprit: whether a further worker would not help, as the results follow no rule."""
-    for group in _by_sample(claims):
+    for group in by_sample(claims).values():
         digests = _digests_by_worker(group)
         all_vary = len(digests) > 1 and all(len(own) > 1 for own in digests.values())
         all_differ = len(digests) > 2 and sum(map(len, digests.values())) == len(
@@ -61,13 +61,6 @@ def is_unrepeatable(claims: Collection[Claim]) -> bool:
         if all_vary or all_differ:
             return True
     return False
-
-
-def _by_sample(claims: Collection[Claim]) -> list[list[Claim]]:
-    groups: dict[Sample, list[Claim]] = {}
-    for claim in claims:
-        groups.setdefault(claim.sample, []).append(claim)
-    return list(groups.values())
 
 
 def _digests_by_worker(group: list[Claim]) -> dict[int, set[str]]:

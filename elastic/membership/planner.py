@@ -139,9 +139,8 @@ class Planner:
         return wanted, train
 
     def _may_join(self, replica: Replica) -> bool:
-        recently = self._context.now - 3 * self.rules.beat_s
         return self.roster.is_built(replica) and all(
-            w.heard >= recently and not self._context.is_quarantined(w.node)
+            self._context.answers(w) and not self._context.is_quarantined(w.node)
             for w in self.roster.workers_of(replica)
         )
 

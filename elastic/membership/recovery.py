@@ -82,7 +82,7 @@ class Shards:
             return (
                 copy.state == state,
                 lags and copy.has_verdict,
-                self._answers(worker),
+                self._context.answers(worker),
                 worker.id not in self._state.leaving,
                 taker is not None and worker.id == taker.id,
                 taker is not None and worker.node == taker.node,
@@ -91,9 +91,6 @@ class Shards:
         sources = [max(by_position[position], key=merit) for position in range(self._size)]
         has_verdict = any(copy.state == state and copy.has_verdict for _, copy in sources)
         return sources if has_verdict or not lags else []
-
-    def _answers(self, worker: RosterEntry) -> bool:
-        return worker.heard >= self._context.now - 3 * self._context.rules.beat_s
 
     # Waiting
 
@@ -115,7 +112,9 @@ class Shards:
     def is_ready(self, recovery: Recovery) -> bool:
         """A silent lender is soon heard or evicted, and a newer checkpoint soon whole or failed."""
         overtaken = not recovery.is_lossless and self._state.committing > recovery.state.step
-        return not overtaken and all(self._answers(self._roster[n]) for n in recovery.lenders)
+        return not overtaken and all(
+            self._context.answers(self._roster[n]) for n in recovery.lenders
+        )
 
     def may_have_the_state(self) -> bool:
         return self.are_coming() or self.best() is not None

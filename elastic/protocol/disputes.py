@@ -1,5 +1,6 @@
 """What workers say of their gradients, once two of them have disagreed about one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +40,13 @@ class Claim(NamedTuple):
     digest: str
     turn: tuple[int, int]
     """The generation and the number of the pass, which tell a worker's repeats apart."""
+
+
+def by_sample(claims: Iterable[Claim]) -> dict[Sample, list[Claim]]:
+    groups: dict[Sample, list[Claim]] = {}
+    for claim in claims:
+        groups.setdefault(claim.sample, []).append(claim)
+    return groups
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,12 @@ from elastic.rundir.disputes import disputes
 from elastic.rundir.storage import Folder
 
 
-def drop(run: Folder, name: str) -> None:
-    kept = run / "best" / "checkpoints"
-    (kept / name).delete(checkpoints.MANIFEST)  # first, so that the rest never looks finished
-    kept.delete(name)
-
-
 def drop_after(run: Folder, step: int, saved_before: float = math.inf) -> None:
     """Delete those of later steps, as far as they were saved before that Unix time."""
     kept = run / "best" / "checkpoints"
     for name in checkpoints.names(kept):
         if name.step > step and _saved_at(kept / str(name)) < saved_before:
-            drop(run, str(name))
+            checkpoints.delete(kept, name)
 
 
 def drop_undone(run: Folder, events: Iterable[Event]) -> None:

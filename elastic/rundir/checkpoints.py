@@ -122,9 +122,13 @@ def prune(
         kept += usable[max(0, later - 1) : later + 1]
     for name in older:
         if name not in kept:
-            # The manifest goes first, so that a half-deleted one never looks finished.
-            (checkpoints / str(name)).delete(MANIFEST)
-            checkpoints.delete(str(name))
+            delete(checkpoints, name)
+
+
+def delete(checkpoints: Folder, name: CheckpointId | str) -> None:
+    """The manifest goes first, so that a half-deleted checkpoint never looks finished."""
+    (checkpoints / str(name)).delete(MANIFEST)
+    checkpoints.delete(str(name))
 
 
 def tensor_files(checkpoint: Folder, kind: str | tuple[str, ...]) -> list[str]:

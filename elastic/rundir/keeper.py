@@ -173,5 +173,4 @@ class CheckpointKeeper:
             self._delete(name)
 
     def _delete(self, name: CheckpointId) -> None:
-        (self._folder / str(name)).delete(checkpoints.MANIFEST)
-        self._folder.delete(str(name))
+        checkpoints.delete(self._folder, name)

@@ -33,12 +33,9 @@ class HostCopy:
     @staticmethod
     def view(snapshot: Snapshot, note: Any, extra: Mapping[str, torch.Tensor]) -> "HostCopy":
         """Still on the device, and true only until the next update. It adds `extra` tensors."""
-        keys: dict[int, list[str]] = {}
-        for key, piece in snapshot.pieces.items():
-            keys.setdefault(id(piece), []).append(key)
-        pieces = [snapshot.pieces[own[0]] for own in keys.values()]
-        tensors = [piece.tensor if piece.steady else piece.tensor.clone() for piece in pieces]
-        named = [*keys.values(), *([key] for key in extra)]
+        pieces = snapshot.distinct()
+        tensors = [piece.tensor if piece.steady else piece.tensor.clone() for _, piece in pieces]
+        named = [keys for keys, _ in pieces] + [[key] for key in extra]
         return HostCopy(snapshot.tree, named, [*tensors, *extra.values()], note)
 
     @property

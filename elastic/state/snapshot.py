@@ -23,6 +23,13 @@ class Snapshot:
     unaudited: frozenset[str] = frozenset()
     """The entries of `tree` in which replicas may differ."""
 
+    def distinct(self) -> list[tuple[list[str], Piece]]:
+        """Each piece once, with all its keys."""
+        found: dict[int, tuple[list[str], Piece]] = {}
+        for key, piece in self.pieces.items():
+            found.setdefault(id(piece), ([], piece))[0].append(key)
+        return list(found.values())
+
 
 def capture(state: TrainState) -> Snapshot:
     """A snapshot that holds views of the live state, not copies."""

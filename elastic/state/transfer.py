@@ -88,10 +88,7 @@ def _move(
 
 def _specs(snapshot: Snapshot) -> list[tuple[list[str], _Spec]]:
     """The keys and the spec of each distinct tensor. A tied weight has several keys."""
-    specs: dict[int, tuple[list[str], _Spec]] = {}
-    for key, piece in snapshot.pieces.items():
-        specs.setdefault(id(piece), ([], _spec(piece.tensor)))[0].append(key)
-    return list(specs.values())
+    return [(keys, _spec(piece.tensor)) for keys, piece in snapshot.distinct()]
 
 
 def _spec(tensor: torch.Tensor) -> _Spec:

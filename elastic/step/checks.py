@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from elastic.protocol.disputes import Claim, Sample, Witness
+from elastic.protocol.disputes import Claim, Witness, by_sample
 
 _MOST_DISPUTED = 2
 """More micro-batches than this would not help a hearing."""
@@ -50,9 +50,7 @@ class Disagreement(Exception):
 def compare(checks: Sequence[Check]) -> CheckOutcome:
     if excuse := _excuse(checks):
         return CheckOutcome(excuse=excuse)
-    groups: dict[Sample, list[Claim]] = {}
-    for claim in (claim for check in checks for claim in check.claims):
-        groups.setdefault(claim.sample, []).append(claim)
+    groups = by_sample(claim for check in checks for claim in check.claims)
     differing = {sample for sample, own in groups.items() if len({c.digest for c in own}) > 1}
     disputed = sorted({sample.micro_batch for sample in differing})[:_MOST_DISPUTED]
     return CheckOutcome(

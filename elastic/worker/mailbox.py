@@ -138,6 +138,11 @@ class Mailbox:
         with self._changed:
             yield self.outbox
 
+    def copy_outbox(self) -> Outbox:
+        """For another worker, or for a copy of the state."""
+        with self._changed:
+            return self.outbox.copy()
+
     def adopt(self, outbox: Outbox, step: int, generation: int) -> None:
         """Record that this worker has got the state, with the records that belong to it."""
         with self._changed:

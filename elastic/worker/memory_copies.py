@@ -78,8 +78,7 @@ class MemoryCopies:
     def start(self, state: TrainState) -> None:
         """Begin a round, once a vote has made the state's step final."""
         mailbox = self._mailbox
-        with mailbox.editing_outbox() as live:
-            outbox = live.copy()
+        outbox = mailbox.copy_outbox()
         if not self._group or self._last == (mailbox.status.holds, outbox.state):
             return
         self.wait()
@@ -126,9 +125,7 @@ class MemoryCopies:
         if not self._round:
             return
         if not self._has_copied.is_set():
-            self._mailbox.phases.enter(
-                "update"
-            )  # should its own copy hang, this worker is to blame
+            self._mailbox.phases.enter("update")  # should its own copy hang, it is to blame
             self._has_copied.wait()
         self._mailbox.phases.enter("vote")
         self._round.join()

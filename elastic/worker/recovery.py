@@ -21,8 +21,7 @@ _HELD = "held/"
 
 def parting_copy(context: StepContext, mailbox: Mailbox, replica: int) -> HostCopy:
     """The shard of a worker whose step is abandoned, with its held gradient or its verdict."""
-    with mailbox.editing_outbox() as live:
-        outbox = live.copy()
+    outbox = mailbox.copy_outbox()
     verdict = None if context.update_was_collective else context.last_verdict
     description = ShardCopy(
         position=context.mesh.position,

@@ -115,8 +115,7 @@ def _hand_over(
         }
     else:
         snapshot = capture(context.state)
-    with mailbox.editing_outbox() as outbox:
-        records = outbox.copy()
+    records = mailbox.copy_outbox()
     received = transfer(groups, context.mesh.device, donors, takers, snapshot, records, room)
     # A donor that was aborted leaves garbage behind, and only its absence from this vote tells.
     mailbox.phases.enter("vote")

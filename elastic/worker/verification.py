@@ -64,11 +64,13 @@ class Verifier:
 
         A gradient that is not finite brings one on, since it is a faulty GPU's commonest sign.
         """
-        if verdict.check and verdict.generation == self._plan.generation:
+        if verdict.generation != self._plan.generation:
+            return
+        if verdict.check:
             self._is_owed = False
             if verdict.check.excuse:
                 self._turn_off(verdict.check.excuse)
-        self._is_owed |= verdict.overflow and verdict.generation == self._plan.generation
+        self._is_owed |= verdict.overflow
 
     def report(self, claims: Collection[Claim]) -> None:
         """The worker must leave its generation next."""
