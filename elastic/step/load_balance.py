@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from statistics import median
@@ -37,13 +37,24 @@ class LoadBalancer:
     def __init__(self, replicas: int) -> None:
         self._costs = (1.0,) * replicas
         self._timings: deque[Sequence[float]] = deque(maxlen=_WINDOW)
+        self._idle: Collection[int] = ()
+
+    def sit_out(self, ranks: Collection[int]) -> None:
+        """Give these replicas nothing, until the next `observe`."""
+        self._idle = ranks
 
     def shares(self, leaves: int) -> tuple[range, ...]:
-        return balanced_shares(leaves, self._costs)
+        costs = tuple(cost for rank, cost in enumerate(self._costs) if rank not in self._idle)
+        shares = list(balanced_shares(leaves, costs))
+        for rank in sorted(self._idle):
+            start = shares[rank - 1].stop if rank else 0
+            shares.insert(rank, range(start, start))
+        return tuple(shares)
 
     def observe(self, leaves: int, seconds: Sequence[float]) -> bool:
         """Take each replica's compute time in a step. True if the shares change."""
-        if not 1 < len(seconds) < leaves:
+        idle, self._idle = self._idle, ()
+        if idle or not 1 < len(seconds) < leaves:
             return False
         current = self.shares(leaves)
         self._timings.append([s / len(share) for s, share in zip(seconds, current, strict=True)])

@@ -1,5 +1,6 @@
 """Summing the workers' gradients across the replicas."""
 
+from collections.abc import Callable
 from functools import partial
 
 from elastic.comm.generation import GenerationGroups
@@ -35,6 +36,14 @@ class GradientReducer:
             lengths = {bucket.length for bucket in self._gradients.buckets}
             used = peers(groups.rank, groups.nodes, lengths)
             groups.data.link(used, used)
+
+    def run_first(self, job: Callable[[], None]) -> None:
+        """Run `job` on the overlap thread. The next reduction leaves the groups to it till then."""
+        self._overlap.submit(job)
+
+    def wait(self) -> None:
+        """Wait for the overlap thread's jobs, and raise the first one's failure."""
+        self._overlap.finish()
 
     def begin(self) -> None:
         self._full.clear()
