@@ -14,9 +14,9 @@ from dataclasses import replace
 from elastic.comm.gather import FRAME
 from elastic.membership.coordinator import Coordinator
 from elastic.protocol import membership as m
-from elastic.step.load_balance import balanced_shares
 from elastic.step.loss_stats import LossStats
 from elastic.step.reduce.routes import hops
+from elastic.step.reduce.shares import cut_tree
 from elastic.step.vote import Ballot, BoundaryRequest
 
 PER_NODE = 8
@@ -58,11 +58,11 @@ def change_of_membership(workers: int) -> tuple[float, int]:
 def reduction(workers: int) -> tuple[int, float, float]:
     """The busiest sampled worker's messages, and gradients sent in all and off its node."""
     nodes = tuple(str(n // PER_NODE) for n in range(workers))
-    shares = balanced_shares(2 * workers, (1.0,) * workers)
+    shares = cut_tree(2 * workers, (1.0,) * workers)
     worst = (0, 0.0, 0.0)
     for rank in {0, 1, workers // 2, workers - 1}:
         sent = []
-        for hop in hops(rank, nodes, shares, BUCKET):
+        for hop in hops(rank, nodes, shares.rounds[-1], shares.leaves, BUCKET):
             sent += [link for link in hop.to_owners for _ in link.subtrees] + list(hop.from_holders)
         sizes = [(k.stop - k.start, nodes[k.peer] != nodes[rank]) for k in sent if k.peer != rank]
         away = sum(size for size, crosses in sizes if crosses)

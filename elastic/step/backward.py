@@ -11,6 +11,7 @@ from elastic.step.context import StepContext
 from elastic.step.loss_stats import PendingLoss
 from elastic.step.loss_weight import Number, split
 from elastic.step.reduce.buckets import Bucket
+from elastic.step.reduce.shares import Share
 
 
 def add_gradient(
@@ -46,7 +47,7 @@ def add_gradient(
 
 def take_gradient(context: StepContext, loss: PendingLoss) -> int:
     """Outside a step: `add_gradient` for this micro-batch alone, into `gradients.totals()`."""
-    context.gradients.begin(range(1), 1, again=False)
+    context.gradients.begin(Share(((0, 1),)), 1, again=False)
     used = add_gradient(context, 0, loss, on_full=None)
     context.gradients.finish()
     return used

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 from elastic.comm.generation import GenerationGroups
@@ -14,6 +13,8 @@ from elastic.step.joint import JointBatch
 from elastic.step.joint_rehearsal import loss_of_copies
 from elastic.step.loss_stats import Attempt, PendingLoss, checked_loss
 from elastic.step.passes import Turn, deal, forward_pass, loaded, on_device
+from elastic.step.reduce.shares import Shares
+from elastic.step.reduce.tree import Subtree
 from elastic.task import JointTask
 
 _GUESSED_STEPS = 64
@@ -23,7 +24,7 @@ def compute(
     context: StepContext,
     groups: GenerationGroups,
     step: int,
-    shares: tuple[range, ...],
+    shares: Shares,
     joint: JointBatch | None,
     around_backward: Callable[[int], AbstractContextManager[None]] | None = None,
 ) -> Attempt:
@@ -32,24 +33,26 @@ def compute(
     `around_backward` is given the index of each of this worker's own micro-batches.
     """
     share = shares[groups.rank]
-    leaves = shares[-1].stop
-    earlier = context.attempt if context.attempt and not context.attempt.sums else None
-    if around_backward:
-        earlier = None  # it must see every micro-batch
+    leaves = shares.leaves
+    # `around_backward` must see every micro-batch.
+    earlier = context.attempt if kept_subtrees(context) and not around_backward else None
     kept = context.gradients.begin(share, leaves, again=earlier is not None)
-    context.reducer.begin()
+    context.reducer.begin(groups, shares)
     attempt = context.attempt = earlier.only(kept) if earlier else Attempt()
-    send_early = partial(context.reducer.send_early, groups, shares) if groups.size > 1 else None
+    last = share.subtrees[-1][1] - 1 if share.subtrees else None
     remaining = [leaf for leaf in share if leaf not in kept]
     turns = deal(context, context.source.micro_batches(step), remaining)
-    for turn, batch, samples in loaded(context, turns, _guess_next(context, turns)):
+    batches = loaded(context, turns, _guess_next(context, turns))
+    for computed, (turn, batch, samples) in enumerate(batches, start=1):
         loss = forward(context, turn.batch_id, batch, samples, joint)
         if not turn.is_own:
             loss = loss._replace(weight=0.0, sums={})
-        on_full = send_early if turn.leaf == share[-1] else None
+        on_full = context.reducer.send_early if turn.leaf == last else None
         index = turn.batch_id.micro_batch
         with around_backward(index) if around_backward and turn.is_own else nullcontext():
             used = add_gradient(context, turn.leaf, loss, on_full)
+        context.gradients.tree.add_kept()
+        context.reducer.after_leaves(computed)
         attempt.sums.add(turn.leaf, leaves, loss.sums)
         if turn.is_own:
             attempt.used[index] = used
@@ -64,6 +67,12 @@ def compute(
     if joint:
         joint.check_repeats()
     return attempt
+
+
+def kept_subtrees(context: StepContext) -> tuple[Subtree, ...]:
+    """What this worker has summed in an interrupted attempt at the next step, and can use again."""
+    attempt = context.attempt
+    return context.gradients.kept() if attempt and not attempt.sums else ()
 
 
 def forward(

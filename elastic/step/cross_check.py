@@ -19,7 +19,7 @@ from elastic.step.context import StepContext
 from elastic.step.gradient_digest import GradientDigest
 from elastic.step.hidden.fingerprint import fingerprint
 from elastic.step.joint import JointBatch, prepare_joint
-from elastic.step.load_balance import balanced_shares
+from elastic.step.reduce.shares import Shares, cut_tree
 
 _HEARD = 3
 """In a hearing, each worker computes this many micro-batches this many times."""
@@ -29,7 +29,7 @@ class CrossCheck:
     """One attempt at a verified step. Siblings use theirs together."""
 
     def __init__(
-        self, context: StepContext, groups: GenerationGroups, step: int, shares: Sequence[range]
+        self, context: StepContext, groups: GenerationGroups, step: int, shares: Shares
     ) -> None:
         self._context = context
         self._step = step
@@ -37,7 +37,7 @@ class CrossCheck:
         shard = context.mesh.shard
         count = context.source.sampler.micro_batches(step)
         samples = [
-            _pick(range(share.start * shard + rank, min(count, share.stop * shard), shard), step)
+            _pick([at for leaf in share if (at := leaf * shard + rank) < count], step)
             for share in shares
             for rank in range(shard)
         ]
@@ -114,7 +114,7 @@ def testify(
     context.attempt = None
     context.drop_held()
     context.note_versions()
-    shares = balanced_shares(context.leaves_of_step(step), (1.0,) * groups.size)
+    shares = cut_tree(context.leaves_of_step(step), (1.0,) * groups.size)
     joint = prepare_joint(context, groups, step, shares[groups.rank], for_any_share=True)
     check = CrossCheck(context, groups, step, shares)
     check.repeat(hearing.micro_batches, joint)
@@ -125,7 +125,7 @@ def testify(
     return claims
 
 
-def _pick(micro_batches: range, step: int) -> int | None:
+def _pick(micro_batches: Sequence[int], step: int) -> int | None:
     """At random, so that no period of a fault can keep step with the checks."""
     draw = xxhash.xxh3_64_intdigest(str(step).encode())
     return micro_batches[draw % len(micro_batches)] if micro_batches else None

@@ -11,7 +11,7 @@ parameters that `joint_loss` uses get their gradient once, at a fixed place in t
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -166,7 +166,11 @@ _REPEATABLE = (
 
 
 def prepare_joint(
-    context: StepContext, groups: GenerationGroups, step: int, share: range, for_any_share: bool
+    context: StepContext,
+    groups: GenerationGroups,
+    step: int,
+    share: Iterable[int],
+    for_any_share: bool,
 ) -> JointBatch | None:
     """What a JointTask's step does before the usual passes. All members call it together.
 

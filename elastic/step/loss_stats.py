@@ -65,7 +65,7 @@ class Attempt:
     """The model's buffers as micro-batch 0 left them, if this worker ran it."""
     sums: PartialSums = field(default_factory=PartialSums)
 
-    def only(self, micro_batches: range) -> "Attempt":
+    def only(self, micro_batches: set[int]) -> "Attempt":
         """Not for an attempt with `sums`, which cannot be taken apart."""
         return Attempt(
             {index: loss for index, loss in self.losses.items() if index in micro_batches},

@@ -44,9 +44,7 @@ class PartialSums:
         return any(self._sums)
 
     def add(self, leaf: int, leaves: int, sums: Sums) -> None:
-        """Give the leaves in order. One without sums may be left out."""
-        for gap in range(self._subtrees[-1][1] if self._subtrees else leaf, leaf):
-            self.add(gap, leaves, {})
+        """Give each subtree's leaves in order. One without sums may be left out."""
         for _ in range(push(self._subtrees, (leaf, leaf + 1), leaves)):
             sums = _plus(self._sums.pop(), sums)
         self._sums.append(sums)

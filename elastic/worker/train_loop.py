@@ -11,6 +11,7 @@ from elastic.protocol.records import CheckpointId, StateId, StepMark, StepRecord
 from elastic.protocol.states import Directive
 from elastic.protocol.worker import CheckpointPart, WorkerEvent, WorkerSpec
 from elastic.step.checks import Disagreement
+from elastic.step.compute import kept_subtrees
 from elastic.step.context import StepContext
 from elastic.step.evaluate import evaluate_step
 from elastic.step.load_balance import LoadBalancer
@@ -203,13 +204,13 @@ class TrainLoop:
             return
         self._report_share(leaves)
         if self._is_first:
-            shares = zip(self._plan.replicas, self._balancer.shares(leaves), strict=True)
-            counts = ", ".join(f"worker {r.members[0].id}: {len(share)}" for r, share in shares)
+            shares = zip(self._plan.replicas, self._balancer.usual_counts(leaves), strict=True)
+            counts = ", ".join(f"worker {r.members[0].id}: {count}" for r, count in shares)
             message = f"Micro-batches are now dealt by speed ({counts})"
             self._mailbox.note(WorkerEvent("rebalance", message))
 
     def _report_share(self, leaves: int) -> None:
-        self._mailbox.update(share=len(self._balancer.shares(leaves)[self._groups.rank]) / leaves)
+        self._mailbox.update(share=self._balancer.usual_counts(leaves)[self._groups.rank] / leaves)
 
     # Step boundaries
 
@@ -232,8 +233,10 @@ class TrainLoop:
         """
         outbox = self._mailbox.outbox
         self._mailbox.phases.enter("vote")
-        replicas = self._groups.vote((self._boundary_request(), outbox.owes_evaluation))
-        requests, owed = zip(*(ballot for replica in replicas for ballot in replica), strict=True)
+        own = (self._boundary_request(), outbox.owes_evaluation, kept_subtrees(self._context))
+        replicas = self._groups.vote(own)
+        requests, owed, _ = zip(*(each for replica in replicas for each in replica), strict=True)
+        self._balancer.build_on(tuple(kept for (_, _, kept), *_ in replicas))
         outbox.settle(self._state.step)
         return BoundaryRequest.of_all(requests), any(owed)
 

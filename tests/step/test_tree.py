@@ -1,6 +1,8 @@
-"""The tree, the routes and the load balance, at sizes that processes would not allow."""
+"""The real accumulator and reducer, on threads: at sizes that processes would not allow."""
 
+import contextlib
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -8,69 +10,189 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from elastic.step.load_balance import LoadBalancer, balanced_shares
-from elastic.step.reduce.routes import hops
-from elastic.step.reduce.tree import subtrees
-from elastic.step.reduce.tree_reduction import TreeReduction
+from elastic.comm.group import Group, GroupBroken
+from elastic.step.reduce import buckets, buffer_pool
+from elastic.step.reduce.accumulator import GradientAccumulator
+from elastic.step.reduce.reducer import GradientReducer
+from elastic.step.reduce.shares import Share, cut_tree
+
+MESH = SimpleNamespace(size=1, device=torch.device("cpu"), owns=lambda dims: True)
+LENGTHS = (7, 9000, 300, 20000, 33)
+
+
+@pytest.fixture(params=["cpu", "as on a gpu"], autouse=True)
+def offloads(request, monkeypatch):
+    monkeypatch.setitem(buckets.BUCKET_BYTES, "cpu", 30_000)
+    monkeypatch.setitem(buckets.BUCKET_BYTES, "cuda", 30_000)
+    monkeypatch.setattr(buffer_pool, "is_accelerator", lambda device: request.param != "cpu")
+    return request.param != "cpu"
 
 
 def tree_sum(leaves):
     if len(leaves) == 1:
-        return leaves[0].clone()
+        return leaves[0]
     half = 1 << (len(leaves) - 1).bit_length() - 1
     return tree_sum(leaves[:half]) + tree_sum(leaves[half:])
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_shares_on_any_nodes_give_the_bits_of_the_one_tree(seed):
-    rng = random.Random(seed)
-    size, count, length = rng.randint(2, 9), rng.randint(1, 21), 256 * rng.choice([1, 40, 333])
-    nodes = tuple(sorted(rng.choice("abc") for _ in range(size)))
-    shares = balanced_shares(count, tuple(rng.choice([1.0, 1.0, 3.0]) for _ in range(size)))
-    leaves = list(torch.randn(count, length, generator=torch.Generator().manual_seed(seed)))
+def bits(tensor):
+    return tensor.view(torch.int32)
+
+
+class Leaves:
+    """Each leaf's gradients and weight. Some parameters are unused, and some weights are 0."""
+
+    def __init__(self, count, draw):
+        generator = torch.Generator().manual_seed(count)
+        self.powers = [draw.choice([1.0, 4.0, 4.0, 0.0]) for _ in range(count)]
+        self.as_tensor = [draw.random() < 0.5 for _ in range(count)]
+        self.gradients = [
+            {
+                index: torch.randn(length, generator=generator) / bool(power)
+                for index, length in enumerate(LENGTHS)
+                if draw.random() < 0.9 or not index
+            }
+            for power in self.powers
+        ]
+
+    def total(self, index):
+        nothing = torch.full((LENGTHS[index],), -0.0)
+        pairs = zip(self.gradients, self.powers, strict=True)
+        return tree_sum([g[index] * p if p and index in g else nothing for g, p in pairs])
+
+
+class Wired(Group):
+    """A group of threads. After `lasts` exchanges it breaks for all, and leaves garbage."""
+
+    def __init__(self, rank, size, wires, broken, lasts):
+        super().__init__(rank, size)
+        self.wires, self.broken, self.lasts = wires, broken, lasts
+        self.exchanges = 0
+
+    def exchange(self, sends, receives):
+        self.exchanges += 1
+        if self.exchanges == self.lasts:
+            self.abort()
+        for peer, tensor in sends:
+            self.wires[self.rank, peer].put(tensor.clone())
+        for peer, tensor in receives:
+            message = None if self.broken.is_set() else self.wires[peer, self.rank].get(timeout=30)
+            if message is None or self.broken.is_set():
+                tensor.fill_(7.0)
+                raise GroupBroken("aborted")
+            assert message.shape == tensor.shape
+            tensor.copy_(message)
+
+    def abort(self):
+        self.broken.set()
+        for wire in self.wires.values():
+            wire.put(None)
+
+    connect = allreduce = None
+
+
+class Worker:
+    def __init__(self):
+        self.parameters = [torch.zeros(length, requires_grad=True) for length in LENGTHS]
+        self.gradients = GradientAccumulator(self.parameters, set(), MESH, ordered=True)
+        self.reducer = GradientReducer(self.gradients, MESH)
+        self.computed = []
+
+    def attempt(self, group, nodes, shares, leaves, again, stop_after):
+        groups = SimpleNamespace(
+            rank=group.rank, size=group.size, nodes=nodes, data=group, control=group
+        )
+        share = shares[group.rank]
+        kept = self.gradients.begin(share, shares.leaves, again)
+        self.reducer.begin(groups, shares)
+        self.computed = []
+        with contextlib.suppress(GroupBroken):
+            for leaf in (leaf for leaf in share if leaf not in kept):
+                self.add(leaves, leaf, self.reducer.send_early if leaf == [*share][-1] else None)
+                self.reducer.after_leaves(len(self.computed))
+                if len(self.computed) == stop_after:
+                    group.abort()
+                if group.broken.is_set():
+                    return
+            self.reducer.finish(groups, shares)
+
+    def add(self, leaves, leaf, on_full):
+        given = leaves.gradients[leaf]
+        loss = sum((self.parameters[index] * each).sum() for index, each in given.items())
+        power = leaves.powers[leaf]
+        self.gradients.begin_leaf(
+            leaf, torch.tensor(power) if leaves.as_tensor[leaf] else power, on_full
+        )
+        self.gradients.add(-1, loss.backward, lambda parameter: parameter.grad)
+        self.gradients.tree.add_kept()
+        self.computed.append(leaf)
+
+    def assert_total(self, leaves):
+        views = self.gradients.total.views
+        for slot, view in views.items():
+            assert torch.equal(bits(view), bits(leaves.total(slot.bit.bit_length() - 1)))
+        in_buckets = sum(chunk.count_nonzero() for chunk, _ in self.gradients.totals())
+        assert in_buckets == sum(view.count_nonzero() for view in views.values())
+
+    def buffers_on_device(self):
+        return sum(not buffer.is_offloaded for buffer in self.gradients.pool.all)
+
+
+def attempt(workers, nodes, shares, leaves, again=False, lasts=None, stop_after=None):
+    """Returns the workers' groups."""
+    size = len(workers)
     wires = {(a, b): SimpleQueue() for a in range(size) for b in range(size)}
-
-    def work(rank):
-        def exchange(sends, receives):
-            for peer, tensor in sends:
-                wires[rank, peer].put(tensor.clone())
-            for peer, tensor in receives:
-                message = wires[peer, rank].get(timeout=30)
-                assert message.shape == tensor.shape
-                tensor.copy_(message)
-
-        groups = SimpleNamespace(rank=rank, nodes=nodes, data=SimpleNamespace(exchange=exchange))
-        sums = [tree_sum(leaves[a:b]) for a, b in subtrees(shares[rank], count)]
-        sums += [torch.full((length,), torch.nan)]
-        TreeReduction()(groups, shares, sums)
-        return sums[0]
-
+    broken = threading.Event()
+    groups = [Wired(rank, size, wires, broken, lasts) for rank in range(size)]
     with ThreadPoolExecutor(size) as threads:
-        assert all(torch.equal(total, tree_sum(leaves)) for total in threads.map(work, range(size)))
+        arguments = (nodes, shares, leaves, again, stop_after)
+        list(threads.map(lambda w, group: w.attempt(group, *arguments), workers, groups))
+    return groups
 
 
-def test_a_nodes_subtrees_are_merged_before_they_cross_the_network():
-    nodes, length = ("a",) * 8 + ("b",) * 8, 1 << 20
-    crossing = sum(
-        (link.stop - link.start) * len(link.subtrees)
-        for rank in range(8)
-        for stage in hops(rank, nodes, balanced_shares(16, (1.0,) * 16), length)
-        for link in stage.to_owners
-        if nodes[link.peer] == "b"
-    )
-    assert crossing == length // 2
+@pytest.mark.parametrize("seed", range(25))
+def test_any_shares_on_any_nodes_give_the_bits_of_the_one_tree_across_deaths(seed, offloads):
+    draw = random.Random(seed)
+    workers = [Worker() for _ in range(draw.randint(2, 8))]
+    leaves = Leaves(count := draw.randint(1, 40), draw)
+    for deaths_left in reversed(range(draw.randint(1, min(3, len(workers))))):
+        nodes = tuple(sorted(draw.choice("abc") for _ in workers))
+        costs = tuple(draw.choice([1.0, 1.0, 3.0]) for _ in workers)
+        kept = tuple(worker.gradients.kept() for worker in workers)
+        shares = cut_tree(count, costs, kept=kept)
+        cut = draw.choice([{"lasts": draw.randint(1, 12)}, {"stop_after": draw.randint(1, 6)}])
+        attempt(workers, nodes, shares, leaves, again=True, **(cut if deaths_left else {}))
+        if deaths_left:
+            assert all(worker.reducer.abandon() for worker in workers)
+            workers.pop(draw.randrange(len(workers))).reducer.close()
+    computed = [leaf for worker in workers for leaf in worker.computed]
+    reused = [leaf for own in kept for subtree in own for leaf in range(*subtree)]
+    assert sorted(computed + reused) == list(range(count))
+    for _ in range(2):  # the next step finds the buffers as this one has left them
+        for worker in workers:
+            worker.assert_total(leaves)
+            assert not offloads or worker.buffers_on_device() <= 2
+        attempt(workers, nodes, cut_tree(count, costs), leaves)
+    for worker in workers:
+        worker.reducer.close()
 
 
-def test_a_share_is_few_subtrees():
-    assert subtrees(range(0, 11), 11) == ((0, 11),)
-    assert subtrees(range(3, 9), 11) == ((3, 4), (4, 8), (8, 9))
-    assert subtrees(range(8, 11), 11) == ((8, 11),)
+@pytest.mark.parametrize("count", [1, 3, 4, 21, 64])
+def test_a_gpu_has_two_buffers_for_any_number_of_micro_batches(count, offloads):
+    worker, leaves = Worker(), Leaves(count, random.Random(0))
+    worker.gradients.reserve(count)
+    worker.gradients.begin(Share(((0, count),)), count, again=False)
+    for leaf in range(count):
+        worker.add(leaves, leaf, None)
+    worker.gradients.finish()
+    worker.assert_total(leaves)
+    levels = max(1, count.bit_length() - 1)
+    assert len(worker.gradients.pool.all) == levels
+    assert worker.buffers_on_device() == (min(2, levels) if offloads else levels)
 
 
-def test_the_balance_follows_a_lasting_difference_and_not_noise():
-    balancer, rng = LoadBalancer(2), random.Random(0)
-    assert not any(
-        balancer.observe(16, [rng.uniform(0.8, 1.2), rng.choice([1, 1, 1, 3])]) for _ in range(200)
-    )
-    assert any(balancer.observe(16, [0.8, 2.4]) for _ in range(6))
-    assert balancer.shares(16) == (range(12), range(12, 16))
+def test_own_sums_outlast_a_reduction_that_breaks_half_way():
+    workers, leaves = [Worker(), Worker()], Leaves(8, random.Random(0))
+    attempt(workers, ("a", "a"), cut_tree(8, (1.0, 1.0)), leaves, lasts=4)
+    assert all(worker.reducer.abandon() for worker in workers)
+    assert [worker.gradients.kept() for worker in workers] == [((0, 4),), ((4, 8),)]

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 import torch
 
 from elastic.comm.mesh import Mesh
-from elastic.comm.shards import shard_like
-from elastic.step.loss_weight import Number, weighted
+from elastic.step.loss_weight import Number
 from elastic.step.reduce.buckets import Bucket, Slot, lay_out
+from elastic.step.reduce.buffer_pool import BufferPool
+from elastic.step.reduce.deposit import BatchedDeposit, Deposit
+from elastic.step.reduce.shares import Share
 from elastic.step.reduce.sparse import SparseSum
-from elastic.step.reduce.tree import Subtree, buffers_needed, push
+from elastic.step.reduce.tree import Subtree, contains
+from elastic.step.reduce.tree_sum import Addition, TreeSum
 
 
 @dataclass
@@ -21,10 +23,8 @@ class _Backward:
 
     leaf: int | None
     """None for a pass whose gradients are only watched."""
-    level: int
-    """The level of the stack that ends up with them."""
-    joins: int
-    """How many subtrees on the stack the leaf completes."""
+    addition: Addition
+    deposit: Deposit
     power: Number
     """The part of the loss's weight that is still to be applied."""
     missing: dict[Bucket, int]
@@ -36,10 +36,10 @@ class _Backward:
 
 
 class GradientAccumulator:
-    """A stack of flat buffers, one level for each subtree that is open or finished on this worker.
+    """Sums the leaves of this worker's share along the tree, into one buffer for each subtree.
 
     Hooks move each gradient in as backward makes it, so that autograd never holds a second copy
-    of all of them. Unless `ordered`, there is no tree, and all is added into one level.
+    of all of them. Unless `ordered`, there is no tree, and all is added into one buffer.
     """
 
     def __init__(
@@ -56,18 +56,17 @@ class GradientAccumulator:
         are void, and the step must be redone after `stop_streaming`."""
         self.watch: Callable[[int, torch.Tensor], None] | None = None
         """Is shown each gradient as it arrives, with its parameter's number."""
+        self.pool = BufferPool(self.buckets, mesh.device)
+        self.total = self.pool.take()
+        """Where the reduction leaves the step's gradient. It is chosen with the last leaf."""
+        self.tree = TreeSum(self.pool, Share(()), 0, {})
         self._mesh = mesh
         self._streaming = mesh.size == 1
-        self._flats: list[list[torch.Tensor]] = []
-        """By level, then by bucket."""
-        self._views: list[dict[Slot, torch.Tensor]] = []
-        """By level: each parameter's place in `_flats`."""
-        self._share = range(0)
+        self._share = Share(())
         self._leaves = 0
-        self._subtrees: list[Subtree] = []
-        """By level: the leaves that it sums."""
-        self._kept: tuple[Subtree, int] | None = None
-        """A sum from an interrupted attempt, and the level at which it waits for its turn."""
+        self._is_blank = True
+        """No leaf of this attempt has begun."""
+        self._has_total = True
         self._leaf: _Backward | None = None
         self._backward: _Backward | None = None
         """The pass that the hooks serve, while it runs."""
@@ -75,60 +74,38 @@ class GradientAccumulator:
             slot.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, slot))
             for slot in (self.slots if self._streaming else ())
         ]
-        self._allocate(1)
-        self._totals = {s: shard_like(self._views[0][s], s.parameter) for s in self.slots}
 
     def reserve(self, leaves: int) -> None:
         """Allocate what a lone worker needs, so that a lack of memory shows at the start."""
         if self.ordered:
-            self._allocate(leaves.bit_length() - 1)
-
-    def _allocate(self, depth: int) -> None:
-        while len(self._flats) < depth:
-            flats = {
-                bucket: torch.zeros(bucket.length, dtype=bucket.dtype, device=self._mesh.device)
-                for bucket in self.buckets
-            }
-            self._flats.append(list(flats.values()))
-            self._views.append({slot: slot.view(flats[slot.bucket]) for slot in self.slots})
+            self.pool.reserve(leaves.bit_length() - 1)
 
     def stop_streaming(self) -> None:
         """From now on, move the gradients in after backward, when they are whole."""
         self._streaming = False
         self.arrived_twice = False
 
-    def begin(self, share: range, leaves: int, again: bool) -> range:
+    def begin(self, share: Share, leaves: int, again: bool) -> set[int]:
         """Start on `share`, of a step's `leaves`. With `again`, the last attempt's sums are intact.
 
         Returns the leaves whose sum is kept from that attempt, and must not be added again.
         """
-        self._kept = None
-        if again and self._subtrees:
-            start, stop = first = self._subtrees[0]
-            # The sum waits above the levels that the leaves before it need, if one is to spare.
-            level = buffers_needed(range(share.start, start), leaves)
-            if start in share and stop - 1 in share and level < len(self._flats):
-                self._kept = (first, level)
-                self._move(0, level)
+        kept = {
+            subtree: buffer
+            for subtree, buffer in (self.tree.sums() if again else {}).items()
+            if any(contains(own, subtree) for own in share.subtrees)
+        }
         self._share = share
         self._leaves = leaves
-        self._subtrees = []
+        self._is_blank = True
+        self._leaf = None
+        self._has_total = not self.ordered
+        if self.ordered:
+            self.pool.release_all(but=list(kept.values()))
+            self.tree = TreeSum(self.pool, share, leaves, kept)
         for each in self.sparse:
             each.begin(leaves)
-        return range(*self._kept[0]) if self._kept else range(0)
-
-    def _add_kept(self, before_leaf: int) -> None:
-        if self._kept and self._kept[0][0] < before_leaf:
-            subtree, waiting_level = self._kept
-            self._kept = None
-            top = len(self._subtrees)
-            self._move(waiting_level, top)
-            for level in range(top, top - push(self._subtrees, subtree, self._leaves), -1):
-                torch._foreach_add_(self._flats[level - 1], self._flats[level])
-
-    def _move(self, source: int, target: int) -> None:
-        if source != target:
-            torch._foreach_copy_(self._flats[target], self._flats[source])
+        return {leaf for subtree in kept for leaf in range(*subtree)}
 
     def begin_leaf(
         self, leaf: int | None, power: Number, on_full: Callable[[Bucket], None] | None
@@ -138,18 +115,34 @@ class GradientAccumulator:
         `on_full` is told of each bucket that has all its gradients while backward still runs.
         With no `leaf`, the sums stay as they are.
         """
-        if leaf is None:
-            level = joins = 0
-        elif self.ordered:
-            self._add_kept(leaf)
-            joins = push(self._subtrees, (leaf, leaf + 1), self._leaves)
-            level = len(self._subtrees) - 1
-            self._allocate(level + max(1, joins))
+        if leaf is not None and self.ordered:
+            addition = self.tree.add_leaf(leaf)
+            if self.tree.is_done:
+                self._choose_total()
         else:
-            joins = int(leaf != self._share[0])
-            level = 0
-        missing = {bucket: len(bucket.slots) for bucket in self.buckets}
-        self._leaf = _Backward(leaf, level, joins, power, missing, on_full)
+            addition = Addition(self.total, overwrites=self._is_blank)
+        self._is_blank &= leaf is None
+        kind = BatchedDeposit if self.pool.offloads else Deposit
+        self._leaf = _Backward(
+            leaf=leaf,
+            addition=addition,
+            deposit=kind(addition.target, addition.overwrites, power),
+            power=power,
+            missing={bucket: len(bucket.slots) for bucket in self.buckets},
+            on_full=on_full if self._streaming else None,
+        )
+
+    def _choose_total(self) -> None:
+        """A buffer of its own if one is free, so that the sums outlast a broken reduction."""
+        self._has_total = True
+        subtrees = self._share.subtrees
+        if not subtrees:
+            self.total = self.pool.take()
+            return
+        last = self.tree.finished[subtrees[-1]]
+        last = self.tree.on_device(subtrees[-1]) if last.is_offloaded else last
+        is_whole = subtrees == ((0, self._leaves),)
+        self.total = last if is_whole else self.pool.take_if_free() or last
 
     def add(
         self,
@@ -209,9 +202,6 @@ class GradientAccumulator:
             return
         backward.arrived.add(slot)
         self._store(backward, slot, parameter.grad)
-        backward.missing[slot.bucket] -= 1
-        if backward.on_full and not backward.missing[slot.bucket]:
-            backward.on_full(slot.bucket)
 
     def _store(self, backward: _Backward, slot: Slot, gradient: torch.Tensor | None) -> None:
         slot.parameter.grad = None
@@ -219,47 +209,41 @@ class GradientAccumulator:
             self.watch(slot.bit.bit_length(), gradient)
         if backward.leaf is None:
             return
-        top = backward.level + max(0, backward.joins - 1)
-        target = self._views[top][slot]
-        power = backward.power
-        if gradient is None:
-            if not backward.joins:
-                target.fill_(-0.0)  # the one zero that changes no bit of what it is added to
-        else:
-            if gradient.is_sparse or gradient.dtype != target.dtype:
-                gradient = gradient.to_dense().to(target.dtype)
-            if isinstance(power, torch.Tensor) or not power:
-                gradient = weighted(gradient, power)
-                power = 1.0
-            if backward.joins:
-                target.add_(gradient, alpha=power)
-            else:
-                torch.mul(gradient, power, out=target)
-        for level in range(top, backward.level, -1):
-            self._views[level - 1][slot].add_(self._views[level][slot])
+        backward.deposit.add(slot, gradient)
+        bucket = slot.bucket
+        backward.missing[bucket] -= 1
+        if not backward.missing[bucket]:
+            backward.deposit.flush(bucket)
+            backward.addition.complete(self.pool, bucket, backward.on_full)
 
     def finish(self) -> None:
         """Complete this worker's sums, after its last leaf."""
         self._leaf = None
-        self._add_kept(self._leaves)
-        if not self.ordered and not self._share:
-            for flat in self._flats[0]:
-                flat.zero_()
+        if not self._has_total:
+            self._choose_total()
+        if not self.ordered and self._is_blank:
+            self.total.zero()
+        self.pool.finish_copies()
 
-    def sums_of_bucket(self, index: int) -> list[torch.Tensor]:
-        """That bucket at each level. A reduction leaves the total in the first."""
-        return [flats[index] for flats in self._flats]
+    def kept(self) -> tuple[Subtree, ...]:
+        """The subtrees whose sums this worker holds."""
+        return tuple(self.tree.sums())
+
+    def drop_total(self) -> None:
+        """After a broken reduction, which has written to the total. The other sums stay."""
+        finished = self.tree.finished.items()
+        self.tree.finished = {tree: each for tree, each in finished if each is not self.total}
+        self.total.zero()
 
     def totals(self) -> list[tuple[torch.Tensor, bool]]:
         """The reduced gradient in chunks, each with whether it counts in this worker's norm."""
-        flats = zip(self._flats[0], self.buckets, strict=True)
-        dense = [(flat, bucket.counted) for flat, bucket in flats]
+        dense = [(flat, bucket.counted) for bucket, flat in self.total.flats.items()]
         counted = self._mesh.owns(set())
         return dense + [(each.total[1], counted) for each in self.sparse if each.total]
 
     def reduced(self) -> dict[str, torch.Tensor]:
         """All of the reduced gradient, for `set_reduced` on a worker at the same position."""
-        tensors = {f"bucket {index}": flat for index, flat in enumerate(self._flats[0])}
+        tensors = {f"bucket {index}": flat for index, flat in enumerate(self.total.flats.values())}
         for index, each in enumerate(self.sparse):
             if each.sums and each.total:
                 tensors[f"rows {index}"], tensors[f"values {index}"] = each.total
@@ -267,7 +251,7 @@ class GradientAccumulator:
 
     def set_reduced(self, tensors: Mapping[str, torch.Tensor]) -> None:
         device = self._mesh.device
-        for index, flat in enumerate(self._flats[0]):
+        for index, flat in enumerate(self.total.flats.values()):
             flat.copy_(tensors[f"bucket {index}"])
         for index, each in enumerate(self.sparse):
             parts = [tensors.get(f"{name} {index}") for name in ("rows", "values")]
@@ -277,16 +261,17 @@ class GradientAccumulator:
 
     def attach(self, used: int) -> None:
         """Hand the totals to the parameters. One that no micro-batch used keeps `grad = None`."""
-        for slot, gradient in self._totals.items():
+        for slot, gradient in self.total.gradients.items():
             if used & slot.bit:
                 slot.parameter.grad = gradient.to(slot.parameter.dtype)
         for each in self.sparse:
             each.parameter.grad = each.gradient()
 
     def wipe(self) -> None:
-        """Zero all levels. A step overwrites the gradients, but their padding enters the norm."""
-        for flat in chain(*self._flats):
-            flat.zero_()
+        """Drop all sums, and zero the total: a step leaves its padding, which enters the norm."""
+        self.tree = TreeSum(self.pool, Share(()), 0, {})
+        self.pool.finish_copies()
+        self.total.zero()
 
     def close(self) -> None:
         for hook in self._hooks:

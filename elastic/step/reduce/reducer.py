@@ -1,6 +1,7 @@
 """Summing the workers' gradients across the replicas."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from elastic.comm.generation import GenerationGroups
@@ -9,26 +10,37 @@ from elastic.step.reduce.accumulator import GradientAccumulator
 from elastic.step.reduce.buckets import Bucket
 from elastic.step.reduce.overlap import OverlapThread
 from elastic.step.reduce.routes import peers
+from elastic.step.reduce.shares import Round, Shares
 from elastic.step.reduce.sparse import reduce_sparse
 from elastic.step.reduce.tree_reduction import TreeReduction
 
 
-class GradientReducer:
-    """Reduces an accumulator's buckets in place, in the same order on every worker.
+@dataclass
+class _Progress:
+    """How much of one attempt's reduction has been started."""
 
-    In each attempt at a step, the training thread calls `begin`, and at its end `finish` or
-    `abandon`. In between, autograd's hooks may call `send_early`. `shares` are the leaves of each
-    replica, by rank.
+    groups: GenerationGroups
+    shares: Shares
+    tree: TreeReduction
+    early: list[Round]
+    """The rounds before the last one that have yet to start."""
+    full: set[Bucket] = field(default_factory=set)
+    sent: int = 0
+    """How many buckets of the last round have gone to the overlap thread."""
+
+
+class GradientReducer:
+    """Reduces an accumulator's buckets into its total, in the same order on every worker.
+
+    In each attempt at a step, the training thread calls `begin`, then `after_leaves` as it gets on,
+    and at its end `finish` or `abandon`. In the last backward, hooks may call `send_early`.
     """
 
     def __init__(self, gradients: GradientAccumulator, mesh: Mesh) -> None:
         self._gradients = gradients
         self._mesh = mesh
-        self._tree = TreeReduction()
         self._overlap = OverlapThread(mesh.device)
-        self._full: set[Bucket] = set()
-        self._sent = 0
-        """How many buckets have gone to the overlap thread."""
+        self._progress: _Progress | None = None
 
     def link(self, groups: GenerationGroups) -> None:
         """Connect to the peers that the buckets' routes use. All members call it together."""
@@ -45,44 +57,93 @@ class GradientReducer:
         """Wait for the overlap thread's jobs, and raise the first one's failure."""
         self._overlap.finish()
 
-    def begin(self) -> None:
-        self._full.clear()
-        self._sent = 0
-        self._tree.has_written = False
+    def begin(self, groups: GenerationGroups, shares: Shares) -> None:
+        self._progress = None
+        if groups.size > 1:
+            tree = TreeReduction(groups, self._gradients.pool, shares.leaves)
+            early = list(shares.rounds[:-1]) if self._gradients.ordered else []
+            self._progress = _Progress(groups, shares, tree, early)
 
-    def send_early(self, groups: GenerationGroups, shares: tuple[range, ...], full: Bucket) -> None:
+    def after_leaves(self, computed: int) -> None:
+        """Start the rounds that are due, now that this worker has computed so many leaves."""
+        # Not on a mesh, whose own collectives could deadlock with these.
+        if (progress := self._progress) is None or self._mesh.size > 1:
+            return
+        rank = progress.groups.rank
+        while progress.early:
+            round_ = progress.early[0]
+            if rank in round_.subtrees:
+                if round_.subtrees[rank] not in self._gradients.tree.finished:
+                    return
+            elif computed * progress.shares.costs[rank] < round_.due:
+                return  # on a GPU, a receive that is posted early takes cores from the compute
+            self._start_round(progress)
+
+    def _start_round(self, progress: _Progress) -> None:
+        with self._gradients.pool.copying():
+            self._overlap.submit(self._early_round(progress))
+
+    def _early_round(self, progress: _Progress) -> Callable[[], None]:
+        round_ = progress.early.pop(0)
+        subtree = round_.subtrees.get(progress.groups.rank)
+        flats = self._gradients.tree.finished[subtree].flats if subtree else {}
+
+        def run() -> None:
+            for bucket in self._gradients.buckets:
+                progress.tree.collect(bucket, round_, flats.get(bucket), None)
+
+        return run
+
+    def send_early(self, full: Bucket) -> None:
         """During the last backward: start on each full bucket whose turn has come."""
+        if (progress := self._progress) is None:
+            return
+        if (
+            self._gradients.ordered
+            and progress.groups.rank not in progress.shares.rounds[-1].subtrees
+        ):
+            return  # its last subtree goes out in an earlier round, once it is whole
         buckets = self._gradients.buckets
-        self._full.add(full)
+        progress.full.add(full)
         # The last bucket is left to `finish`: by then there is nothing to overlap it with.
-        while self._sent < len(buckets) - 1 and buckets[self._sent] in self._full:
-            self._overlap.submit(partial(self._reduce_bucket, groups, shares, self._sent))
-            self._sent += 1
+        while progress.sent < len(buckets) - 1 and buckets[progress.sent] in progress.full:
+            while progress.early:
+                self._start_round(progress)
+            self._overlap.submit(partial(self._reduce_bucket, progress, buckets[progress.sent]))
+            progress.sent += 1
 
-    def finish(self, groups: GenerationGroups, shares: tuple[range, ...]) -> None:
+    def finish(self, groups: GenerationGroups, shares: Shares) -> None:
         """Reduce what is left. All members call it, and their `totals` then cover all leaves."""
         self._gradients.finish()
         self._overlap.finish()
-        if groups.size > 1:
-            for index in range(self._sent, len(self._gradients.buckets)):
-                self._reduce_bucket(groups, shares, index)
-        reduce_sparse(groups.control, self._gradients.sparse, shares[-1].stop)
+        if progress := self._progress:
+            while progress.early:
+                self._early_round(progress)()
+            for bucket in self._gradients.buckets[progress.sent :]:
+                self._reduce_bucket(progress, bucket)
+        reduce_sparse(groups.control, self._gradients.sparse, shares.leaves)
 
-    def _reduce_bucket(
-        self, groups: GenerationGroups, shares: tuple[range, ...], index: int
-    ) -> None:
-        sums = self._gradients.sums_of_bucket(index)
-        if self._gradients.ordered:
-            self._tree(groups, shares, sums)
-        else:
-            groups.data.allreduce(sums[0])
+    def _reduce_bucket(self, progress: _Progress, bucket: Bucket) -> None:
+        gradients = self._gradients
+        total = gradients.total.flats[bucket]
+        if not gradients.ordered:
+            progress.groups.data.allreduce(total)
+            return
+        round_ = progress.shares.rounds[-1]
+        subtree = round_.subtrees.get(progress.groups.rank)
+        own = gradients.tree.finished[subtree].flats[bucket] if subtree else None
+        progress.tree.collect(bucket, round_, own, total)
 
     def abandon(self) -> bool:
-        """After a failure, once the groups are closed. True if this worker's sums are intact."""
+        """After a failure, once the groups are closed. True if this worker keeps its sums."""
         self._overlap.discard()
+        progress, self._progress = self._progress, None
         gradients = self._gradients
-        plain = self._mesh.size == 1 and not (gradients.sparse or gradients.arrived_twice)
-        return gradients.ordered and plain and not self._tree.has_written
+        if self._mesh.size > 1 or gradients.sparse or gradients.arrived_twice:
+            return False
+        if progress and progress.tree.has_written:
+            gradients.drop_total()
+        return gradients.ordered
 
     def close(self) -> None:
         self._overlap.close()

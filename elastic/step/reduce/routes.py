@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 
-from elastic.step.reduce.tree import Subtree, joined, subtrees
+from elastic.step.reduce.shares import Round
+from elastic.step.reduce.tree import Subtree, joined
 
 _GRAIN = 4096
 """Slices are multiples of this many elements, so a small bucket has few owners."""
@@ -36,16 +37,19 @@ class Hop:
     """The elements that this worker sums."""
     to_owners: tuple[Link, ...]
     from_holders: tuple[Link, ...]
-    """These are in the order of the leaves. Both lists may name the worker itself."""
+    """Both lists may name the worker itself."""
 
 
 @lru_cache(maxsize=1024)
 def hops(
-    rank: int, nodes: tuple[str, ...], shares: tuple[range, ...], elements: int
+    rank: int, nodes: tuple[str, ...], round_: Round, leaves: int, elements: int
 ) -> tuple[Hop, ...]:
-    leaves = shares[-1].stop
+    """The route of a bucket of so many `elements`. Its owners are the same in every round."""
     whole = range(elements)
-    trees = [subtrees(share, leaves) for share in shares]
+    given = round_.subtrees
+    trees: list[tuple[Subtree, ...]] = [
+        (given[peer],) if peer in given else () for peer in range(len(nodes))
+    ]
     hosts = [list(ranks) for _, ranks in groupby(range(len(nodes)), nodes.__getitem__)]
     home = next(host for host in hosts if rank in host)
     result = []
@@ -65,8 +69,8 @@ def hops(
 
 def peers(rank: int, nodes: tuple[str, ...], lengths: Iterable[int]) -> set[int]:
     """With whom this worker exchanges buckets of these lengths, whatever the shares."""
-    shares = tuple(range(leaf, leaf + 1) for leaf in range(len(nodes)))
-    route = (hop for length in lengths for hop in hops(rank, nodes, shares, length))
+    empty = Round({}, 0.0)
+    route = (hop for length in lengths for hop in hops(rank, nodes, empty, 0, length))
     return {link.peer for hop in route for link in hop.to_owners + hop.from_holders} - {rank}
 
 

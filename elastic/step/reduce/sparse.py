@@ -91,10 +91,10 @@ def reduce_sparse(group: Group, sums: Sequence[SparseSum], leaves: int) -> None:
     replicas = gather(group, own)
     for index, each in enumerate(sums):
         each.begin(leaves)
-        for replica in replicas:
-            for subtree, arrays in replica[index]:
-                parts = [torch.tensor(a, device=each.parameter.device) for a in arrays or ()]
-                each.add(subtree, (parts[0], parts[1]) if parts else None)
+        found = dict(part for replica in replicas for part in replica[index])
+        for subtree in sorted(found):
+            parts = [torch.tensor(a, device=each.parameter.device) for a in found[subtree] or ()]
+            each.add(subtree, (parts[0], parts[1]) if parts else None)
 
 
 def _plus(left: Rows | None, right: Rows | None) -> Rows | None:

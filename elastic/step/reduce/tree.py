@@ -6,7 +6,6 @@ the same bits whoever computes which part of it. Two halves of one subtree are c
 """
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 Subtree = tuple[int, int]
 
@@ -22,30 +21,29 @@ def push(stack: list[Subtree], subtree: Subtree, leaves: int) -> int:
 
 
 def _are_a_pair(left: Subtree, right: Subtree, leaves: int) -> bool:
-    start = left[0]
-    width = left[1] - left[0]
-    return start % (2 * width) == 0 and right[1] == min(start + 2 * width, leaves)
+    start, middle = left
+    width = middle - start
+    return start % (2 * width) == 0 and right == (middle, min(middle + width, leaves))
+
+
+def halves(subtree: Subtree) -> tuple[Subtree, Subtree]:
+    """The pair that makes a subtree of several leaves."""
+    start, stop = subtree
+    middle = start + (1 << (stop - start - 1).bit_length() - 1)
+    return (start, middle), (middle, stop)
 
 
 def joined(parts: Iterable[Subtree], leaves: int) -> tuple[Subtree, ...]:
-    """What remains of adjacent subtrees once all pairs among them are joined."""
+    """What remains of these subtrees once all pairs among them are joined, in order."""
     stack: list[Subtree] = []
-    for subtree in parts:
+    for subtree in sorted(parts):
         push(stack, subtree, leaves)
     return tuple(stack)
 
 
-def buffers_needed(share: range, leaves: int) -> int:
-    """How many buffers it takes to sum these leaves in order. A pair's second leaf needs none."""
-    stack: list[Subtree] = []
-    most = 0
-    for leaf in share:
-        joins = push(stack, (leaf, leaf + 1), leaves)
-        most = max(most, len(stack) + max(0, joins - 1))
-    return most
+def size(subtree: Subtree) -> int:
+    return subtree[1] - subtree[0]
 
 
-@lru_cache(maxsize=4096)
-def subtrees(share: range, leaves: int) -> tuple[Subtree, ...]:
-    """The fewest subtrees that cover a worker's share of the leaves."""
-    return joined(((leaf, leaf + 1) for leaf in share), leaves)
+def contains(outer: Subtree, inner: Subtree) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]

@@ -1,101 +1,116 @@
-"""Summing one bucket over the replicas."""
+"""Summing one bucket over the replicas: an allreduce that adds along the fixed tree."""
 
 import torch
 
 from elastic.comm.generation import GenerationGroups
-from elastic.step.reduce.routes import Hop, hops
+from elastic.step.reduce.buckets import Bucket
+from elastic.step.reduce.buffer_pool import BufferPool
+from elastic.step.reduce.routes import Hop, Link, hops
+from elastic.step.reduce.shares import Round
 from elastic.step.reduce.tree import Subtree, push
+
+Parts = dict[Subtree, tuple[torch.Tensor, bool]]
+"""One slice of the sums of these subtrees, each with whether it may be overwritten."""
 
 
 class TreeReduction:
-    """An allreduce that adds along the fixed tree. Its receive buffers serve all buckets."""
+    """One attempt's reduction. All members call `collect` for the same rounds and buckets.
 
-    def __init__(self) -> None:
+    A worker's own sums are only read, unless the caller gives one of them as the `total`.
+    """
+
+    def __init__(self, groups: GenerationGroups, pool: BufferPool, leaves: int) -> None:
         self.has_written = False
-        """Whether the caller's sums have been changed since the caller last reset this flag."""
-        self._scratch: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        """Whether any `total` has been changed."""
+        self._groups = groups
+        self._pool = pool
+        self._leaves = leaves
+        self._collected: dict[Bucket, Parts] = {}
+        """This worker's slice of the earlier rounds' subtrees."""
 
-    def __call__(
-        self, groups: GenerationGroups, shares: tuple[range, ...], sums: list[torch.Tensor]
+    def collect(
+        self, bucket: Bucket, round_: Round, own: torch.Tensor | None, total: torch.Tensor | None
     ) -> None:
-        """`sums[i]` is the bucket of this worker's i-th subtree. `sums[0]` gets the total."""
-        total = sums[0]
-        route = hops(groups.rank, groups.nodes, shares, len(total))
-        for number, hop in enumerate(route):
-            sums = self._to_owners(groups, number, hop, sums, total, shares[-1].stop)
-        if route and sums:
-            owned = total[route[-1].owned.start : route[-1].owned.stop]
-            if sums[0].data_ptr() != owned.data_ptr():
-                owned.copy_(sums[0])
+        """Send `own`, the bucket of this worker's subtree in the round, to the slices' owners.
+
+        The last round has a `total`, which gets the sum of all rounds.
+        """
+        groups = self._groups
+        route = hops(groups.rank, groups.nodes, round_, self._leaves, bucket.length)
+        parts: Parts = {}
+        if own is not None:
+            parts[round_.subtrees[groups.rank]] = (self._pool.on_device(own), False)
+        for hop in route[:-1]:
+            parts = self._join(self._to_owners(bucket, hop, parts))
+        parts = self._to_owners(bucket, route[-1], parts)
+        for subtree, (part, is_scratch) in self._collected.pop(bucket, {}).items():
+            parts[subtree] = (self._pool.on_device(part), is_scratch)
+        if total is None:
+            self._collected[bucket] = {
+                subtree: (self._pool.set_aside(part), is_scratch)
+                for subtree, (part, is_scratch) in self._join(parts).items()
+            }
+            return
+        self.has_written = True
+        owned = route[-1].owned
+        self._join(parts, total[owned.start : owned.stop])
         for hop in reversed(route):
             groups.data.exchange(
-                [
-                    (k.peer, total[k.start : k.stop])
-                    for k in hop.from_holders
-                    if k.peer != groups.rank
-                ],
-                [(k.peer, total[k.start : k.stop]) for k in hop.to_owners if k.peer != groups.rank],
+                self._of_peers(hop.from_holders, total), self._of_peers(hop.to_owners, total)
             )
 
-    def _to_owners(
-        self,
-        groups: GenerationGroups,
-        number: int,
-        hop: Hop,
-        sums: list[torch.Tensor],
-        like: torch.Tensor,
-        leaves: int,
-    ) -> list[torch.Tensor]:
-        """`sums` span the elements held. Returns the joined subtrees of the elements owned."""
+    def _of_peers(
+        self, links: tuple[Link, ...], flat: torch.Tensor
+    ) -> list[tuple[int, torch.Tensor]]:
+        return [(k.peer, flat[k.start : k.stop]) for k in links if k.peer != self._groups.rank]
+
+    def _to_owners(self, bucket: Bucket, hop: Hop, parts: Parts) -> Parts:
+        """`parts` span the elements held. Returns every holder's subtrees of the elements owned."""
+        rank = self._groups.rank
         held = hop.held.start
         owned = hop.owned.start
         sends = [
-            (link.peer, sums[index][link.start - held : link.stop - held])
+            (link.peer, parts[subtree][0][link.start - held : link.stop - held])
             for link in hop.to_owners
-            if link.peer != groups.rank
-            for index in range(len(link.subtrees))
+            if link.peer != rank
+            for subtree in link.subtrees
         ]
-        count = len({subtree for link in hop.from_holders for subtree in link.subtrees})
-        spare = iter(self._spare(number, count, len(hop.owned), like))
-        parts: dict[Subtree, torch.Tensor] = {}
-        in_place = set()
+        found: Parts = {}
         receives = []
         for link in hop.from_holders:
-            for index, subtree in enumerate(link.subtrees):
-                if link.peer == groups.rank:
-                    own = sums[index][link.start - held : link.stop - held]
+            for subtree in link.subtrees:
+                if link.peer == rank:
+                    whole, is_scratch = parts[subtree]
+                    own = whole[link.start - held : link.stop - held]
                     if len(own) == len(hop.owned):
-                        parts[subtree] = own
-                        in_place.add(subtree)
+                        found[subtree] = (own, is_scratch)
                         continue
-                if subtree not in parts:
-                    parts[subtree] = next(spare)
-                target = parts[subtree][link.start - owned : link.stop - owned]
-                if link.peer == groups.rank:
+                if subtree not in found:
+                    scratch = torch.empty(
+                        len(hop.owned), dtype=bucket.dtype, device=self._pool.device
+                    )
+                    found[subtree] = (scratch, True)
+                target = found[subtree][0][link.start - owned : link.stop - owned]
+                if link.peer == rank:
                     target.copy_(own)
                 else:
                     receives.append((link.peer, target))
-        groups.data.exchange(sends, receives)
-        self.has_written = True
-        return _join(parts, in_place, leaves)
+        self._groups.data.exchange(sends, receives)
+        return found
 
-    def _spare(self, hop: int, count: int, length: int, like: torch.Tensor) -> torch.Tensor:
-        scratch = self._scratch.get((hop, like.dtype))
-        if scratch is None or len(scratch) < count * length:
-            scratch = self._scratch[hop, like.dtype] = like.new_empty(count * length)
-        return scratch[: count * length].view(count, length)
-
-
-def _join(parts: dict[Subtree, torch.Tensor], own: set[Subtree], leaves: int) -> list[torch.Tensor]:
-    """Join pairs, into this worker's first buffer where it can: that saves a last copy."""
-    subtrees: list[Subtree] = []
-    stack: list[tuple[torch.Tensor, bool]] = []
-    for subtree in sorted(parts):
-        right = parts[subtree]
-        right_own = subtree in own
-        for _ in range(push(subtrees, subtree, leaves)):
-            left, left_own = stack.pop()
-            right = right.add_(left) if right_own and not left_own else left.add_(right)
-            right_own |= left_own
-        stack.append((right, right_own))
-    return [tensor for tensor, _ in stack]
+    def _join(self, parts: Parts, total: torch.Tensor | None = None) -> Parts:
+        """Join the pairs among `parts`. The sum of the whole tree goes to `total`."""
+        subtrees: list[Subtree] = []
+        stack: list[tuple[torch.Tensor, bool]] = []
+        for subtree in sorted(parts):
+            right, is_scratch = parts[subtree]
+            for remaining in reversed(range(push(subtrees, subtree, self._leaves))):
+                left, left_is_scratch = stack.pop()
+                out = right if is_scratch else left if left_is_scratch else None
+                if total is not None and not remaining and subtrees[-1] == (0, self._leaves):
+                    out = total
+                right, is_scratch = torch.add(left, right, out=out), True
+            stack.append((right, is_scratch))
+        if total is not None and stack and stack[0][0].data_ptr() != total.data_ptr():
+            total.copy_(stack[0][0])  # one replica has computed the whole tree
+        return dict(zip(subtrees, stack, strict=True))
