@@ -1,8 +1,9 @@
 """A Gloo group that can be aborted."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ _UNUSED_TAG = 0x7EEE
 
 
 class GlooGroup(Group):
+    depth = 2  # the link would idle between one batch's end and the next one's handshakes
+
     def __init__(self, rendezvous: Rendezvous, name: str, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self._rendezvous = rendezvous
@@ -42,6 +45,9 @@ class GlooGroup(Group):
 
     def exchange(self, sends: Messages, receives: Messages) -> None:
         self.wait(self.post(sends, receives))
+
+    def start(self, sends: Messages, receives: Messages) -> Callable[[], None]:
+        return partial(self.wait, self.post(sends, receives))
 
     def post(self, sends: Messages, receives: Messages) -> list[Any]:
         """Start these sends and receives, and return their handles for `wait`."""

@@ -24,6 +24,9 @@ class Group(ABC):
     One thread uses a group at a time. Only `abort` and `close` may be called beside it.
     """
 
+    depth = 1
+    """How many batches it pays to have started at once."""
+
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
@@ -43,6 +46,11 @@ class Group(ABC):
     @abstractmethod
     def exchange(self, sends: Messages, receives: Messages) -> None:
         """Post these messages as one batch. Each peer must post the matching ones."""
+
+    def start(self, sends: Messages, receives: Messages) -> Callable[[], None]:
+        """`exchange`, of which the returned call does whatever waiting can be left for later."""
+        self.exchange(sends, receives)
+        return lambda: None
 
     @abstractmethod
     def allreduce(self, tensor: torch.Tensor) -> None:

@@ -17,6 +17,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from elastic.comm.gather import gather
 from elastic.comm.gloo import GlooGroup
@@ -90,6 +91,8 @@ class SharedGroup(GlooGroup):
     ) -> None:
         super().__init__(rendezvous, name, rank, size)
         self._neighbours = [peer for peer in neighbours if peer != rank]
+        if len(self._neighbours) == size - 1:
+            self.depth = 1
         self._links: dict[int, _Link] = {}
         self._sockets: list[socket.socket] = []
         self._in_use = threading.Lock()
@@ -138,21 +141,22 @@ class SharedGroup(GlooGroup):
             raise ConnectionResetError("Connection closed by peer")
         return struct.unpack("i", greeting)[0], _Link(connection, memories[0], first=True)
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def post(self, sends: Messages, receives: Messages) -> list[Any]:
+        """The neighbours' messages are done when it returns."""
         if not (sends or receives):
-            return
+            return []
         with self._in_use:
             self.check()
             busy: dict[int, _Link] = {}
             far_sends = self._queue(sends, busy, outgoing=True)
             far_receives = self._queue(receives, busy, outgoing=False)
             try:
-                works = self.post(far_sends, far_receives)
+                works = super().post(far_sends, far_receives)
                 _pump(list(busy.values()))
             except (OSError, GroupBroken) as error:
                 self.abort()  # the links still hold addresses of this call's tensors
                 raise GroupBroken(str(error)) from None
-        self.wait(works)
+        return works
 
     def _queue(self, messages: Messages, busy: dict[int, _Link], outgoing: bool) -> Messages:
         """Queue messages on their links, which join `busy`. Returns those for other hosts."""

@@ -130,24 +130,24 @@ def test_a_death_at_the_very_end_of_the_vote(survives, tmp_path, missing):
     assert len((tmp_path / "log").read_text()) == 10 * len(missing)
 
 
-@pytest.mark.parametrize(("victim", "computed"), [(0, 14), (1, 11)])
-def test_a_survivor_keeps_its_first_subtree_of_the_unfinished_step(
-    survives, tmp_path, victim, computed
+@pytest.mark.parametrize(("workers", "victim", "done"), [(2, 0, 5), (2, 1, 5), (3, 0, 6)])
+def test_survivors_keep_their_sums_of_the_unfinished_step(
+    survives, tmp_path, workers, victim, done
 ):
-    """Of ten leaves, worker 0 has 0-3 and 4, and worker 1 has 5, 6-7 and 8-9."""
+    """The step has ten leaves, of which the survivors have `done` when the victim dies."""
     log = tmp_path / "log"
 
-    def die_once_the_other_is_done():
-        until(lambda: log.exists() and len(log.read_text()) == 5)
+    def die_once_the_others_are_done():
+        until(lambda: log.exists() and len(log.read_text()) == done)
         die()
 
     def hold_replacements(trainer):
-        settled(2)(trainer)
+        settled(workers)(trainer)
         trainer.cluster.resize(0)
 
-    task = Counting(faults=[Fault(victim, 3, "load", die_once_the_other_is_done)], log=log)
-    survives(task, (1, 2), {2: hold_replacements})
-    assert len(log.read_text()) == computed
+    task = Counting(faults=[Fault(victim, 3, "load", die_once_the_others_are_done)], log=log)
+    survives(task, (1, workers), {2: hold_replacements})
+    assert len(log.read_text()) == 10
 
 
 def test_a_death_during_an_evaluation(survives):

@@ -68,13 +68,17 @@ class Wired(Group):
         super().__init__(rank, size)
         self.wires, self.broken, self.lasts = wires, broken, lasts
         self.exchanges = 0
+        self.depth = 1 + size % 2
 
-    def exchange(self, sends, receives):
+    def start(self, sends, receives):
         self.exchanges += 1
         if self.exchanges == self.lasts:
             self.abort()
         for peer, tensor in sends:
             self.wires[self.rank, peer].put(tensor.clone())
+        return lambda: self.receive(receives)
+
+    def receive(self, receives):
         for peer, tensor in receives:
             message = None if self.broken.is_set() else self.wires[peer, self.rank].get(timeout=30)
             if message is None or self.broken.is_set():
@@ -88,7 +92,7 @@ class Wired(Group):
         for wire in self.wires.values():
             wire.put(None)
 
-    connect = allreduce = None
+    connect = exchange = allreduce = None
 
 
 class Worker:
@@ -191,8 +195,15 @@ def test_a_gpu_has_two_buffers_for_any_number_of_micro_batches(count, offloads):
     assert worker.buffers_on_device() == (min(2, levels) if offloads else levels)
 
 
+@pytest.mark.parametrize(("nodes", "stages"), [("aaaa", 2), ("aabb", 4)])
+def test_a_step_is_one_exchange_for_each_bucket_and_a_few_to_finish(nodes, stages):
+    workers, leaves = [Worker() for _ in nodes], Leaves(8, random.Random(0))
+    groups = attempt(workers, tuple(nodes), cut_tree(8, (1.0,) * 4), leaves)
+    assert {group.exchanges for group in groups} == {len(workers[0].gradients.buckets) + stages - 1}
+
+
 def test_own_sums_outlast_a_reduction_that_breaks_half_way():
     workers, leaves = [Worker(), Worker()], Leaves(8, random.Random(0))
-    attempt(workers, ("a", "a"), cut_tree(8, (1.0, 1.0)), leaves, lasts=4)
+    attempt(workers, ("a", "a"), cut_tree(8, (1.0, 1.0)), leaves, lasts=3)
     assert all(worker.reducer.abandon() for worker in workers)
     assert [worker.gradients.kept() for worker in workers] == [((0, 4),), ((4, 8),)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from elastic.comm.gloo import GlooGroup
-from elastic.comm.group import GroupBroken
+from elastic.comm.group import Group, GroupBroken
 from tests.support.devices import as_on_a_gpu
 from tests.support.faults import Fault, events, mailbox, me, settled, until
 from tests.support.reference import assert_same_bits
@@ -15,6 +15,9 @@ from tests.support.tasks import GATED, Noisy
 
 class WorstGroup(GlooGroup):
     """An exchange hangs on a dead peer until the abort, then leaves garbage and reports success."""
+
+    depth = Group.depth
+    start = Group.start
 
     def exchange(self, sends, receives):
         self._swallow(lambda: GlooGroup.exchange(self, sends, receives), [t for _, t in receives])

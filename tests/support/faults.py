@@ -1,6 +1,7 @@
 """Faults at a given worker, step and phase, and scripts that act between two given steps."""
 
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic import Callback
+from elastic.comm.group import Group
 from elastic.rundir.storage import Folder
 from elastic.worker import hooks
 
@@ -95,7 +97,12 @@ def die_half_way():
             die()
         exchange(sends, receives)
 
-    group.exchange = interrupted
+    _replace_exchange(group, interrupted)
+
+
+def _replace_exchange(group, exchange):
+    group.exchange = exchange
+    group.start = functools.partial(Group.start, group)
 
 
 def miss_the_end(then):
@@ -115,7 +122,7 @@ def lose_messages_to(worker):
     """As behind a cut link: the next exchange neither ends nor fails, and probes go unanswered."""
     group = _groups().data
     hooks.current().is_cut_off_from = lambda peer: peer.id == worker
-    group.exchange = lambda sends, receives: _await_abort(group)
+    _replace_exchange(group, lambda sends, receives: _await_abort(group))
 
 
 def around_checkpoint_files(before=lambda: None, after=lambda: None):

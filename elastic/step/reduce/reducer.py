@@ -91,6 +91,7 @@ class GradientReducer:
         def run() -> None:
             for bucket in self._gradients.buckets:
                 progress.tree.collect(bucket, round_, flats.get(bucket), None)
+            progress.tree.drain()
 
         return run
 
@@ -121,6 +122,7 @@ class GradientReducer:
                 self._early_round(progress)()
             for bucket in self._gradients.buckets[progress.sent :]:
                 self._reduce_bucket(progress, bucket)
+            progress.tree.drain()
         reduce_sparse(groups.control, self._gradients.sparse, shares.leaves)
 
     def _reduce_bucket(self, progress: _Progress, bucket: Bucket) -> None:

@@ -1,10 +1,14 @@
 """Summing one bucket over the replicas: an allreduce that adds along the fixed tree."""
 
+from collections.abc import Generator
+
 import torch
 
 from elastic.comm.generation import GenerationGroups
+from elastic.comm.group import Messages
 from elastic.step.reduce.buckets import Bucket
 from elastic.step.reduce.buffer_pool import BufferPool
+from elastic.step.reduce.pipeline import Pipeline, Stages
 from elastic.step.reduce.routes import Hop, Link, hops
 from elastic.step.reduce.shares import Round
 from elastic.step.reduce.tree import Subtree, push
@@ -25,6 +29,7 @@ class TreeReduction:
         self._groups = groups
         self._pool = pool
         self._leaves = leaves
+        self._pipeline = Pipeline(groups.data)
         self._collected: dict[Bucket, Parts] = {}
         """This worker's slice of the earlier rounds' subtrees."""
 
@@ -33,16 +38,24 @@ class TreeReduction:
     ) -> None:
         """Send `own`, the bucket of this worker's subtree in the round, to the slices' owners.
 
-        The last round has a `total`, which gets the sum of all rounds.
+        The last round has a `total`, which gets the sum of all rounds by the next `drain`.
         """
+        self._pipeline.add(self._stages(bucket, round_, own, total))
+
+    def drain(self) -> None:
+        self._pipeline.drain()
+
+    def _stages(
+        self, bucket: Bucket, round_: Round, own: torch.Tensor | None, total: torch.Tensor | None
+    ) -> Stages:
         groups = self._groups
         route = hops(groups.rank, groups.nodes, round_, self._leaves, bucket.length)
         parts: Parts = {}
         if own is not None:
             parts[round_.subtrees[groups.rank]] = (self._pool.on_device(own), False)
         for hop in route[:-1]:
-            parts = self._join(self._to_owners(bucket, hop, parts))
-        parts = self._to_owners(bucket, route[-1], parts)
+            parts = self._join((yield from self._to_owners(bucket, hop, parts)))
+        parts = yield from self._to_owners(bucket, route[-1], parts)
         for subtree, (part, is_scratch) in self._collected.pop(bucket, {}).items():
             parts[subtree] = (self._pool.on_device(part), is_scratch)
         if total is None:
@@ -55,16 +68,14 @@ class TreeReduction:
         owned = route[-1].owned
         self._join(parts, total[owned.start : owned.stop])
         for hop in reversed(route):
-            groups.data.exchange(
-                self._of_peers(hop.from_holders, total), self._of_peers(hop.to_owners, total)
-            )
+            yield self._of_peers(hop.from_holders, total), self._of_peers(hop.to_owners, total)
 
-    def _of_peers(
-        self, links: tuple[Link, ...], flat: torch.Tensor
-    ) -> list[tuple[int, torch.Tensor]]:
+    def _of_peers(self, links: tuple[Link, ...], flat: torch.Tensor) -> Messages:
         return [(k.peer, flat[k.start : k.stop]) for k in links if k.peer != self._groups.rank]
 
-    def _to_owners(self, bucket: Bucket, hop: Hop, parts: Parts) -> Parts:
+    def _to_owners(
+        self, bucket: Bucket, hop: Hop, parts: Parts
+    ) -> Generator[tuple[Messages, Messages], None, Parts]:
         """`parts` span the elements held. Returns every holder's subtrees of the elements owned."""
         rank = self._groups.rank
         held = hop.held.start
@@ -95,7 +106,7 @@ class TreeReduction:
                     target.copy_(own)
                 else:
                     receives.append((link.peer, target))
-        self._groups.data.exchange(sends, receives)
+        yield sends, receives
         return found
 
     def _join(self, parts: Parts, total: torch.Tensor | None = None) -> Parts:
