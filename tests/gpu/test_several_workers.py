@@ -36,6 +36,14 @@ def test_a_kill_among_four_in_fp16_with_an_offloaded_optimizer_keeps_the_bits(fi
     assert_same_bits(result, fit(Noisy(), train=train))
 
 
+def test_sums_in_host_memory_and_early_rounds_keep_the_bits_across_a_kill(fit):
+    train = GATED | {"global_batch_size": 86}
+    task = Noisy(faults=[Fault(1, 4, "compute", nth=3)])
+    result = fit(task, (1, 3), {2: settled(3), 6: settled(3)}, train=train)
+    assert not events(result, "rollback")
+    assert_same_bits(result, fit(Noisy(), train=train))
+
+
 def test_nccls_own_allreduce_matches_a_plain_loop(fit, configure):
     task, train = Tokens(optimizer_name="SGD"), GATED | {"deterministic": False}
     assert_matches(fit(task, 2, train=train), plain_loop(task, configure(train=train)), 1e-3)

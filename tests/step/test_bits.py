@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from elastic.step.reduce import buckets
+from elastic.step.reduce import buckets, buffer_pool
 from tests.support.faults import Fault, events, kill, me, members, resize, settled, until
 from tests.support.reference import assert_same_bits, bits
 from tests.support.tasks import Noisy, Tokens
@@ -61,6 +61,21 @@ class SmallBuckets(Noisy):
 def test_any_spread_over_nodes(fit, undisturbed, layout):
     spread = fit(SmallBuckets(), len(layout), cluster={"node_of": layout.__getitem__}, train=TRAIN)
     assert_same_bits(spread, undisturbed(SmallBuckets(), train=TRAIN))
+
+
+class TwoBuffers(SmallBuckets):
+    """Sums are moved in batches and offloaded, as on a GPU."""
+
+    def setup(self, device):
+        super().setup(device)
+        buffer_pool.is_accelerator = lambda device: True
+
+
+def test_a_gpus_way_of_summing_keeps_the_bits_across_a_kill_and_a_join(fit, undisturbed):
+    train = TRAIN | {"global_batch_size": 54}
+    task = TwoBuffers(faults=[Fault(1, 4, "compute", nth=7)])
+    result = fit(task, (1, 3), {2: settled(3), 6: settled(3)}, train=train)
+    assert_same_bits(result, undisturbed(SmallBuckets(), train=train))
 
 
 def test_another_seed_gives_other_bits(fit, undisturbed):
