@@ -6,6 +6,8 @@ import platform
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -14,7 +16,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.compare import running, systems, table, torchft_venv
-from benchmarks.compare.experiments import EXPERIMENTS, Experiment
+from benchmarks.compare.experiments import EXPERIMENTS, Experiment, Paired
 from benchmarks.compare.measures import MEASURES, ROWS
 from benchmarks.compare.results import Results, Round
 from benchmarks.compare.trial import Trial
@@ -49,8 +51,12 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def contenders(experiment: Experiment, arguments: argparse.Namespace) -> list[tuple[str, Trial]]:
-    trials = experiment.contenders | (experiment.on_request if arguments.systems else {})
+def contenders(
+    experiment: Experiment | Paired, arguments: argparse.Namespace
+) -> list[tuple[str, Trial]]:
+    trials = experiment.contenders
+    if arguments.systems and isinstance(experiment, Experiment):
+        trials = trials | experiment.on_request
     settings = {key: yaml.safe_load(value) for key, value in arguments.set}
     changes = {"gpu": arguments.gpu, "settings": settings}
     if arguments.bucket_mb:
@@ -62,32 +68,65 @@ def contenders(experiment: Experiment, arguments: argparse.Namespace) -> list[tu
     ]
 
 
-def measure(experiment: Experiment, trial: Trial, log: Path, environment: dict[str, str]) -> Round:
-    if reason := systems.obstacle(trial):
-        return {"skipped": reason}
-    with running.run(trial, log, environment) as run:
+def measure(
+    experiment: Experiment | Paired,
+    trials: dict[str, Trial],
+    logs: dict[str, Path],
+    environment: dict[str, str],
+) -> dict[str, Round]:
+    """Run these trials at once: one, unless the experiment is paired."""
+    if reason := next(filter(None, map(systems.obstacle, trials.values())), None):
+        return {name: {"skipped": reason} for name in trials}
+    with ExitStack() as stack:
+        runs = {
+            name: stack.enter_context(running.run(trial, logs[name], environment))
+            for name, trial in trials.items()
+        }
         try:
-            outcome = experiment.scenario(run)
+            if isinstance(experiment, Paired):
+                outcomes = experiment.scenario(runs)
+            else:
+                outcomes = {name: experiment.scenario(run) for name, run in runs.items()}
         except running.TrialError as error:
-            outcome = {"error": f"{error}; see logs/{log.name}"}
-        return {**outcome, "trial": asdict(trial), "steps": list(map(astuple, run.journal.steps))}
+            see = " and ".join(f"logs/{logs[name].name}" for name in runs)
+            outcomes = {name: {"error": f"{error}; see {see}"} for name in runs}
+        return {
+            name: {
+                **outcomes[name],
+                "trial": asdict(trials[name]),
+                "steps": list(map(astuple, run.journal.steps)),
+            }
+            for name, run in runs.items()
+        }
+
+
+def schedule(
+    experiment: Experiment | Paired, arguments: argparse.Namespace
+) -> Iterator[tuple[int, dict[str, Trial]]]:
+    """The trials that run at once, each time with the number of their round."""
+    order = contenders(experiment, arguments)
+    for number in range(experiment.rounds if arguments.rounds is None else arguments.rounds):
+        # Back and forth, so that a machine that drifts favours nobody.
+        trials = dict(reversed(order) if number % 2 else order)
+        if isinstance(experiment, Experiment):
+            yield from ((number + 1, {name: trial}) for name, trial in trials.items())
+        elif trials:
+            yield number + 1, trials
 
 
 def run_experiment(name: str, arguments: argparse.Namespace, results: Results) -> bool:
     """Returns whether no trial failed."""
     experiment = EXPERIMENTS[name]
     whole = True
-    order = contenders(experiment, arguments)
-    for number in range(experiment.rounds if arguments.rounds is None else arguments.rounds):
-        # Back and forth, so that a machine that drifts favours nobody.
-        for contender, trial in reversed(order) if number % 2 else order:
-            log = arguments.out / "logs" / f"{name}.{contender}.{number + 1}.log"
-            began = time.monotonic()
-            outcome = measure(experiment, trial, log, dict(arguments.env))
-            took_s = time.monotonic() - began
+    for number, trials in schedule(experiment, arguments):
+        logs = {each: arguments.out / "logs" / f"{name}.{each}.{number}.log" for each in trials}
+        began = time.monotonic()
+        outcomes = measure(experiment, trials, logs, dict(arguments.env))
+        took_s = time.monotonic() - began
+        for contender, outcome in outcomes.items():
             results.add(name, contender, {**outcome, "took_s": took_s})
             whole &= "error" not in outcome
-            print(f"{name} {contender} #{number + 1} [{took_s:.0f} s] {brief(outcome)}", flush=True)
+            print(f"{name} {contender} #{number} [{took_s:.0f} s] {brief(outcome)}", flush=True)
     return whole
 
 

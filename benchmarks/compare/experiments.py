@@ -1,10 +1,12 @@
 """Which trials are run against each other, and how often."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from benchmarks.compare import scenarios
+from benchmarks.compare import cluster_scenarios, scenarios, turns
+from benchmarks.compare.measures import LINK_SIZES
 from benchmarks.compare.running import Running
 from benchmarks.compare.trial import Trial
 
@@ -26,6 +28,15 @@ class Experiment:
     """Further trials, which run only if `--systems` names them."""
 
 
+@dataclass(frozen=True)
+class Paired:
+    """An experiment whose contenders are alive at once."""
+
+    scenario: Callable[[Mapping[str, Running]], dict[str, scenarios.Figures]]
+    rounds: int
+    contenders: dict[str, Trial]
+
+
 def _on(trial: Trial, *systems: str) -> dict[str, Trial]:
     return {system: replace(trial, system=system) for system in systems}
 
@@ -36,10 +47,31 @@ def _with_faults(trial: Trial) -> dict[str, Trial]:
     return _on(trial, "elastic", "torchft") | _on(restarting, "torchrun-elastic", "ray-train")
 
 
+def _sleeping(
+    workers: int, micro_batches: int, compute_s: float, workload: str = "gpt-3m"
+) -> Trial:
+    """A trial in which the longest of even shares sleeps for `compute_s` a step."""
+    pass_s = compute_s / math.ceil(micro_batches / workers)
+    return Trial("elastic", workload, micro_batches, 1, workers=workers, pass_s=pass_s)
+
+
+def _over_link(trial: Trial) -> Trial:
+    # Small buckets, or DDP would send the whole 3M GPT after its backward pass.
+    return replace(trial, link_mbit=2000, bucket_mb=1.0)
+
+
+_SILENT = replace(_sleeping(3, 12, 0.4), faults=True, nodes=True)
+_JOINING = replace(
+    _over_link(_sleeping(2, 4, 0.5, "gpt-50m")), faults=True, late_join=True, timeout_s=30
+)
+_KILLED = replace(_sleeping(8, 64, 0.9), spares=1, faults=True, note_passes=True)
+# Eight workers that restart on shared cores are further apart than the usual timeout.
+_RESTARTED = replace(_KILLED, checkpoint_every=RESTART_CHECKPOINT_EVERY, timeout_s=60)
+_UNEVEN = replace(_sleeping(2, 16, 0.08, "mlp"), slowdown=3.0, note_passes=True)
 _SLOW = replace(GPT_3M, global_batch=32, micro_batch=2, steps=16)
 _SAVED = replace(GPT_50M, workers=1, global_batch=1)
 
-EXPERIMENTS = {
+EXPERIMENTS: dict[str, Experiment | Paired] = {
     "step-3m": Experiment(
         partial(scenarios.steady, warm_up=5, timed=25),
         rounds=3,
@@ -95,7 +127,49 @@ EXPERIMENTS = {
     "overlap": Experiment(
         partial(scenarios.slowed_link, warm_up=4, timed=15),
         rounds=2,
-        # Small buckets, or DDP would send this whole model after its backward pass.
-        contenders=_on(replace(GPT_3M, link_mbit=2000, bucket_mb=1.0), "elastic", "ddp"),
+        contenders=_on(_over_link(GPT_3M), "elastic", "ddp"),
+    ),
+    "step-3m-paired": Paired(
+        partial(turns.take_turns, warm_up=8, windows=25, turns=2),
+        rounds=2,
+        contenders=_on(GPT_3M, "elastic", "ddp"),
+    ),
+    "step-50m-paired": Paired(
+        partial(turns.take_turns, warm_up=3, windows=16, turns=4),
+        rounds=2,
+        contenders=_on(GPT_50M, "elastic", "ddp"),
+    ),
+    **{
+        f"link-{workers}": Experiment(
+            partial(scenarios.slowed_link, warm_up=3, timed=7),
+            rounds=1,
+            contenders=_on(_over_link(_sleeping(workers, 64, 1.0)), "elastic", "ddp"),
+        )
+        for workers in LINK_SIZES
+    },
+    "silent": Experiment(
+        partial(cluster_scenarios.silent_node, cut_off_s=20),
+        rounds=1,
+        contenders={
+            "elastic": _SILENT,
+            "torchft": replace(_SILENT, system="torchft", tuned=False, async_quorum=True),
+        },
+    ),
+    "join-link": Experiment(
+        cluster_scenarios.join_over_link,
+        rounds=1,
+        contenders=_on(_JOINING, "elastic", "torchft")
+        | {"torchft-async": replace(_JOINING, system="torchft", async_quorum=True)},
+    ),
+    "spare": Experiment(
+        partial(cluster_scenarios.kills, undisturbed=10, count=4, every_s=15),
+        rounds=1,
+        contenders=_on(_KILLED, "elastic", "torchft")
+        | _on(_RESTARTED, "torchrun-elastic", "ray-train"),
+    ),
+    "split": Experiment(
+        partial(cluster_scenarios.uneven_split, split=(12, 4), warm_up=15, timed=35),
+        rounds=1,
+        contenders=_on(_UNEVEN, "elastic", "ddp"),
     ),
 }

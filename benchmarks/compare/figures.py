@@ -1,8 +1,9 @@
 """Computing figures from a list of finished steps, without clocks or processes."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from statistics import median
 
 from benchmarks.compare.journal import Step
@@ -78,6 +79,49 @@ def _stall(window: Sequence[Step], usual: Mapping[int, float], killed: float | N
 def redone_steps(steps: Sequence[Step]) -> int:
     """Finished steps that were undone, and so have to be done again."""
     return sum(max(0, before.step + 1 - after.step) for before, after in pairwise(steps))
+
+
+def progress(steps: Sequence[Step], at: float) -> float:
+    """The highest step finished by time `at`, plus the part of the next that lies before it."""
+    earlier = [step for step in steps if step.time <= at]
+    highest = max(step.step for step in earlier)
+    later = steps[len(earlier) :]
+    if not later or later[0].step <= highest:
+        return highest
+    return highest + (at - earlier[-1].time) / (later[0].time - earlier[-1].time)
+
+
+def carried_per_step(readings: Sequence[tuple[float, int]], steps: Sequence[Step]) -> float:
+    """From a counter's (time, value) readings. The link is idle just after a step's end."""
+    first, last = (
+        next(value for time, value in readings if time >= step.time)
+        for step in (steps[0], steps[-1])
+    )
+    return (last - first) / (len(steps) - 1)
+
+
+def window_steps_s(
+    steps: Sequence[Step], turns: Sequence[tuple[float, float]], edges: Sequence[float]
+) -> list[float]:
+    """The mean step between each two `edges`, on a clock that runs only during `turns`."""
+
+    def own(time: float) -> float:
+        return sum(min(time, end) - began for began, end in turns if began < time)
+
+    own_steps = [replace(step, time=own(step.time)) for step in steps]
+    return [
+        (end - began) / (progress(own_steps, end) - progress(own_steps, began))
+        for began, end in pairwise(map(own, edges))
+    ]
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    """The sign test's 95% interval for the median, if there are enough values for one."""
+    ordered = sorted(values)
+    count = len(ordered)
+    tails = accumulate(math.comb(count, below) / 2**count for below in range(count))
+    rank = sum(tail <= 0.025 for tail in tails)
+    return (ordered[rank - 1], ordered[-rank]) if rank else None
 
 
 def lost_samples(tally: Iterable[float]) -> int:

@@ -34,18 +34,23 @@ class Running:
         self._processes = processes
         self._deadline = time.monotonic() + DEADLINE_S
 
+    def has(self, what: str, reached: Callable[[], object]) -> bool:
+        """Whether it is `reached` by now. Raises TrialError if it no longer can be."""
+        # Poll before reading, so that the last entries of a process that has ended are read.
+        codes = [root.returncode for root in self.system.essential if root.poll() is not None]
+        self.journal.refresh()
+        if reached():
+            return True
+        # With code 0 one of several roots may just be the first to finish.
+        if any(codes) or len(codes) == len(self.system.essential):
+            raise TrialError(f"ended with code {max(codes, key=abs)} before {what}")
+        if time.monotonic() > self._deadline:
+            raise TrialError(f"{DEADLINE_S:.0f} s passed before {what}")
+        return False
+
     def wait(self, what: str, reached: Callable[[], object]) -> None:
-        while time.monotonic() < self._deadline:
-            # Poll before reading, so that the last entries of a process that has ended are read.
-            codes = [root.returncode for root in self.system.essential if root.poll() is not None]
-            self.journal.refresh()
-            if reached():
-                return
-            # With code 0 one of several roots may just be the first to finish.
-            if any(codes) or len(codes) == len(self.system.essential):
-                raise TrialError(f"ended with code {max(codes, key=abs)} before {what}")
+        while not self.has(what, reached):
             time.sleep(POLL_S)
-        raise TrialError(f"{DEADLINE_S:.0f} s passed before {what}")
 
     def wait_for_steps(self, count: int, workers: int, since: float = 0.0) -> None:
         """Wait until the last `count` steps had `workers` workers and ended after `since`."""
@@ -56,10 +61,27 @@ class Running:
 
         self.wait(f"{count} steps on {workers} workers", reached)
 
+    def sleep_into_step(self, share: float, usual_s: float) -> None:
+        """Sleep until this share of a step has passed, going by the last step's end."""
+        time.sleep((self.journal.steps[-1].time + share * usual_s - time.time()) % usual_s)
+
+    def processes(self) -> list[psutil.Process]:
+        return list(self._processes.alive().values())
+
     def workers(self) -> list[psutil.Process]:
         """The living workers, oldest first."""
+        return self._noted("worker")
+
+    def members(self) -> list[psutil.Process]:
+        """The living workers that have trained, which a spare has not. Needs `note_passes`."""
+        return self._noted("pass")
+
+    def gradient_bytes(self) -> int:
+        return self.journal.notes("worker")[0]["gradient_bytes"]
+
+    def _noted(self, kind: str) -> list[psutil.Process]:
         alive = self._processes.alive()
-        pids = dict.fromkeys(note["pid"] for note in self.journal.notes("worker"))
+        pids = dict.fromkeys(note["pid"] for note in self.journal.notes(kind))
         return [alive[pid] for pid in pids if pid in alive]
 
     def kill(self, worker: psutil.Process) -> float:

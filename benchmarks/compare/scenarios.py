@@ -6,7 +6,7 @@ from dataclasses import asdict
 from statistics import median
 from typing import Any
 
-from benchmarks.compare import figures, link
+from benchmarks.compare import figures
 from benchmarks.compare.processes import peak_rss_bytes
 from benchmarks.compare.running import Running, TrialError
 
@@ -28,16 +28,27 @@ def steady(run: Running, warm_up: int, timed: int) -> Figures:
 def memory(run: Running) -> Figures:
     run.wait_for_steps(4, run.trial.workers)
     peak = max(peak_rss_bytes(worker.pid) for worker in run.workers())
-    micro_batches = run.trial.global_batch // run.trial.micro_batch
+    micro_batches = run.trial.micro_batches
     spare_buffers = max(0, int(math.log2(micro_batches)) - 1) if run.trial.deterministic else 0
-    allowed = spare_buffers * _gradient_bytes(run) if run.trial.system == "elastic" else 0
+    allowed = spare_buffers * run.gradient_bytes() if run.trial.system == "elastic" else 0
     return {"peak_bytes": peak, "peak_less_buffers_bytes": peak - allowed}
 
 
 def slowed_link(run: Running, warm_up: int, timed: int) -> Figures:
+    network = run.system.network
+    assert network
+    steps = run.journal.steps
+    readings: list[tuple[float, int]] = []
+
+    def read_until_done() -> bool:
+        readings.append((time.time(), network.bytes_carried()))
+        return len(steps) >= warm_up + timed
+
+    run.wait(f"{warm_up + timed} steps", read_until_done)
     result = steady(run, warm_up, timed)
-    carried = link.bytes_carried(run.workers()[0].pid) / len(run.journal.steps)
-    if carried < _gradient_bytes(run):
+    readings.append((time.time(), network.bytes_carried()))
+    carried = figures.carried_per_step(readings, steps[-timed - 1 :])
+    if carried < run.gradient_bytes():
         raise TrialError(f"the gradients bypassed the link: it carried {carried:.0f} bytes a step")
     return {**result, "link_bytes_per_step": carried}
 
@@ -88,7 +99,7 @@ def join_then_kill(run: Running) -> Figures:
     victim = run.workers()[0]
     if every := run.trial.checkpoint_every:
         run.wait("the step to kill in", lambda: steps[-1].step % every == every // 2)
-    time.sleep((steps[-1].time + usual[2] / 2 - time.time()) % usual[2])
+    run.sleep_into_step(0.5, usual[2])
     killed = run.kill(victim)
     run.wait("the recovery", lambda: sum(step.time > killed for step in steps) > figures.WINDOW)
 
@@ -131,7 +142,3 @@ def churn(run: Running) -> Figures:
     run.wait("the final weights", lambda: journal.notes("final"))
     lost = figures.lost_samples(journal.notes("final")[0]["tally"])
     return {"finish_s": steps[-1].time - began, "lost_samples": lost, **counts}
-
-
-def _gradient_bytes(run: Running) -> int:
-    return run.journal.notes("worker")[0]["gradient_bytes"]

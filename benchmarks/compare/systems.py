@@ -1,10 +1,11 @@
 """How each system is started, given a second worker, and kept going."""
 
+import json
 import socket
 import subprocess
 import sys
 
-from benchmarks.compare import link, torchft_venv
+from benchmarks.compare import network, torchft_venv
 from benchmarks.compare.processes import Processes
 from benchmarks.compare.programs import join
 from benchmarks.compare.trial import Trial
@@ -17,12 +18,15 @@ class System:
     """A system under test. By default it is one root process, which starts any others itself."""
 
     program: str
+    warms_spares = False
+    """Whether a spare is a worker that has built its model."""
 
     def __init__(self, trial: Trial, processes: Processes) -> None:
         self.trial = trial
         self.processes = processes
         self.essential: list[subprocess.Popen[bytes]] = []
         """The root processes. The trial is over when one of them fails, or all have ended."""
+        self.network = network.Network(trial, processes) if network.is_needed(trial) else None
 
     def start(self) -> None:
         self.launch([sys.executable, *self.arguments()])
@@ -33,16 +37,35 @@ class System:
     def after_kill(self, pid: int) -> None:
         """Do for the system what it leaves to a cluster's scheduler."""
 
+    def silence(self, node: int) -> None:
+        assert self.network
+        self.network.silence(node)
+
     def arguments(self) -> list[str]:
         return ["-m", f"{PROGRAMS}.{self.program}", self.trial.folder]
 
-    def launch(self, command: list[str], **environment: str) -> None:
-        prefix = link.behind_link(self.trial.link_mbit) if self.trial.link_mbit else []
+    def launch(self, command: list[str], node: int = network.HUB, **environment: str) -> None:
+        prefix = self.network.inside(node) if self.network else []
+        if self.trial.nodes:
+            # Through `env`, since the trial's own variables, which say loopback, come last.
+            addresses = [
+                f"GLOO_SOCKET_IFNAME={network.DEVICE}",
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1",
+            ]
+            prefix += ["env", *addresses]
         self.essential.append(self.processes.start([*prefix, *command], **environment))
 
 
 class Elastic(System):
     program = "run_elastic"
+    warms_spares = True
+
+    def start(self) -> None:
+        environment = {}
+        if self.network and self.trial.nodes:
+            prefixes = [self.network.inside(node) for node in range(self.trial.workers + 1)]
+            environment = {network.PREFIXES: json.dumps(prefixes), "RAY_worker_niceness": "0"}
+        self.launch([sys.executable, *self.arguments()], **environment)
 
 
 class Plain(System):
@@ -67,7 +90,7 @@ class RayTrain(System):
     def start(self) -> None:
         impatient = {
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
-            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "3",
+            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": f"{self.trial.timeout_s:.0f}",
             "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "1",
         }
         # Frequent polls speed up a recovery, but take time from the steps of a quiet run.
@@ -106,33 +129,60 @@ class TorchrunElastic(System):
 
 class Torchft(System):
     program = "run_torchft"
+    warms_spares = True
 
     def start(self) -> None:
-        self._address = f"127.0.0.1:{_free_port()}"
+        trial = self.trial
+        self._address = f"{network.address(trial, network.HUB)}:{_free_port()}"
         self._replicas: list[subprocess.Popen[bytes]] = []
+        """By slot."""
+        self._spares: list[int] = []
         options = [
             f"--bind={self._address}",
-            f"--min_replicas={1 if self.trial.faults else self.trial.workers}",
-            "--join_timeout_ms=100",
-            "--quorum_tick_ms=10",
-            "--heartbeat_timeout_ms=300",
+            f"--min_replicas={1 if trial.faults else trial.workers}",
         ]
+        if trial.tuned:
+            options += [
+                # Workers that share cores reach a quorum further apart, and a late one is left out.
+                f"--join_timeout_ms={100 if trial.workers == 2 else 1000}",
+                "--quorum_tick_ms=10",
+                # On a slowed link a heartbeat queues behind the tensors.
+                f"--heartbeat_timeout_ms={5000 if trial.link_mbit else 300}",
+            ]
         self.launch([str(torchft_venv.LIGHTHOUSE), *options], RUST_LOG="warn")
-        for _ in range(1 if self.trial.late_join else self.trial.workers):
+        for _ in range(1 if trial.late_join else trial.workers):
             self.add_worker()
+        for _ in range(trial.spares):
+            self._add_spare()
 
     def add_worker(self) -> None:
-        self._replicas.append(self._replica(len(self._replicas)))
+        self._add_spare()
+        self._call(self._spares.pop())
 
     def after_kill(self, pid: int) -> None:
-        for slot, replica in enumerate(self._replicas):
-            if replica.pid == pid:
-                self.essential.remove(replica)
-                self._replicas[slot] = self._replica(slot)
+        slot = [replica.pid for replica in self._replicas].index(pid)
+        self.essential.remove(self._replicas[slot])
+        join.call_of(self.trial, slot).unlink()
+        self._spares.append(slot)
+        self._call(self._spares.pop(0))
+        self._replicas[slot] = self._replica(slot)
+
+    def silence(self, node: int) -> None:
+        super().silence(node)
+        self.essential.remove(self._replicas[node - 1])
+
+    def _add_spare(self) -> None:
+        slot = len(self._replicas)
+        self._replicas.append(self._replica(slot))
+        self._spares.append(slot)
+
+    def _call(self, slot: int) -> None:
+        join.call_of(self.trial, slot).touch()
 
     def _replica(self, slot: int) -> subprocess.Popen[bytes]:
         self.launch(
             [str(torchft_venv.PYTHON), *self.arguments()],
+            node=slot + 1 if self.trial.nodes else network.HUB,
             COMPARE_SLOT=str(slot),
             TORCHFT_LIGHTHOUSE=f"http://{self._address}",
             RUST_LOG="warn",
@@ -153,8 +203,10 @@ SYSTEMS: dict[str, type[System]] = {
 
 def obstacle(trial: Trial) -> str | None:
     """Why this trial cannot run here, if it cannot."""
-    if trial.link_mbit:
-        return link.obstacle(trial.link_mbit)
+    if trial.gpu and trial.pass_s:
+        return "a sleep stands for the GPU here"
+    if network.is_needed(trial) and (reason := network.obstacle(trial)):
+        return reason
     return torchft_venv.obstacle() if trial.system == "torchft" else None
 
 

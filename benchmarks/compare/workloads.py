@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks.compare.journal import Writer
+from benchmarks.compare.sleeping import Sleeping
 from benchmarks.compare.trial import Trial
 
 VOCABULARY = 256
@@ -68,14 +69,18 @@ class Model(nn.Module):
     def __init__(self, trial: Trial) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.network = NETWORKS[trial.workload]()
+        network = NETWORKS[trial.workload]()
+        self.network = network if trial.pass_s is None else Sleeping(network, trial.pass_s)
         # One weight for each sample. It stays zero unless that sample's gradient is applied, so
         # the final weights tell which samples were lost, whatever a system says of itself.
         samples = trial.steps * trial.global_batch
         self.tally = nn.Parameter(torch.zeros(samples)) if trial.tally else None
 
     def forward(self, inputs: Tensor, targets: Tensor, indices: Tensor) -> Tensor:
-        loss = F.cross_entropy(self.network(inputs).flatten(0, -2), targets.flatten())
+        if isinstance(self.network, Sleeping):
+            loss = self.network(inputs)
+        else:
+            loss = F.cross_entropy(self.network(inputs).flatten(0, -2), targets.flatten())
         if self.tally is not None:
             loss = loss + 1e-3 * self.tally[indices].mean()
         return loss
@@ -113,8 +118,17 @@ def build_model(trial: Trial) -> Model:
     size = sum(parameter.nbytes for parameter in model.parameters())
     Writer(trial).note("worker", pid=os.getpid(), gradient_bytes=size)
     if trial.slowdown > 1 and _first_to_ask(trial):
-        _slow_down(model.network[0], trial.slowdown)
+        if isinstance(model.network, Sleeping):
+            model.network.pass_s *= trial.slowdown
+        else:
+            _slow_down(model.network[0], trial.slowdown)
     return model
+
+
+def note_pass(trial: Trial, step: int) -> None:
+    """A worker calls it for each micro-batch that it trains on."""
+    if trial.note_passes:
+        Writer(trial).note("pass", pid=os.getpid(), step=step)
 
 
 def summary(weights: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""How a driver hears that the harness wants the second worker."""
+"""How a driver hears that the harness wants the second worker, and a spare that it is needed."""
 
 import os
 import signal
@@ -6,10 +6,21 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 from benchmarks.compare.trial import Trial
 
 REQUEST = "join"
+
+
+def call_of(trial: Trial, slot: int) -> Path:
+    """The file that lets the replica in this slot join."""
+    return trial.path(f"{REQUEST}-{slot}")
+
+
+def stand_by(trial: Trial, slot: int) -> None:
+    while not call_of(trial, slot).exists():
+        time.sleep(0.01)
 
 
 def on_request(trial: Trial, add_worker: Callable[[], object]) -> None:

@@ -21,6 +21,11 @@ def pick_device(trial: Trial, index: int) -> torch.device:
     return torch.device("cuda", index)
 
 
+def share(micro_batches: int, rank: int, workers: int) -> range:
+    """The micro-batches of a step that fall to this rank. Shares differ by at most one."""
+    return range(rank * micro_batches // workers, (rank + 1) * micro_batches // workers)
+
+
 class Replica:
     def __init__(self, trial: Trial, device: torch.device) -> None:
         torch.set_num_threads(THREADS)
@@ -42,16 +47,19 @@ class Replica:
 
     def backward(self, step: int, rank: int, workers: int) -> None:
         """Add up the gradient of this rank's part of the step's batch."""
-        share = self.trial.global_batch // workers
         size = self.trial.micro_batch
-        first = (step - 1) * self.trial.global_batch + rank * share
-        starts = range(first, first + share, size)
+        count = self.trial.micro_batches
+        first = (step - 1) * self.trial.global_batch
+        starts = [first + index * size for index in share(count, rank, workers)]
+        # The reduction takes the mean of the workers, whose shares may differ.
+        divisor = count / workers
         no_sync = getattr(self.wrapped, "no_sync", nullcontext)
         for start in starts:
+            workloads.note_pass(self.trial, step)
             batch = default_collate([self._samples[index] for index in range(start, start + size)])
             with nullcontext() if start == starts[-1] else no_sync():
                 loss = self.wrapped(*(part.to(self.device, non_blocking=True) for part in batch))
-                (loss / len(starts) if len(starts) > 1 else loss).backward()
+                (loss if divisor == 1 else loss / divisor).backward()
 
     def update(self) -> None:
         nn.utils.clip_grad_norm_(self._parameters, CLIP_NORM, foreach=True)

@@ -16,7 +16,7 @@ def main(trial: Trial, first_device: int) -> None:
     partial = trial.path("checkpoint.partial")
     done = replica.restore(str(checkpoint)) if checkpoint.exists() else 0
 
-    timeout = timedelta(seconds=3 if trial.faults else 60)
+    timeout = timedelta(seconds=trial.collective_timeout_s)
     dist.init_process_group("nccl" if trial.gpu else "gloo", timeout=timeout)
     rank = dist.get_rank()
     workers = dist.get_world_size()

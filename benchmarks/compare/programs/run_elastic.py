@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from benchmarks.compare import workloads
+from benchmarks.compare import network, workloads
 from benchmarks.compare.journal import Writer
 from benchmarks.compare.programs import join
+from benchmarks.compare.programs.ray_nodes import ray_on_nodes
 from benchmarks.compare.trial import CLIP_NORM, THREADS, Trial
 from elastic import Callback, ElasticTrainer, Event, Task
 from elastic.ray_backend.connect import embedded_ray
@@ -28,6 +29,8 @@ class Workload(Task):
         return workloads.Samples(self.trial)
 
     def loss(self, model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        if self.trial.note_passes and not self.progress.rehearsal:
+            workloads.note_pass(self.trial, self.progress.step)
         return model(*batch)
 
 
@@ -63,9 +66,12 @@ def configuration(trial: Trial) -> dict[str, dict[str, Any]]:
         "scaling": {
             "min_workers": 1 if trial.faults else trial.workers,
             "max_workers": trial.workers,
+            "spares": trial.spares,
             "cpus_per_worker": THREADS,
             "use_gpu": trial.gpu,
-            "shared_memory": trial.link_mbit is None,  # a slowed link stands for one between nodes
+            "shared_memory": not network.is_needed(
+                trial
+            ),  # its links stand for those between nodes
         },
         "checkpoint": {"every_steps": trial.checkpoint_every},
     }
@@ -78,7 +84,8 @@ def configuration(trial: Trial) -> dict[str, dict[str, Any]]:
 def main(trial: Trial) -> None:
     journal = Writer(trial)
     config = configuration(trial)
-    with embedded_ray((trial.workers + config["scaling"].get("spares", 0)) * THREADS):
+    cpus = (trial.workers + config["scaling"]["spares"]) * THREADS
+    with ray_on_nodes(trial) if trial.nodes else embedded_ray(cpus):
         journal.note("fit")
         result = ElasticTrainer(Workload(trial), config, callbacks=[Recorder(trial, journal)]).fit()
         journal.note("final", **workloads.summary(result.state_dict()))

@@ -71,12 +71,13 @@ def growing_cluster(trial: Trial) -> Iterator[None]:
 
 
 def main(trial: Trial) -> None:
-    with growing_cluster(trial) if trial.late_join else embedded_ray(trial.workers * THREADS):
+    cpus = (trial.workers + trial.spares) * THREADS
+    with growing_cluster(trial) if trial.late_join else embedded_ray(cpus):
         Writer(trial).note("fit")
         TorchTrainer(
             train,
             train_loop_config={"folder": trial.folder},
-            torch_config=TorchConfig(timeout_s=3 if trial.faults else 60),
+            torch_config=TorchConfig(timeout_s=trial.collective_timeout_s),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=(1, trial.workers) if trial.faults else trial.workers,
                 use_gpu=trial.gpu,

@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torchft
 from torchft.checkpointing.pg_transport import PGTransport
 
+from benchmarks.compare import network
+from benchmarks.compare.programs import join
 from benchmarks.compare.programs.replica import Replica, pick_device
 from benchmarks.compare.trial import Trial
-
-HOST = "127.0.0.1"
 
 
 def flatten_gradients(replica: Replica) -> torch.Tensor:
@@ -26,39 +26,48 @@ def flatten_gradients(replica: Replica) -> torch.Tensor:
 
 def main(trial: Trial, slot: int) -> None:
     replica = Replica(trial, pick_device(trial, slot))
-    timeout = timedelta(seconds=3 if trial.faults else 60)
-    store = dist.TCPStore(HOST, 0, is_master=True, wait_for_workers=False)
+    # One allreduce of a flat buffer: torchft's DDP wrapper searches the graph for unused
+    # parameters in every step and waits for each bucket, so it overlaps nothing.
+    gradient = flatten_gradients(replica)
+    join.stand_by(trial, slot)
+    host = network.address(trial, slot + 1)
+    timeout = timedelta(seconds=trial.collective_timeout_s)
+    store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     group = (torchft.ProcessGroupNCCL if trial.gpu else torchft.ProcessGroupGloo)(timeout=timeout)
     manager = torchft.Manager(
         pg=group,
         load_state_dict=replica.load,
         state_dict=replica.state,
         min_replica_size=1,
-        use_async_quorum=False,
+        use_async_quorum=trial.async_quorum,
         init_sync=False,
         timeout=timeout,
         rank=0,
         world_size=1,
-        store_addr=HOST,
+        store_addr=host,
         store_port=store.port,
-        hostname=HOST,
+        hostname=host,
         replica_id=f"replica{slot}",
         checkpoint_transport=PGTransport(group, timeout, replica.device),
     )
-    # One allreduce of a flat buffer: torchft's DDP wrapper searches the graph for unused
-    # parameters in every step and waits for each bucket, so it overlaps nothing.
-    gradient = flatten_gradients(replica)
+    rank = 0
+    workers = 1
     while manager.current_step() < trial.steps:
         manager.start_quorum()
-        step = manager.current_step() + 1
-        rank = manager.participating_rank()
-        workers = manager.num_participants()
+        if not trial.async_quorum:
+            rank = manager.participating_rank()
+            workers = manager.num_participants()
         gradient.zero_()
-        replica.backward(step, rank, workers)
+        replica.backward(manager.current_step() + 1, rank, workers)
         manager.allreduce(gradient).wait()
         if manager.should_commit():
+            if trial.async_quorum:
+                # Asking before the compute would wait for the quorum, so a step is split as the
+                # last one's group was.
+                rank = group.parent.rank()
+                workers = group.size()
             replica.update()
-            replica.record(step, rank, workers)
+            replica.record(manager.current_step(), rank, workers)
     manager.shutdown(wait=False)
 
 
