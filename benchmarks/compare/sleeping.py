@@ -40,10 +40,11 @@ class _Layer(torch.autograd.Function):
         shared = ctx.shared
         if shared.backward_began is None:
             shared.backward_began = time.perf_counter()
+        # Sleep first, so that the gradient is still in the cache when it is added.
+        _sleep_until(shared.backward_began + ctx.due * shared.backward_s)
         value = shared.value * float(factor)
         # New tensors, as a real layer's are: autograd may keep them, and add to them in place.
         gradients = [torch.full_like(parameter, value) for parameter in ctx.saved_tensors]
-        _sleep_until(shared.backward_began + ctx.due * shared.backward_s)
         return factor, None, None, *gradients
 
 

@@ -1,6 +1,7 @@
 """How each system is started, given a second worker, and kept going."""
 
 import json
+import secrets
 import socket
 import subprocess
 import sys
@@ -64,7 +65,11 @@ class Elastic(System):
         environment = {}
         if self.network and self.trial.nodes:
             prefixes = [self.network.inside(node) for node in range(self.trial.workers + 1)]
-            environment = {network.PREFIXES: json.dumps(prefixes), "RAY_worker_niceness": "0"}
+            environment = {
+                network.PREFIXES: json.dumps(prefixes),
+                "RAY_AUTH_TOKEN": secrets.token_hex(32),
+                "RAY_worker_niceness": "0",
+            }
         self.launch([sys.executable, *self.arguments()], **environment)
 
 
