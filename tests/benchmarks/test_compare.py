@@ -1,15 +1,18 @@
 """The comparison's arithmetic and its table, on made-up steps. Nothing here is timed."""
 
+import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
-from benchmarks.compare import figures, table
+from benchmarks.compare import figures, sleeping, table
 from benchmarks.compare.experiments import EXPERIMENTS
 from benchmarks.compare.journal import NAME, Reader, Step, Writer
 from benchmarks.compare.measures import ROWS
-from benchmarks.compare.programs.replica import Replica
+from benchmarks.compare.programs.replica import Replica, share
 from benchmarks.compare.results import Results
 from benchmarks.compare.trial import Trial
 
@@ -81,6 +84,70 @@ def test_the_weights_tell_how_many_samples_were_lost(tmp_path, dropped_step, los
     assert figures.lost_samples(journal.notes("final")[0]["tally"]) == lost
 
 
+@pytest.mark.parametrize(("workers", "longest"), [(2, 32), (3, 22), (7, 10), (8, 8)])
+def test_the_peers_share_micro_batches_that_do_not_divide(workers, longest):
+    shares = [share(64, rank, workers) for rank in range(workers)]
+    assert [index for each in shares for index in each] == list(range(64))
+    assert max(map(len, shares)) == longest
+
+
+def test_the_mean_of_uneven_shares_is_the_whole_batchs_gradient(tmp_path):
+    threads = torch.get_num_threads()
+    replica = Replica(Trial("plain", "mlp", 8, 1, folder=str(tmp_path)), torch.device("cpu"))
+    torch.set_num_threads(threads)
+    means = []
+    for workers in (1, 3):
+        replica.model.zero_grad()
+        for rank in range(workers):
+            replica.backward(1, rank, workers)
+        means.append([parameter.grad / workers for parameter in replica.model.parameters()])
+    torch.testing.assert_close(*means)
+
+
+def test_a_sleeping_network_gives_its_gradients_one_layer_after_another(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.perf_counter = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(sleeping, "time", clock)
+    layers = nn.Sequential(nn.Linear(3, 2, bias=False), nn.ReLU(), nn.Linear(2, 1, bias=False))
+    arrivals = []
+
+    def on_gradient(parameter):
+        arrivals.append((parameter.numel(), clock.now))
+        clock.sleep(0.5)  # the host's work, which must not delay the next layer
+
+    for parameter in layers.parameters():
+        parameter.register_post_accumulate_grad_hook(on_gradient)
+    loss = sleeping.Sleeping(layers, pass_s=6)(torch.tensor([0.5]))
+    assert clock.now == pytest.approx(2)
+    (3 * loss).backward()
+    assert arrivals == [(2, pytest.approx(3)), (6, pytest.approx(6))]
+    torch.testing.assert_close(layers[0].weight.grad, torch.full((2, 3), 3 * math.sin(0.5)))
+
+
+@pytest.mark.parametrize(("at", "reached"), [(1.5, 1.5), (3.0, 2), (5.5, 2), (6.25, 2.25), (9, 3)])
+def test_steps_that_are_redone_are_no_progress(at, reached):
+    steps = timeline((1, 1, 2), (2, 1, 2), (1, 3, 2), (2, 1, 2), (3, 1, 2))
+    assert figures.progress(steps, at) == pytest.approx(reached)
+
+
+def test_the_links_bytes_leave_out_the_start():
+    readings = [(0.5, 900), (1.02, 1000), (1.9, 1080), (2.02, 1100), (3.02, 1200), (3.9, 1280)]
+    assert figures.carried_per_step(readings, timeline((1, 1, 2), (2, 1, 2), (3, 1, 2))) == 100
+
+
+def test_a_systems_clock_stands_still_out_of_turn():
+    turns = [(0, 1), (2, 3), (4, 5), (6, 7)]
+    ends = [0.4, 0.8, 2.2, 2.6, 3.0, 4.8, 6.6]
+    steps = [Step(number, end, 2) for number, end in enumerate(ends, start=1)]
+    assert figures.window_steps_s(steps, turns, [2, 4, 6]) == pytest.approx([0.4, 0.8])
+
+
+@pytest.mark.parametrize(("count", "interval"), [(5, None), (6, (1, 6)), (100, (40, 61))])
+def test_the_medians_interval_is_the_sign_tests(count, interval):
+    assert figures.median_interval(range(count, 0, -1)) == interval
+
+
 def test_the_journal_is_read_in_whole_lines(tmp_path):
     trial = Trial("plain", "mlp", 8, 2, faults=True, folder=str(tmp_path))
     reader = Reader(trial)
@@ -111,7 +178,7 @@ def test_the_table_gives_medians_spread_ratio_and_verdict(tmp_path):
     text = table.markdown(table.comparisons(invoke(tmp_path, "step-3m", rounds)))
     assert text.splitlines()[2:] == [
         "| Step, 3M GPT, 2 workers | 180 ms (170-500, n=3) | ddp 200 ms (190-210, n=3) "
-        "| 0.900 | at most 0.95 x ddp | met |"
+        "| 0.900 | at most 1 x ddp | met |"
     ]
 
 
@@ -140,6 +207,33 @@ def test_a_peer_that_was_cut_off_gives_only_a_lower_bound(tmp_path, ours_s, expe
     assert "torchft > 50 s" in table.markdown([one])
 
 
+def test_a_paired_ratio_is_of_windows_and_not_of_medians(tmp_path):
+    drift = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]
+    ratios = [0.97, 0.98, 1.02, 1.02, 0.98, 0.98]
+    ours = [seconds * ratio for seconds, ratio in zip(drift, ratios, strict=True)]
+    rounds = {
+        "elastic": [{"error": "crashed"}, {"step_s": 0.357, "window_steps_s": ours}],
+        "ddp": [{"error": "crashed"}, {"step_s": 0.35, "window_steps_s": drift}],
+    }
+    one = verdict(invoke(tmp_path, "step-3m-paired", rounds), "step_s")
+    assert "0.980 (95%: 0.970-1.020, 6 pairs)" in table.markdown([one])
+    assert (one.verdict, one.remarks[-1]) == ("met", "the interval includes the bound")
+
+
+def test_a_figure_of_ours_that_was_cut_off_meets_no_bound(tmp_path):
+    rounds = {"elastic": [{"split_step": 10, "split_share": 0, "cut_off": True}]}
+    assert verdict(invoke(tmp_path, "split", rounds), "split_step").verdict == "missed"
+
+
+def test_a_share_is_shown_in_percent_and_must_be_above_the_best_peers(tmp_path):
+    outcome = {"throughput_share": 0.975, "kills": 4, "undisturbed_step_s": 1.0}
+    worse = outcome | {"throughput_share": 0.2}
+    rounds = {"elastic": [outcome], "torchft": [outcome], "ray-train": [worse]}
+    own, against = table.comparisons(invoke(tmp_path, "spare", rounds))
+    assert "| 97.5 %, kills 4, undisturbed step 1 s |" in table.markdown([own])
+    assert (own.verdict, against.verdict) == ("met", "missed")
+
+
 def test_one_round_that_loses_samples_misses_the_target(tmp_path):
     rounds = {"elastic": [{"lost_samples": count} for count in (0, 0, 4)]}
     assert verdict(invoke(tmp_path, "churn", rounds), "lost_samples").verdict == "missed"
@@ -164,6 +258,12 @@ def test_a_later_invocation_replaces_only_what_it_ran(tmp_path):
     one = verdict(results, "step_s")
     assert (one.ratio, one.remarks) == (0.5, ["not interleaved"])
     assert verdict(results, "startup_s").series["elastic"].values == [3.0]
+
+
+def test_a_row_says_if_its_compute_is_a_sleep():
+    for row in ROWS:
+        for trial in EXPERIMENTS[row.experiment].contenders.values():
+            assert ("sleep" in row.title) == (trial.pass_s is not None)
 
 
 def test_every_row_names_contenders_that_are_run():
