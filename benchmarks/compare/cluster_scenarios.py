@@ -95,7 +95,7 @@ def kills(run: Running, undisturbed: int, count: int, every_s: float) -> Figures
         "throughput_share": done * usual_s / (end - began),
         "undisturbed_step_s": usual_s,
         "kills": len(killed),
-        "redone_steps": figures.redone_steps(steps),
+        "redone_steps": figures.redone_steps([step for step in steps if step.time >= began]),
         "killed": killed,
     }
 

@@ -164,7 +164,7 @@ EXPERIMENTS: dict[str, Experiment | Paired] = {
     "spare": Experiment(
         partial(cluster_scenarios.kills, undisturbed=10, count=4, every_s=15),
         rounds=1,
-        contenders=_on(_KILLED, "elastic", "torchft")
+        contenders=_on(replace(_KILLED, timeout_s=1), "elastic", "torchft")
         | _on(_RESTARTED, "torchrun-elastic", "ray-train"),
     ),
     "split": Experiment(

@@ -142,14 +142,16 @@ class Torchft(System):
         self._replicas: list[subprocess.Popen[bytes]] = []
         """By slot."""
         self._spares: list[int] = []
+        least = (trial.workers + 1) // 2 if trial.faults else trial.workers
         options = [
             f"--bind={self._address}",
-            f"--min_replicas={1 if trial.faults else trial.workers}",
+            f"--min_replicas={least}",
         ]
         if trial.tuned:
             options += [
-                # Workers that share cores reach a quorum further apart, and a late one is left out.
-                f"--join_timeout_ms={100 if trial.workers == 2 else 1000}",
+                # Of many, only a dead worker's neighbours notice at once. The quorum must wait for
+                # the others' collective to time out, or the group splits.
+                f"--join_timeout_ms={100 if trial.workers == 2 else 10_000}",
                 "--quorum_tick_ms=10",
                 # On a slowed link a heartbeat queues behind the tensors.
                 f"--heartbeat_timeout_ms={5000 if trial.link_mbit else 300}",
