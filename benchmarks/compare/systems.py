@@ -70,7 +70,7 @@ class Elastic(System):
                 "RAY_AUTH_TOKEN": secrets.token_hex(32),
                 "RAY_worker_niceness": "0",
             }
-        self.launch([sys.executable, *self.arguments()], **environment)
+        self.launch([sys.executable, *self.arguments()], network.HUB, **environment)
 
 
 class Plain(System):
@@ -95,11 +95,12 @@ class RayTrain(System):
     def start(self) -> None:
         impatient = {
             "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",
-            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": f"{self.trial.timeout_s:.0f}",
+            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(self.trial.timeout_s),
             "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "1",
         }
         # Frequent polls speed up a recovery, but take time from the steps of a quiet run.
-        self.launch([sys.executable, *self.arguments()], **(impatient if self.trial.faults else {}))
+        environment = impatient if self.trial.faults else {}
+        self.launch([sys.executable, *self.arguments()], network.HUB, **environment)
 
 
 class TorchrunElastic(System):

@@ -92,8 +92,8 @@ def _compare_pairs(
     if len(set(map(row.target.holds, interval))) > 1:
         remarks.append("the interval includes the bound")
     ratio = median(pairs)
-    verdict = "met" if row.target.holds(ratio) else "missed"
-    return Comparison(row, series, ratio, verdict, remarks, pairs)
+    met = row.target.holds(ratio)
+    return Comparison(row, series, ratio, "met" if met else "missed", remarks, pairs)
 
 
 def _remarks(names: list[str], experiment: str, results: Results) -> list[str]:

@@ -38,7 +38,7 @@ class Trial:
     link_mbit: int | None = None
     nodes: bool = False
     """Each worker has a network namespace and an address of its own."""
-    timeout_s: float = 3.0
+    timeout_s: int = 3
     """A peer's collective timeout under `faults`."""
     tuned: bool = True
     """If false, torchft keeps its default timeouts."""
@@ -56,9 +56,9 @@ class Trial:
         return self.global_batch // self.micro_batch
 
     @property
-    def collective_timeout_s(self) -> float:
+    def collective_timeout_s(self) -> int:
         """A peer's. torchft's default is 60 s."""
-        return self.timeout_s if self.faults and self.tuned else 60.0
+        return self.timeout_s if self.faults and self.tuned else 60
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
