@@ -5,6 +5,7 @@ import os
 import ray
 
 from elastic.protocol.membership import Assignment
+from elastic.protocol.pings import Ping
 from elastic.protocol.worker import Heartbeat, Receipt, Requests, WorkerSpec
 from elastic.ray_backend.worker_lease import WorkerLease
 from elastic.worker.worker import Worker
@@ -37,5 +38,5 @@ class ElasticWorker:
 
     # This method gets a thread of its own, since a poll is nearly always waiting.
     @ray.method(concurrency_group="tell")
-    def tell(self, message: Assignment | Requests) -> None:
+    def tell(self, message: Assignment | Requests | Ping) -> None:
         self._worker.tell(message)

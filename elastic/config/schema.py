@@ -155,6 +155,9 @@ class FaultsConfig:
     """The URL of the cloud's metadata service, without a path. By default the cloud's own."""
     verify_every_steps: Count | None = None
     """Workers [check each other's gradients](verification.md) this often."""
+    node_timeout_s: Timeout | None = None
+    """Give up a [silent node](guarantees.md#silent-nodes) whose kernel does not answer for this
+    long. By default a fifteenth of `silence_timeout_s`, and at least 1 s."""
 
 
 @dataclass

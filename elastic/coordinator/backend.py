@@ -6,6 +6,7 @@ from typing import Protocol
 from elastic.membership.journal import Store
 from elastic.protocol.inbox import Post
 from elastic.protocol.membership import Assignment, WorkerStatus
+from elastic.protocol.pings import Ping
 from elastic.protocol.worker import Receipt, Requests, WorkerSpec
 from elastic.status import RunStatus
 
@@ -35,8 +36,11 @@ class Backend(Protocol):
     def poll(self, worker: int, receipt: Receipt) -> None:
         """The answer is a `Heartbeat`, `Died` or `Unanswered`."""
 
-    def tell(self, worker: int, message: Assignment | Requests) -> None:
+    def tell(self, worker: int, message: Assignment | Requests | Ping) -> None:
         """The message may be lost: a later heartbeat shows that."""
+
+    def ping(self, ping: Ping) -> None:
+        """Try it from the coordinator's node. The answer is a `PingResult`, or none."""
 
     def kill(self, worker: int) -> None: ...
 

@@ -2,7 +2,14 @@
 
 from elastic.coordinator.launch import RunJournal
 from elastic.membership.coordinator import Coordinator
-from elastic.protocol.membership import Command, CoordinatorState, Input, Rules, WorkerStatus
+from elastic.protocol.membership import (
+    Command,
+    CoordinatorState,
+    Input,
+    Overdue,
+    Rules,
+    WorkerStatus,
+)
 
 
 class Decisions:
@@ -28,7 +35,8 @@ class Decisions:
             self._statuses[item.worker] = item
         else:
             self._inputs.append(item)
-            self._journal.touch()
+            if not isinstance(item, Overdue):  # a successor sees that for itself
+                self._journal.touch()
         self._urgent |= urgent
 
     def decide(self) -> list[Command] | None:

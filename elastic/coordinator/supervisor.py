@@ -25,12 +25,13 @@ from elastic.coordinator.launch import Launch, RunJournal
 from elastic.coordinator.publisher import Publisher
 from elastic.coordinator.run_status import StatusBoard
 from elastic.coordinator.scaling import Scaling
-from elastic.coordinator.worker_channels import WorkerChannels
+from elastic.coordinator.worker_channels import LOOKS_PER_BEAT, WorkerChannels
 from elastic.membership.journal import Superseded
 from elastic.protocol import driver as d
 from elastic.protocol import inbox as i
 from elastic.protocol import membership as m
 from elastic.protocol import worker as w
+from elastic.protocol.pings import PingResult
 from elastic.rundir.writer import RunWriter
 
 _JOURNAL_S = 4.0
@@ -85,7 +86,7 @@ class Supervisor:
         last = time.monotonic()
         while not (self._is_halted or (self._closing.is_done and not self._record.has_driver)):
             try:
-                messages = [self._inbox.get(timeout=beat_s / 4)]
+                messages = [self._inbox.get(timeout=beat_s / LOOKS_PER_BEAT)]
             except Empty:
                 messages = []
             messages += [self._inbox.get() for _ in range(self._inbox.qsize())]
@@ -143,6 +144,8 @@ class Supervisor:
             self._beat()
         if not record.end:
             self._checkpointing.tick(self.board.is_at_rest)
+            for overdue in self._workers.newly_overdue():
+                self.decisions.add(overdue)
         while not record.end and (commands := self.decisions.decide()) is not None:
             for command in commands:
                 self._carry_out(command)
@@ -187,7 +190,7 @@ class Supervisor:
             case m.Unanswered():
                 self._workers.missed(message.worker)
                 self.decisions.add(message)
-            case m.Died():
+            case m.Died() | PingResult():
                 self.decisions.add(message)
             case m.Drain():
                 self._drain(message)
@@ -295,6 +298,8 @@ class Supervisor:
                     self._record.last_step = note.name.step
                     self.board.update_figures()
                 self._checkpointing.add_part(note)
+            case PingResult():
+                self.decisions.add(note)
             case w.ScoresFile():
                 self._record.scores = note
                 self._end(m.End(), announce=False)
@@ -318,6 +323,8 @@ class Supervisor:
                 if plan and plan.lineage > self._publisher.lineage:
                     self._checkpointing.begin_lineage(plan)
                 self._workers.assign(command.worker, command.assignment)
+            case m.SendPing():
+                self._workers.ping(command)
             case m.Notice(kind="waiting"):
                 message = f"{command.message} {self._backend.shortage()}"
                 self.board.update(waiting_for=message)

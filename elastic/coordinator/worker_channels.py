@@ -8,16 +8,21 @@ from typing import Any
 
 from elastic.coordinator.backend import Backend
 from elastic.coordinator.launch import RunJournal
-from elastic.protocol.membership import Assignment, Died, Spawn
+from elastic.protocol.membership import Assignment, Died, Overdue, SendPing, Spawn
+from elastic.protocol.pings import Ping
 from elastic.protocol.records import StepMark
 from elastic.protocol.worker import Heartbeat, Receipt, Requests
 
 EPOCH_BITS = 40
 """Counters that are not in the journal start this far up, so that a successor's are higher."""
+LOOKS_PER_BEAT = 10
+"""How often the supervisor looks for overdue heartbeats. Each gets one such interval of grace."""
 
 
 @dataclass
 class _Channel:
+    due_at: float
+    """When its next heartbeat is overdue. Infinite once that has been reported."""
     told_at: float = -math.inf
     """When the worker was last sent the requests."""
     heard: bool = False
@@ -44,6 +49,7 @@ class WorkerChannels:
         self._beat_s = beat_s
         self._channels: dict[int, _Channel] = {}
         self._cursor = b""
+        self._looked_at = -math.inf
 
     def __contains__(self, worker: int) -> bool:
         return worker in self._channels
@@ -77,6 +83,21 @@ class WorkerChannels:
     def assign(self, worker: int, assignment: Assignment) -> None:
         self._tell(worker, assignment)
 
+    def ping(self, command: SendPing) -> None:
+        self._journal.then(partial(self._backend.ping, command.ping))
+        for witness in command.witnesses:
+            self._tell(witness, command.ping)
+
+    def newly_overdue(self) -> list[Overdue]:
+        now = self._record.now
+        if now - self._looked_at < self._beat_s / LOOKS_PER_BEAT / 2:
+            return []
+        self._looked_at = now
+        late = [worker for worker, channel in self._channels.items() if channel.due_at < now]
+        for worker in late:
+            self._channels[worker].due_at = math.inf
+        return [Overdue(worker) for worker in late]
+
     def request(self, **changes: Any) -> None:
         """Change fields of `requests`, and tell the workers if that makes a difference."""
         if any(getattr(self.requests, name) != value for name, value in changes.items()):
@@ -95,6 +116,7 @@ class WorkerChannels:
         if not channel.heard:
             self._backend.locate(heartbeat.status)
         channel.heard = True
+        channel.due_at = self._next_due()
         channel.trains = heartbeat.status.holds is not None
         self._cursor = heartbeat.cursor or self._cursor
         is_behind = heartbeat.requests < self.requests.number
@@ -112,14 +134,17 @@ class WorkerChannels:
                 self._poll(worker)
 
     def _connect(self, worker: int) -> None:
-        self._channels[worker] = _Channel()
+        self._channels[worker] = _Channel(self._next_due())
         self._poll(worker)
+
+    def _next_due(self) -> float:
+        return self._record.now + self._beat_s * (1 + 1 / LOOKS_PER_BEAT)
 
     def _send_requests(self, worker: int) -> None:
         self._channels[worker].told_at = self._record.now
         self._tell(worker, self.requests)
 
-    def _tell(self, worker: int, message: Assignment | Requests) -> None:
+    def _tell(self, worker: int, message: Assignment | Requests | Ping) -> None:
         if worker in self._channels:
             self._journal.then(partial(self._backend.tell, worker, message))
 

@@ -10,6 +10,7 @@ from elastic.errors import ClusterError, ElasticError
 from elastic.membership.journal import MemoryStore, Store
 from elastic.protocol.inbox import Fail, Post
 from elastic.protocol.membership import Assignment, WorkerStatus
+from elastic.protocol.pings import Ping
 from elastic.protocol.worker import Receipt, Requests, WorkerSpec
 from elastic.status import RunStatus
 from elastic.task import Task
@@ -81,8 +82,12 @@ class LocalBackend:
             heartbeat = self._mailbox.poll(receipt)
             self._post(heartbeat)
 
-    def tell(self, worker: int, message: Assignment | Requests) -> None:
+    def tell(self, worker: int, message: Assignment | Requests | Ping) -> None:
+        assert not isinstance(message, Ping)
         self._mailbox.tell(message)
+
+    def ping(self, ping: Ping) -> None:
+        pass  # there is no other node
 
     def kill(self, worker: int) -> None:
         self._mailbox.close()

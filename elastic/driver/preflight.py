@@ -106,6 +106,7 @@ def rules(config: Config) -> Rules:
         max_failures=faults.max_failures,
         copies_to_memory=config.mesh.size > 1 and bool(config.checkpoint.memory_every_steps),
         verify_every_steps=faults.verify_every_steps or 0,
+        node_timeout_s=faults.node_timeout_s or max(1.0, faults.silence_timeout_s / 15),
     )
 
 

@@ -13,6 +13,7 @@ from elastic.membership.planner import Planner
 from elastic.membership.recovery import Shards
 from elastic.membership.roster import RosterEntry, in_old_positions
 from elastic.membership.salvage import Salvage
+from elastic.membership.silent_nodes import SilentNodes
 from elastic.protocol.membership import (
     Command,
     Committing,
@@ -22,6 +23,7 @@ from elastic.protocol.membership import (
     End,
     Input,
     Notice,
+    Overdue,
     Refuse,
     Replica,
     Resave,
@@ -34,6 +36,7 @@ from elastic.protocol.membership import (
     Unanswered,
     WorkerStatus,
 )
+from elastic.protocol.pings import PingResult
 from elastic.protocol.states import Directive, LifecycleState
 
 
@@ -48,6 +51,7 @@ class Coordinator:
         self._disputes = Disputes(context)
         self._planner = Planner(context, self._newcomers, self._shards, self._disputes)
         self._salvage = Salvage(context)
+        self._silent_nodes = SilentNodes(context)
 
     def decide(self, now: float, inputs: list[Input]) -> list[Command]:
         """Call it at least once a beat, with no inputs if there are none."""
@@ -56,10 +60,7 @@ class Coordinator:
         for item in inputs:
             self._take(item)
         self._newcomers.note_veterans()
-        for eviction in FailureDetector(self.rules, self.roster, self.state, now).evictions():
-            if eviction.cut_off:
-                self._context.quarantine(eviction.worker.node)
-            self._lose(eviction.worker, "eviction", f"was evicted: {eviction.reason}")
+        self._evict()
         if not self.state.failure:
             self._form_replicas()
             self._judge_errors()
@@ -72,6 +73,18 @@ class Coordinator:
             self._spawn_and_dismiss()
         self._repeat_lost_assignments()
         return self._context.commands
+
+    def _evict(self) -> None:
+        silent = self._silent_nodes.found()
+        detector = FailureDetector(self.rules, self.roster, self.state, self._context.now, silent)
+        for eviction in detector.evictions():
+            node = eviction.worker.node
+            if eviction.cut_off:
+                self._context.quarantine(node)
+            self._lose(eviction.worker, "eviction", f"was evicted: {eviction.reason}")
+            if node in silent:
+                self._silent_nodes.ban(node)
+        self._silent_nodes.ask()
 
     def _repeat_lost_assignments(self) -> None:
         for worker in self.roster.values():
@@ -99,6 +112,10 @@ class Coordinator:
                 self._lose(self.roster[item.worker], "death", f"died: {item.reason}")
             case Unanswered() if item.worker in self.roster:
                 self.roster[item.worker].unanswered = True
+            case Overdue() if item.worker in self.roster:
+                self.roster[item.worker].overdue = True
+            case PingResult():
+                self._silent_nodes.hear(item)
             case Refuse() if item.worker in self.roster:
                 end = End(item.error, f"Worker {item.worker} was refused: {item.reason}")
                 self._refuse_or_fail(self.roster[item.worker], item.reason, end)

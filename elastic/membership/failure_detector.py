@@ -17,9 +17,17 @@ class Eviction:
 
 
 class FailureDetector:
-    """Looks at the roster as it is at one moment."""
+    """Looks at the roster as it is at one moment. `silent_nodes` is `SilentNodes.found()`."""
 
-    def __init__(self, rules: Rules, roster: Roster, state: CoordinatorState, now: float) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        roster: Roster,
+        state: CoordinatorState,
+        now: float,
+        silent_nodes: dict[str, float],
+    ) -> None:
+        self._silent_nodes = silent_nodes
         self._rules = rules
         self._roster = roster
         self._plan = state.plan
@@ -34,6 +42,7 @@ class FailureDetector:
         for worker in self._roster.values():
             eviction = (
                 self._fatal(worker)
+                or self._on_a_silent_node(worker)
                 or self._silent(worker)
                 or self._hung(worker)
                 or self._cut_off(worker, found)
@@ -48,6 +57,29 @@ class FailureDetector:
         return (
             Eviction(worker, worker.status.fatal) if worker.status and worker.status.fatal else None
         )
+
+    def _on_a_silent_node(self, worker: RosterEntry) -> Eviction | None:
+        """The node may yet come back, so this haste must cost no step. Else `_silent` decides."""
+        pinged_at = self._silent_nodes.get(worker.node)
+        if pinged_at is None:
+            return None
+        has_a_part = any(number == worker.id for number, _ in self._shards)
+        if has_a_part and not self._state_was_heard_after(pinged_at):
+            return None
+        reason = f"its node went silent {self._now - worker.heard:.1f} s ago, as two sides confirm"
+        return Eviction(worker, reason)
+
+    def _state_was_heard_after(self, time: float) -> bool:
+        """Whether sound workers that have answered since then have the whole current state."""
+        positions = {
+            position
+            for number, position in self._shards_in_use
+            if (worker := self._roster[number]).heard > time
+            and number not in self._evicted
+            and (status := worker.status)
+            and not (status.fatal or status.error or status.intact is False)
+        }
+        return len(positions) == self._rules.replica_size
 
     def _silent(self, worker: RosterEntry) -> Eviction | None:
         rules = self._rules
@@ -114,6 +146,15 @@ class FailureDetector:
         valid = {copy.state for _, copy in copies if copy.lineage == plan.lineage}
         valid |= {plan.recovery.state} if plan.recovery else set()
         shards = {(worker, copy.position) for worker, copy in copies if copy.state in valid}
+        return shards | self._shards_in_use
+
+    @cached_property
+    def _shards_in_use(self) -> set[tuple[int, int]]:
+        """Those of `_shards` that members of the last plan train with."""
+        plan = self._last_plan
+        if not plan:
+            return set()
+        shards = set()
         for replica in plan.replicas:
             built = [each for each in self._roster.statuses(replica) if each.built == replica.id]
             # Siblings get the state together, and a silent one's status may be from before.

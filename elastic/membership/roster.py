@@ -31,6 +31,8 @@ class RosterEntry:
     """When it was last sent its assignment."""
     unanswered: bool = False
     """A poll has failed since its last status."""
+    overdue: bool = False
+    """Its next status should have come by now."""
     error_since: float | None = None
     unreachable_since: float | None = None
     stranded_since: float | None = None
@@ -42,6 +44,7 @@ class RosterEntry:
         self.status = status
         self.heard = now
         self.unanswered = False
+        self.overdue = False
         self.error_since = since(self.error_since, status.error)
         self.unreachable_since = since(self.unreachable_since, status.unreachable)
         self.stranded_since = since(self.stranded_since, self.stranded)

@@ -8,6 +8,7 @@ from typing import Any
 from elastic.errors import ElasticError
 from elastic.protocol.driver import Request
 from elastic.protocol.membership import Died, Drain, End, Restore, Unanswered
+from elastic.protocol.pings import PingResult
 from elastic.protocol.records import CheckpointId, StepMark
 from elastic.protocol.worker import CheckpointPart, Heartbeat, MustLeave
 
@@ -78,7 +79,7 @@ class Halt:
     """Stop the supervisor as a kill would, where it shares its process with the driver."""
 
 
-FromBackend = Heartbeat | Died | Unanswered | Drain | MustLeave
+FromBackend = Heartbeat | Died | Unanswered | PingResult | Drain | MustLeave
 FromWriter = Stored | CheckpointOutcome | Restore | Finish | FolderLost
 Message = FromBackend | FromWriter | Call | Opened | Trouble | Fail | Halt
 

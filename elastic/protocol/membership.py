@@ -13,6 +13,7 @@ from typing import Any
 from elastic.events import Kind
 from elastic.protocol.copies import Loan, Recovery, ShardCopy
 from elastic.protocol.disputes import LOOK_BACK_CHECKS, Dispute, Hearing, Testimony
+from elastic.protocol.pings import Ping, PingResult
 from elastic.protocol.records import CheckpointId
 from elastic.protocol.states import Directive, LifecycleState, Phase
 
@@ -119,6 +120,8 @@ class WorkerStatus:
     port: int | None = None
     """The port of the worker's store, which it opens as the last step of booting."""
     pid: int = 0
+    ping_port: int | None = None
+    """A port that the worker holds from its start, and at which its kernel refuses connections."""
 
     # Its place in the run
     assignment: int = 0
@@ -210,6 +213,7 @@ class Rules:
     """No state changes, so none is saved."""
     copies_to_memory: bool = False
     verify_every_steps: int = 0
+    node_timeout_s: float = 1.0
 
     @property
     def look_back_steps(self) -> int:
@@ -256,6 +260,7 @@ class CoordinatorState:
     directive: Directive = Directive.RUN
     next_worker: int = 0
     next_replica: int = 0
+    next_ping: int = 0
     began: bool = False
     """Whether there has been a plan since the launch."""
     trained: bool = False
@@ -348,6 +353,13 @@ class Unanswered:
 
 
 @dataclass(frozen=True)
+class Overdue:
+    """More than a beat has passed since this worker's last heartbeat."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
 class Refuse:
     """The supervisor found this worker unfit to join."""
 
@@ -400,7 +412,7 @@ class Stop:
     """Save at the next step boundary, and end the run."""
 
 
-AboutWorkers = WorkerStatus | Died | Unanswered | Refuse
+AboutWorkers = WorkerStatus | Died | Unanswered | Overdue | PingResult | Refuse
 Input = AboutWorkers | Drain | Scale | Saved | Committing | Resave | Restore | Stop | End
 
 
@@ -422,6 +434,14 @@ class Kill:
 class Tell:
     worker: int
     assignment: Assignment
+
+
+@dataclass(frozen=True)
+class SendPing:
+    """Try it from the coordinator, and from these workers. Each may give a `PingResult`."""
+
+    ping: Ping
+    witnesses: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -452,7 +472,7 @@ class SaveNow:
     """Ask for a checkpoint at the next step boundary."""
 
 
-Command = Spawn | Kill | Tell | Notice | FindCheckpoint | SaveNow | End
+Command = Spawn | Kill | Tell | SendPing | Notice | FindCheckpoint | SaveNow | End
 
 
 @dataclass

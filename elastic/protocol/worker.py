@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from elastic.events import Kind
 from elastic.protocol.membership import Rules, WorkerStatus
+from elastic.protocol.pings import PingResult
 from elastic.protocol.records import CheckpointId, StepMark, StepRecord
 
 if TYPE_CHECKING:
@@ -175,7 +176,15 @@ class ScoresFile:
     sha256: str
 
 
-Note = BuildSummary | CheckpointPart | WorkerEvent | StorageUnusable | MustLeave | ScoresFile
+Note = (
+    BuildSummary
+    | CheckpointPart
+    | WorkerEvent
+    | StorageUnusable
+    | MustLeave
+    | ScoresFile
+    | PingResult
+)
 """A message that the supervisor must get exactly once."""
 
 

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from elastic.protocol.inbox import Fail, Message, Post
 from elastic.protocol.membership import Assignment, Died, Drain, Unanswered, WorkerStatus
+from elastic.protocol.pings import Ping, start_ping
 from elastic.protocol.worker import Receipt, Requests, WorkerSpec
 from elastic.ray_backend.internals import draining_nodes
 from elastic.ray_backend.launches import RayLaunch
@@ -120,10 +121,13 @@ class RayBackend:
                 self._polls.setdefault(worker, (receipt, claim := threading.Lock()))
                 self._await(worker, self._workers[worker].poll.remote(receipt), failed, claim)
 
-    def tell(self, worker: int, message: Assignment | Requests) -> None:
+    def tell(self, worker: int, message: Assignment | Requests | Ping) -> None:
         # A message that is lost is sent again, when the worker's heartbeats show that.
         if actor := self._workers.get(worker):
             self._await(worker, actor.tell.remote(message), lambda _: None)
+
+    def ping(self, ping: Ping) -> None:
+        start_ping(ping, self.node, self._post)
 
     def kill(self, worker: int) -> None:
         with self._lock:

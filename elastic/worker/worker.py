@@ -1,5 +1,6 @@
 """A worker, whatever hosts it."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -7,7 +8,9 @@ from collections.abc import Callable
 from functools import partial
 
 from elastic.protocol.membership import Assignment, WorkerStatus
+from elastic.protocol.pings import Ping, start_ping
 from elastic.protocol.worker import Heartbeat, MustLeave, Receipt, Requests, WorkerEvent, WorkerSpec
+from elastic.util.ping import refusing_socket
 from elastic.util.preemption import watch_for_notice
 from elastic.worker import hooks
 from elastic.worker.error_classification import report_failure
@@ -25,7 +28,11 @@ class Worker:
     ) -> None:
         enter_users_world(spec)
         self._spec = spec
-        status = WorkerStatus(number, node, address, pid=os.getpid())
+        ping_port = None
+        with contextlib.suppress(OSError):  # its store will fail too, and report why
+            self._refusing = refusing_socket(address)
+            ping_port = self._refusing.getsockname()[1]
+        status = WorkerStatus(number, node, address, pid=os.getpid(), ping_port=ping_port)
         self._mailbox = Mailbox(status, spec.rules.beat_s, self._diagnostics)
         self._collectives: Callable[[], int] = lambda: 0
         hooks.install(self._mailbox)
@@ -37,9 +44,12 @@ class Worker:
         self._leave_when_told()
         training.start()
 
-    def tell(self, message: Assignment | Requests) -> None:
+    def tell(self, message: Assignment | Requests | Ping) -> None:
         """Call it on another thread than `poll`, which is nearly always waiting."""
-        self._mailbox.tell(message)
+        if isinstance(message, Ping):
+            start_ping(message, self._mailbox.status.node, self._mailbox.note)
+        else:
+            self._mailbox.tell(message)
 
     def poll(self, receipt: Receipt) -> Heartbeat:
         return self._mailbox.poll(receipt)

@@ -8,8 +8,8 @@ from tests.membership.simulated_numbers import Defect
 
 FAULTS_END_S = 12.0
 FLAWS = ["boot", "crash", "storage", "build", "transfer", "transfer death", "step", "step death"]
-_CONTROL = ["coordinator", "partition", "driver", "scale"]
-_LOSSES = ["kill", "kill", "doom", "doom", "node", "freeze", "freeze"]
+_CONTROL = ["coordinator", "partition", "driver", "scale", "deaf"]
+_LOSSES = ["kill", "kill", "doom", "doom", "node", "freeze", "freeze", "silence", "silence"]
 _DRAINS = ["drain", "drain worker"]
 _WRONG = ["wrong worker"] * 4 + ["wrong node"] * 2 + ["wrong task"]
 _HARMS = [*_LOSSES, *_LOSSES, *_DRAINS, "doom all", "break", "orphan", *["error"] * 3]
@@ -134,7 +134,12 @@ class Faults:
         elif kind == "node":
             self.workers.lose_node(node)
         elif kind == "freeze":
-            victim.frozen_until = world.now + rng.choice([1, 6, 14, 18])
+            until = world.now + rng.choice([1, 6, 14, 18])
+            victim.frozen_until = max(until, world.silence.until.get(node, 0))
+        elif kind == "silence":
+            world.silence.begin(node)
+        elif kind == "deaf":
+            world.silence.deaf = world.silence.deaf or {rng.choice([node, world.host.node])}
         elif kind == "drain":
             world.driver.steer(m.Drain(nodes=frozenset([node])))
             self.after(rng.choice([1, 10, 50]), self.workers.add_node)
@@ -158,7 +163,7 @@ class Faults:
     def lose_one(self):
         if living := self.workers.living():
             kind, victim = self.random.choice(_LOSSES), self.random.choice(living)
-            self.world.promises.note_only_loss(victim, with_node=kind == "node")
+            self.world.promises.note_only_loss(victim, with_node=kind in ("node", "silence"))
             self.strike(kind, victim)
 
     def tempt(self, lender):

@@ -118,6 +118,10 @@ class Host:
         self.may_die()
         self.world.send(self, worker, message)
 
+    def ping(self, ping):
+        self.may_die()
+        self.world.silence.ping(ping, self.node, self.post)
+
     def kill(self, worker):
         self.may_die()
         self.world.note_kill(self, worker)

@@ -113,6 +113,9 @@ class Promises:
         """Judged by the workers that the coordinator believes to be alive."""
         self.follow(host)
         processes, record = self.workers.processes, host.journal.record
+        why = "".join(e.message for e in self.events if e.worker == number and e.kind in _LOST)
+        if "went silent" in why and not self.end:
+            self.world.silence.check_eviction(record, processes[number])
         if self.end or self.may_go_back or not self.last or number not in processes:
             return
         said, status = processes[number].said.get(host), processes[number].status
@@ -122,7 +125,6 @@ class Promises:
         rest = [processes[each] for each in record.snapshot.assignments if each in processes]
         before, after = self.best_shards([*rest, processes[number]])[0], self.best_shards(rest)[0]
         saved = len(self.folder.saved)
-        why = "".join(e.message for e in self.events if e.worker == number and e.kind in _LOST)
         if not why:
             require(max(after, saved) >= before, "steps were dismissed with a worker")
         elif silence := re.search(r"did not answer for (.*) s", why):

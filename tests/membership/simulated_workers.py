@@ -5,6 +5,7 @@ from collections import Counter
 
 from elastic.protocol import membership as m
 from elastic.protocol import worker as w
+from elastic.protocol.pings import Ping
 from elastic.protocol.records import CheckpointId
 from tests.membership.simulated_process import ERROR, Process, require
 
@@ -27,7 +28,8 @@ class Workers:
     def free_node(self, avoid_nodes):
         taken = Counter(process.status.node for process in self.living())
         nodes = (f"n{i}" for i in (range(self.nodes) if self.nodes else itertools.count()))
-        usable = (node for node in nodes if node not in avoid_nodes | self.dead_nodes)
+        unusable = avoid_nodes | self.dead_nodes | self.world.silence.nodes()
+        usable = (node for node in nodes if node not in unusable)
         return next((node for node in usable if taken[node] < self.world.setting.per_node), None)
 
     def start(self, number, avoid_nodes):
@@ -37,7 +39,7 @@ class Workers:
             self.after(2, self.start, number, avoid_nodes)
             return
         self.pending.remove(number)
-        status = m.WorkerStatus(number, node, port=number + 1, phase="idle")
+        status = m.WorkerStatus(number, node, address=node, port=number + 1, phase="idle")
         process = self.processes[number] = Process(status, self.world.faults.next_flaw())
         if process.flaw in ("boot", "crash", "storage"):
             process.set(port=None)
@@ -156,6 +158,8 @@ class Workers:
             return
         if not self.awake(process):
             self.after(process.frozen_until - self.world.now + 0.01, self.deliver, number, message)
+        elif isinstance(message, Ping):
+            self.world.silence.witness(process, message)
         elif isinstance(message, w.Requests):
             process.requests = max(process.requests, message, key=lambda each: each.number)
         elif message.number > process.assignment.number:

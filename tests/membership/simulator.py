@@ -30,6 +30,7 @@ from tests.membership.simulated_hosts import DEAD, Driver, Host
 from tests.membership.simulated_numbers import Numbers
 from tests.membership.simulated_process import STEPS, Violation, require
 from tests.membership.simulated_promises import Promises
+from tests.membership.simulated_silence import Silence
 from tests.membership.simulated_verdicts import Verdicts
 from tests.membership.simulated_workers import Workers
 
@@ -63,7 +64,7 @@ class World:
         self.workers = Workers(self)
         self.folder = Folder(self.workers.files)
         self.copies, self.numbers = Copies(self), Numbers(self)
-        self.verdicts = Verdicts(self)
+        self.verdicts, self.silence = Verdicts(self), Silence(self)
         self.faults, self.promises = Faults(self), Promises(self)
         DEAD.clear()
         self.driver = Driver(self, 0)

@@ -3,12 +3,14 @@ import pytest
 from elastic.coordinator.publisher import Publisher
 from elastic.membership import judgment
 from elastic.membership.disputes import Disputes
+from elastic.membership.failure_detector import FailureDetector
 from elastic.membership.journal import Journal
 from elastic.membership.ledger import Ledger, Outbox
 from elastic.membership.newcomers import Newcomers
 from elastic.membership.recovery import Shards
 from elastic.membership.roster import Roster
 from elastic.membership.salvage import Salvage
+from elastic.membership.silent_nodes import SilentNodes
 from elastic.rundir import checkpoints
 from tests.membership import simulated_copies
 from tests.membership.simulator import Violation, simulate
@@ -25,6 +27,8 @@ def test_one_lineage_of_steps_whatever_happens():
         "protected loss",
         "conviction",
         "discarded",
+        "silent node",
+        "ping answered",
     ]
     assert all(seen[kind] > 2 for kind in hard), dict(seen)
 
@@ -83,6 +87,10 @@ def first_claim_is_true(group):
     return min(group).digest
 
 
+def one_side_will_do(silent_nodes, node, inquiry):
+    return bool(inquiry.results)
+
+
 def prune_the_trusted(folder, newest, keep, damaged, trusted, prune=checkpoints.prune):
     prune(folder, newest, keep, damaged)
 
@@ -95,6 +103,8 @@ TWO_BY_TWO = {"mood": "shards", "size": 2, "workers": 4}
 LONE = {"mood": "one loss", "size": 4, "workers": 4, "per_node": 2, "memory_every": 3}
 DRAINS = {"mood": "drains", "size": 2, "workers": 2}
 WRONG = {"mood": "wrong numbers", "size": 1, "workers": 3, "keep": 1}
+APART = {"mood": "one loss", "size": 1, "workers": 2, "per_node": 1}
+SPLIT = {"mood": "one loss", "size": 2, "workers": 2, "per_node": 1}
 
 TWICE = "one number|one generation|twice"
 MISTAKES = {
@@ -114,6 +124,8 @@ MISTAKES = {
     "truth": (judgment, "_truth", first_claim_is_true, WRONG, "healthy worker"),
     "poison": (Disputes, "_go_back", lambda *_: None, WRONG, "culprit's numbers"),
     "offences": (Disputes, "_count_offence", lambda *_: None, WRONG, "two verdicts"),
+    "sides": (SilentNodes, "_has_two_sides", one_side_will_do, APART, "taken for silent"),
+    "haste": (FailureDetector, "_state_was_heard_after", lambda *_: True, SPLIT, "in haste"),
     "pins": (checkpoints, "prune", prune_the_trusted, WRONG, "was pruned"),
 }
 

@@ -15,6 +15,7 @@ from elastic import ElasticTrainer
 from elastic.driver.host import ThreadLink
 from elastic.membership.journal import MemoryStore
 from elastic.protocol.membership import Died, Drain, Unanswered
+from elastic.protocol.pings import start_ping
 from elastic.util.environment import environment
 from elastic.worker.worker import Worker
 from tests.support.faults import STRIKES, until
@@ -166,6 +167,9 @@ class LocalCluster:
     def tell(self, worker, message):
         if host := self.processes.get(worker):
             host.outgoing.put((host.messages, message))
+
+    def ping(self, ping):
+        start_ping(ping, self.node, self.post)
 
     def kill(self, worker):
         """A worker in `spared` lives on, as one beyond a partition would."""
