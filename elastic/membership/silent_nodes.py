@@ -74,8 +74,10 @@ class SilentNodes:
             self._ask_about_banned()
 
     def _ask_about_suspects(self) -> None:
-        room = MOST_AT_ONCE - sum(map(self._is_open, self._suspects.values()))
-        due = [(node, ws) for node, ws in self._overdue().items() if self._is_due(node, ws)]
+        overdue = self._overdue()
+        under_way = [each for node, each in self._suspects.items() if node in overdue]
+        room = MOST_AT_ONCE - sum(map(self._is_open, under_way))
+        due = [(node, workers) for node, workers in overdue.items() if self._is_due(node, workers)]
         if not (due and (witnesses := self._witnesses())):
             return
         for node, workers in due[:room]:

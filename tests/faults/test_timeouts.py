@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from elastic import ClusterError
+from elastic.protocol import pings
 from tests.faults.transports import gloo_on_demand, no_peers
 from tests.support.faults import (
     Fault,
@@ -29,6 +30,8 @@ from tests.support.faults import (
 from tests.support.tasks import GATED, Noisy
 
 SILENCE = {"silence_timeout_s": 2}
+APART = {"node_of": lambda worker: f"node-{worker}"}
+"""A node for each worker, so that a silent one is pinged."""
 
 
 def evicted(result):
@@ -49,7 +52,12 @@ def test_a_frozen_worker_is_evicted_and_nothing_of_it_is_published_when_it_wakes
 
     task = Noisy(faults=[Fault(0, 4, phase, freeze)])
     result = survives(
-        task, (1, 2), {2: spare, 6: wake}, faults=SILENCE, checkpoint={"every_steps": 5, "keep": 1}
+        task,
+        (1, 2),
+        {2: spare, 6: wake},
+        cluster=APART,
+        faults=SILENCE,
+        checkpoint={"every_steps": 5, "keep": 1},
     )
     assert evicted(result) == [0]
     assert "did not answer" in events(result, "eviction")[0].message
@@ -69,6 +77,25 @@ def freeze_worker_0(trainer):
     process = psutil.Process(trainer.status().workers[0].pid)
     process.suspend()
     until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
+@gloo_on_demand
+def test_a_worker_whose_kernel_does_not_answer_costs_no_silence_timeout(survives, monkeypatch):
+    """test_network.py drops real packets."""
+
+    class Witness(Noisy):
+        def setup(self, device):
+            pings.kernel_answers = lambda *_: False
+
+    def silence_node_0(trainer):
+        port = trainer.cluster.link.owner.supervisor.decisions.snapshot.statuses[0].ping_port
+        monkeypatch.setattr(pings, "kernel_answers", lambda _, ports, __: port not in ports)
+        freeze_worker_0(trainer)
+
+    script = {2: [settled(2), silence_node_0]}
+    result = survives(Witness(), (1, 2), script, cluster=APART, faults={"silence_timeout_s": 900})
+    assert evicted(result) == [0]
+    assert "its node went silent" in events(result, "eviction")[0].message
 
 
 @no_peers

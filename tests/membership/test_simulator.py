@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from elastic.coordinator.publisher import Publisher
@@ -87,8 +89,8 @@ def first_claim_is_true(group):
     return min(group).digest
 
 
-def one_side_will_do(silent_nodes, node, inquiry):
-    return bool(inquiry.results)
+def hear_no_answer(silent_nodes, result, hear=SilentNodes.hear):
+    hear(silent_nodes, replace(result, answered=False))
 
 
 def prune_the_trusted(folder, newest, keep, damaged, trusted, prune=checkpoints.prune):
@@ -124,7 +126,7 @@ MISTAKES = {
     "truth": (judgment, "_truth", first_claim_is_true, WRONG, "healthy worker"),
     "poison": (Disputes, "_go_back", lambda *_: None, WRONG, "culprit's numbers"),
     "offences": (Disputes, "_count_offence", lambda *_: None, WRONG, "two verdicts"),
-    "sides": (SilentNodes, "_has_two_sides", one_side_will_do, APART, "taken for silent"),
+    "pings": (SilentNodes, "hear", hear_no_answer, APART, "taken for silent"),
     "haste": (FailureDetector, "_state_was_heard_after", lambda *_: True, SPLIT, "in haste"),
     "pins": (checkpoints, "prune", prune_the_trusted, WRONG, "was pruned"),
 }

@@ -89,6 +89,18 @@ class Network:
     def restore(self, address):
         sh(f"ip link set {self.names[address]} master hub")
 
+    def cut(self, address, others):
+        """Drop the packets between the node and these addresses. It needs nftables."""
+        name = self.names[address]
+        sh("nft add table inet cut", name)
+        for hook, side in (("input", "saddr"), ("output", "daddr")):
+            sh(f"nft add chain inet cut {hook} {{ type filter hook {hook} priority 0 ; }}", name)
+            for other in others:
+                sh(f"nft add rule inet cut {hook} ip {side} {other} drop", name)
+
+    def heal(self, address):
+        sh("nft delete table inet cut", self.names[address])
+
     def workers(self, address):
         """The processes of the node's workers."""
         found = []
