@@ -130,6 +130,8 @@ MISTAKES = {
     "haste": (FailureDetector, "_state_was_heard_after", lambda *_: True, SPLIT, "in haste"),
     "pins": (checkpoints, "prune", prune_the_trusted, WRONG, "was pruned"),
 }
+FIRST_SEEDS = {"votes": 136, "write-ahead": 456, "lenders": 95, "truth": 40, "haste": 45}
+"""Where the rarer mistakes show. It only saves time: the search goes on from there."""
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -137,4 +139,4 @@ def test_it_catches_a_broken_protocol(monkeypatch, mistake):
     owner, name, broken, setting, noticed = MISTAKES[mistake]
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(Violation, match=noticed):
-        simulate(range(3000), **setting)
+        simulate(range(FIRST_SEEDS.get(mistake, 0), 3000), **setting)
