@@ -33,8 +33,8 @@ class HostCopy:
     @staticmethod
     def view(snapshot: Snapshot, note: Any, extra: Mapping[str, torch.Tensor]) -> "HostCopy":
         """Still on the device, and true only until the next update. It adds `extra` tensors."""
-        pieces = snapshot.distinct()
-        tensors = [piece.tensor if piece.steady else piece.tensor.clone() for _, piece in pieces]
+        pieces = snapshot.steadied().distinct()
+        tensors = [piece.tensor for _, piece in pieces]
         named = [keys for keys, _ in pieces] + [[key] for key in extra]
         return HostCopy(snapshot.tree, named, [*tensors, *extra.values()], note)
 

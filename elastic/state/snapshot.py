@@ -1,7 +1,8 @@
 """The training state as one value, for joiners and checkpoints alike."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +31,14 @@ class Snapshot:
             found.setdefault(id(piece), ([], piece))[0].append(key)
         return list(found.values())
 
+    def steadied(self) -> "Snapshot":
+        """With copies of the tensors that a forward pass may change. True until the next update."""
+        pieces: dict[str, Piece] = {}
+        for keys, piece in self.distinct():
+            kept = piece if piece.steady else replace(piece, tensor=piece.tensor.clone())
+            pieces |= dict.fromkeys(keys, kept)
+        return replace(self, pieces=pieces)
+
 
 def capture(state: TrainState) -> Snapshot:
     """A snapshot that holds views of the live state, not copies."""
@@ -42,6 +51,14 @@ def capture(state: TrainState) -> Snapshot:
     }
     unaudited = [name for name, part in state.parts.items() if not part.audited]
     return Snapshot(tree | layout, recorder.pieces, frozenset([*unaudited, *layout]))
+
+
+def capture_parameters(state: TrainState) -> Snapshot:
+    """Views of the parameters alone. It calls none of the Task's code."""
+    recorder = Recorder(state.mesh)
+    for name, parameter in state.parameters.items():
+        recorder.keep(MODEL + name, parameter)
+    return Snapshot({}, recorder.pieces)
 
 
 def model_tensors(state: TrainState) -> dict[str, torch.Tensor]:
@@ -70,11 +87,24 @@ def install(state: TrainState, tree: dict[str, Any], parts: dict[str, torch.Tens
             part.restore(tree[name], reader)
 
 
-def digest(snapshot: Snapshot) -> str:
-    """Equal on replicas that hold the same state."""
-    tree = {name: part for name, part in snapshot.tree.items() if name not in snapshot.unaudited}
-    hashed = xxhash.xxh3_128(json.dumps(tree, sort_keys=True).encode())
+def digest(snapshot: Snapshot, before_each: Callable[[], None] = lambda: None) -> str:
+    """Equal on replicas that hold the same state. `before_each` tensor may raise, to give up."""
+    hashed = _hash_of_tree(snapshot)
     for key in sorted(snapshot.pieces):
         if key.partition("/")[0] not in snapshot.unaudited:
+            before_each()
             hashed.update(digest_of(snapshot.pieces[key].tensor))
     return hashed.hexdigest()
+
+
+def outline(snapshot: Snapshot) -> str:
+    """A digest that reads no tensor: equal if two states differ at most in the tensors' values."""
+    hashed = _hash_of_tree(snapshot)
+    for keys, piece in snapshot.distinct():
+        hashed.update(repr((keys, piece.tensor.dtype, piece.shape, piece.tensor.is_cpu)).encode())
+    return hashed.hexdigest()
+
+
+def _hash_of_tree(snapshot: Snapshot) -> xxhash.xxh3_128:
+    tree = {name: part for name, part in snapshot.tree.items() if name not in snapshot.unaudited}
+    return xxhash.xxh3_128(json.dumps(tree, sort_keys=True).encode())

@@ -31,9 +31,9 @@ def transfer(
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor], Any] | None:
     """Send the donors' `snapshot` to the takers. Both are given as ranks in `groups`.
 
-    A collective: every worker of the generation must call it, on its training thread. Takers get
-    (tree, tensors, the first donor's `note`), and the others None. An abort can leave garbage in
-    the tensors, so vote before using them.
+    A collective: every worker of the generation must call it, on the thread that has the groups.
+    Takers get (tree, tensors, the first donor's `note`), and the others None. An abort can leave
+    garbage in the tensors, so vote before using them.
 
     A taker receives into the tensors of `room` that fit, so that it never holds a model twice.
     """

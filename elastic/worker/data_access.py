@@ -1,6 +1,5 @@
 """A worker's side of its data: opening it, and keeping up with the members before it joins them."""
 
-import contextlib
 import pickle
 import time
 from collections.abc import Callable
@@ -48,8 +47,8 @@ class _Stopped(Exception):
     pass
 
 
-def catch_up_unless_stopped(source: Source, mailbox: Mailbox) -> None:
-    """Move a member's stream to its state's cursor. A stop need not wait for that."""
+def catch_up_unless_stopped(source: Source, mailbox: Mailbox) -> bool:
+    """Move a member's stream to its state's cursor. False if a stop has cut that short."""
     tick = source.host.tick
 
     def watch() -> None:
@@ -60,10 +59,12 @@ def catch_up_unless_stopped(source: Source, mailbox: Mailbox) -> None:
     mailbox.phases.enter("load")
     source.host.tick = watch
     try:
-        with contextlib.suppress(_Stopped):
-            source.sampler.catch_up()
+        source.sampler.catch_up()
+    except _Stopped:
+        return False
     finally:
         source.host.tick = tick
+    return True
 
 
 class Follower:

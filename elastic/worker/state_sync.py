@@ -1,5 +1,9 @@
 """Bringing all members to one state: at the start of a generation, and at each audit."""
 
+from collections.abc import Sequence
+
+import torch
+
 from elastic.comm.generation import GenerationGroups
 from elastic.comm.shards import local
 from elastic.errors import ClusterError, ElasticError, TaskError
@@ -19,24 +23,25 @@ _NOT_RESTORED = (
 )
 
 
-def missed_verdict(
-    mailbox: Mailbox, context: StepContext, groups: GenerationGroups
-) -> Verdict | None:
-    """The verdict for this worker's held gradient, if any member saw that step's vote end.
-
-    All members call it together, at the start of a generation.
-    """
+def commit_state(mailbox: Mailbox, context: StepContext) -> CommitState:
+    if mailbox.status.holds is None:
+        return CommitState(step=None, applied=None, held=None)
     verdict = context.last_verdict
-    own = CommitState(step=None, applied=None, held=None)
-    if mailbox.status.holds is not None:
-        applied = (verdict.generation, verdict.step) if verdict else None
-        own = CommitState(step=context.state.step, applied=applied, held=context.held)
-    mailbox.phases.enter("vote")
-    commits = [replica[0] for replica in groups.vote(own)]
+    applied = (verdict.generation, verdict.step) if verdict else None
+    return CommitState(step=context.state.step, applied=applied, held=context.held)
+
+
+def any_missed_verdict(commits: Sequence[CommitState]) -> bool:
+    """Whether a replica holds a gradient, and another saw that step's vote end."""
+    return any(catch_up(commits, rank) is not None for rank in range(len(commits)))
+
+
+def missed_verdict(
+    context: StepContext, groups: GenerationGroups, commits: Sequence[CommitState]
+) -> Verdict | None:
+    """The verdict for this worker's held gradient, if it is one of those. All members call it."""
     witnesses = [catch_up(commits, rank) for rank in range(groups.size)]
-    if all(witness is None for witness in witnesses):
-        return None
-    verdicts = groups.vote(verdict if groups.rank in witnesses else None)
+    verdicts = groups.vote(context.last_verdict if groups.rank in witnesses else None)
     witness = witnesses[groups.rank]
     return None if witness is None else verdicts[witness][0]
 
@@ -107,12 +112,7 @@ def _hand_over(
     snapshot = None
     room = {}
     if groups.rank in takers:
-        mailbox.update(holds=None)
-        for optimizer in context.state.optimizers.all:
-            optimizer.state.clear()  # makes room for what comes
-        room = {
-            MODEL + name: local(parameter) for name, parameter in context.state.parameters.items()
-        }
+        room = make_room(mailbox, context)
     else:
         snapshot = capture(context.state)
     records = mailbox.copy_outbox()
@@ -126,6 +126,14 @@ def _hand_over(
         install(context.state, tree, parts)
         context.reset()
         mailbox.adopt(records, context.state.step, groups.generation)
+
+
+def make_room(mailbox: Mailbox, context: StepContext) -> dict[str, torch.Tensor]:
+    """Give up this worker's state. Returns the tensors into which it can receive another."""
+    mailbox.update(holds=None)
+    for optimizer in context.state.optimizers.all:
+        optimizer.state.clear()
+    return {MODEL + name: local(parameter) for name, parameter in context.state.parameters.items()}
 
 
 def _report_drift(

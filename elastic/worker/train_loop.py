@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 
 from elastic.comm.generation import GenerationGroups
-from elastic.comm.group import Group
+from elastic.comm.group import Group, GroupBroken
 from elastic.membership.ledger import Outbox
 from elastic.protocol.membership import Plan
 from elastic.protocol.records import CheckpointId, StateId, StepMark, StepRecord
 from elastic.protocol.states import Directive
 from elastic.protocol.worker import CheckpointPart, WorkerEvent, WorkerSpec
+from elastic.state.snapshot import capture, outline
 from elastic.step.checks import Disagreement
 from elastic.step.compute import kept_subtrees
 from elastic.step.context import StepContext
@@ -17,12 +18,15 @@ from elastic.step.evaluate import evaluate_step
 from elastic.step.load_balance import LoadBalancer
 from elastic.step.step import train_step
 from elastic.step.vote import BoundaryRequest, Verdict
+from elastic.task import JointTask
 from elastic.worker.checkpointer import Checkpointer
 from elastic.worker.data_access import catch_up_unless_stopped
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.memory_copies import MemoryCopies
+from elastic.worker.overlapped_sync import Opening, OverlappedSync, StatesDiffer, can_overlap
+from elastic.worker.process import hardware
 from elastic.worker.recovery import recover
-from elastic.worker.state_sync import audit, missed_verdict
+from elastic.worker.state_sync import any_missed_verdict, audit, commit_state, missed_verdict
 from elastic.worker.verification import Verifier
 
 
@@ -70,20 +74,17 @@ class TrainLoop:
 
     def run(self, group_to_lender: Callable[[], Group]) -> None:
         """Train until a pause, a dispute, the end of the run, or `GroupBroken`."""
-        self._synchronize(group_to_lender)
-        self._share_cursor()
-        source = self._context.source
-        if self._state.cursor and self._plan.train and not source.ends_after(self._state.step):
-            catch_up_unless_stopped(source, self._mailbox)
-        request, owes_evaluation = self._settle()
-        self._mailbox.sends_records = self._is_first
-        self._report_share(self._context.leaves_of_step(1))
-        self._search.begin(joins=bool(self._plan.holders or self._plan.recovery))
-        if self._plan.hearing:
-            self._verifier.attend_hearing(self._groups)
-            return
-        if 0 < len(self._plan.holders) < self._groups.size:
-            self._search.before_step(handing_over=True)
+        self._restore(group_to_lender)
+        sync = self._open()
+        if sync and (verdict := self._step_beside(sync)):
+            request, owes_evaluation = self._after_step(verdict)
+        else:
+            request, owes_evaluation = self._synchronize()
+            if self._plan.hearing:
+                self._verifier.attend_hearing(self._groups)
+                return
+            if 0 < len(self._plan.holders) < self._groups.size:
+                self._search.before_step(handing_over=True)
         while self._cross_boundary(request, owes_evaluation):
             self._link()
             self._copy_to_memory_if_due()
@@ -92,19 +93,12 @@ class TrainLoop:
             except Disagreement as disagreement:
                 self._verifier.report(disagreement.claims)
                 return
-            self._copies.after_step()
-            if verdict.step not in self._spec.config.train.skip_steps:
-                self._rebalance(verdict)
-            audit_is_due = verdict.step % self._spec.config.faults.audit_every_steps == 0
-            if (audit_is_due or verdict.request.audit) and self._groups.size > 1:
-                self._audit()
-                self._search.findings.suspects_drift = False
-            self._search.after_step(self._groups.size)
-            request = verdict.request
-            owes_evaluation = self._context.evaluates_after(verdict.step)
+            request, owes_evaluation = self._after_step(verdict)
 
-    def _synchronize(self, group_to_lender: Callable[[], Group]) -> None:
-        """Give every member the same state: the holders', that of copies, or a checkpoint's."""
+    # The start of a generation
+
+    def _restore(self, group_to_lender: Callable[[], Group]) -> None:
+        """If no member holds the state, the first replica takes that of copies or a checkpoint."""
         plan = self._plan
         self._copies.wait()
         if plan.recovery:
@@ -122,11 +116,104 @@ class TrainLoop:
             if is_owed and self._context.evaluates_after(step):
                 outbox.evaluate_again(step, plan.generation)
             self._mailbox.adopt(outbox, step, plan.generation)
-        if verdict := missed_verdict(self._mailbox, self._context, self._groups):
-            self._step(verdict)
+
+    def _open(self) -> OverlappedSync | None:
+        """Finish a step whose verdict some have missed, and agree on how to synchronize.
+
+        None means that it must be done before the next step.
+        """
+        context = self._context
+        groups = self._groups
+        commit = commit_state(self._mailbox, context)
+        is_free = self._is_free(holds=commit.step is not None)
+        snapshot = summary = None
+        if is_free and commit.step is not None:
+            self._mailbox.phases.enter("audit")
+            snapshot = capture(self._state).steadied()
+            summary = outline(snapshot) + hardware(context.mesh.device)
+        links = 0 if groups.data is groups.control else hash(tuple(context.trainable))
+        self._mailbox.phases.enter("vote")
+        openings = [each[0] for each in groups.vote(Opening(commit, is_free, summary, links))]
+        commits = [each.commit for each in openings]
+        if any_missed_verdict(commits):
+            del snapshot
+            if verdict := missed_verdict(context, groups, commits):
+                self._step(verdict)
+            return self._open()
+        if not can_overlap(openings):
+            return None
+        if snapshot:
+            self._mailbox.outbox.settle(self._state.step)
+        return OverlappedSync(self._mailbox, context, groups, openings, snapshot)
+
+    def _is_free(self, holds: bool) -> bool:
+        """See `Opening.is_free`. Only a worker that `holds` the state knows which step is next."""
+        plan = self._plan
+        context = self._context
+        request = self._boundary_request()
+        goes_on = plan.holders and plan.train and not plan.hearing
+        is_asked = request.pause or request.stop or request.save
+        # Siblings and a JointTask's members compute together, and a verified step needs everyone.
+        needs_peers = (
+            context.mesh.size > 1 or isinstance(context.task, JointTask) or self._verifier.is_on
+        )
+        # With hidden state, a worker that sits a step out may end it with other weights.
+        is_suspect = bool(self._search.findings.all)
+        if self._groups.size == 1 or not goes_on or is_asked or needs_peers or is_suspect:
+            return False
+        step = self._state.step
+        return not holds or not (
+            self._mailbox.outbox.owes_evaluation
+            or (request.hold and context.evaluates_after(step))
+            or self._periodic_save_is_due()
+            or context.source.ends_after(step)
+            or step + 1 in self._spec.config.train.skip_steps
+        )
+
+    def _step_beside(self, sync: OverlappedSync) -> Verdict | None:
+        """Take the next step while `sync` runs. None, and no step, if the states differ."""
+        self._link()
+        if sync.is_joiner:
+            self._checkpointer.wait_for_copy()
+        try:
+            sync.start()
+            self._begin()
+            self._balancer.sit_out(sync.joiners)
+            verdict = self._step(sync=sync)
+        except StatesDiffer:
+            self._balancer.sit_out(())
+            self._context.attempt = None
+            self._context.abandon_step()
+            return None
+        except GroupBroken:
+            sync.break_off()
+            raise
+        finally:
+            sync.close()
+        # Not before the step, since a rehearsal takes the place of an interrupted attempt's sums.
+        if sync.joiners and not sync.is_joiner:
+            self._search.before_step(handing_over=True)
+        return verdict
+
+    def _synchronize(self) -> tuple[BoundaryRequest, bool]:
+        """Give every member the same state while all stand still. Returns what `_settle` does."""
+        plan = self._plan
         self._audit(lone_holder=len(plan.holders) <= 1)
         if not (plan.holders or plan.recovery):
             self._saved_step = self._state.step
+        self._share_cursor()
+        source = self._context.source
+        if self._state.cursor and plan.train and not source.ends_after(self._state.step):
+            catch_up_unless_stopped(source, self._mailbox)
+        settled = self._settle()
+        self._begin()
+        return settled
+
+    def _begin(self) -> None:
+        """Once this worker has the state."""
+        self._mailbox.sends_records = self._is_first
+        self._report_share(self._context.leaves_of_step(1))
+        self._search.begin(joins=bool(self._plan.holders or self._plan.recovery))
 
     def _audit(self, lone_holder: bool = False) -> None:
         self._checkpointer.wait_for_copy()  # an audit may replace the state
@@ -148,7 +235,7 @@ class TrainLoop:
 
     # Steps
 
-    def _step(self, verdict: Verdict | None = None) -> Verdict:
+    def _step(self, verdict: Verdict | None = None, sync: OverlappedSync | None = None) -> Verdict:
         """Take a step, or finish the last one with a peer's `verdict`, and record it."""
         finished = train_step(
             self._context,
@@ -157,7 +244,7 @@ class TrainLoop:
             boundary_request=self._boundary_request,
             before_commit=self._wait_for_copy,
             verdict=verdict,
-            before_vote=self._copies.wait,
+            before_vote=sync.confirm if sync else self._copies.wait,
             standing_in=self._verifier.standing,
         )
         verdict = finished.verdict
@@ -169,7 +256,7 @@ class TrainLoop:
                 generation=verdict.generation,
                 row=finished.row,
                 samples=0 if left_out else self._context.source.sampler.batch_size(verdict.step),
-                seconds=verdict.step_s,
+                seconds=sync.step_s(verdict) if sync else verdict.step_s,
                 pause_s=self._mailbox.pause_s,
                 complete=not self._context.evaluates_after(verdict.step),
             )
@@ -177,6 +264,18 @@ class TrainLoop:
         self._mailbox.pause_s = self._copy_wait_s
         self._share_cursor()
         return verdict
+
+    def _after_step(self, verdict: Verdict) -> tuple[BoundaryRequest, bool]:
+        """Returns the members' request, and whether the step is to be evaluated."""
+        self._copies.after_step()
+        if verdict.step not in self._spec.config.train.skip_steps:
+            self._rebalance(verdict)
+        audit_is_due = verdict.step % self._spec.config.faults.audit_every_steps == 0
+        if (audit_is_due or verdict.request.audit) and self._groups.size > 1:
+            self._audit()
+            self._search.findings.suspects_drift = False
+        self._search.after_step(self._groups.size)
+        return verdict.request, self._context.evaluates_after(verdict.step)
 
     def _copy_to_memory_if_due(self) -> None:
         """Also at a checkpoint, so that the newest copy is never the older of the two."""

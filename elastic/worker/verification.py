@@ -40,6 +40,10 @@ class Verifier:
         elif self._every and not is_exact(context):
             self._turn_off("train.deterministic or train.deterministic_kernels is false")
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self._every)
+
     def standing(self, step: int) -> Standing | None:
         """For a step that is to be verified, once its data has been read."""
         context = self._context
