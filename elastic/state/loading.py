@@ -17,6 +17,7 @@ from elastic.rundir.pinning import find_pinned
 from elastic.rundir.storage import Folder
 from elastic.state.codec import decode
 from elastic.state.exclusion import check_rebuilt
+from elastic.state.module_loading import load_state_dict
 from elastic.state.snapshot import MODEL, install, layouts
 from elastic.state.stored import for_training, stored_layouts
 from elastic.state.tensor_files import mapped_tensors
@@ -175,6 +176,6 @@ def load_into(
             _check_shape(key, weights[key].shape, tensors[key], folder)
         local(tensors[key]).copy_(weights[key])
     if extra := {key: value for key, value in weights.items() if key not in tensors}:
-        model.load_state_dict(extra, strict=False)
+        load_state_dict(model, extra)
     loaded = {id(tensors[key]) for key in weights if key in tensors}
     return set(weights) | {key for key, tensor in tensors.items() if id(tensor) in loaded}

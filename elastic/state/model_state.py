@@ -9,6 +9,7 @@ from torch import nn
 
 from elastic.comm.shards import is_sharded
 from elastic.state.codec import decode, encode
+from elastic.state.module_loading import load_state_dict
 from elastic.state.part import MODEL, Reader, Recorder
 from elastic.state.strides import contiguous_strides, strided_copy
 
@@ -49,7 +50,7 @@ class Weights:
                 home, _, name = key.rpartition(".")
                 room = buffer.new_empty(new.shape, dtype=new.dtype)
                 setattr(self._model.get_submodule(home), name, room)
-        self._model.load_state_dict(weights, strict=False)
+        load_state_dict(self._model, weights)
         for key, tensor in self._plain_tensors().items():
             strides, _ = reader.strides.get(MODEL + key, (self._default_strides(key, tensor), 0))
             if key in weights and tensor.stride() != tuple(strides):
