@@ -9,11 +9,12 @@ If any differs, all drop the step and hold an ordinary audit, which heals or ref
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from elastic.comm.generation import GenerationGroups
 from elastic.comm.group import GroupBroken
 from elastic.membership.agreement import CommitState
+from elastic.membership.ledger import Outbox
 from elastic.state.background_digest import BackgroundDigest
 from elastic.state.snapshot import Snapshot, capture, capture_parameters, install
 from elastic.state.transfer import transfer
@@ -83,14 +84,20 @@ class OverlappedSync:
         snapshot, self._snapshot = self._snapshot, None
         if snapshot is None:
             self._receive()
-            return
+        else:
+            self._give(snapshot)
+        context = self._context
+        if context.state.cursor and not catch_up_unless_stopped(context.source, self._mailbox):
+            raise GroupBroken("the run was stopped while a worker read its way to the cursor")
+
+    def _give(self, snapshot: Snapshot) -> None:
         self._state_digest = BackgroundDigest(snapshot, self._device)
         if self.joiners:
             self._mailbox.phases.enter("transfer")
             records = self._mailbox.copy_outbox()
             self._context.reducer.run_first(partial(self._send, snapshot, records))
 
-    def _send(self, snapshot: Snapshot, records: Any) -> None:
+    def _send(self, snapshot: Snapshot, records: Outbox) -> None:
         """On the overlap thread, which has the groups to itself until this returns."""
         assert self._state_digest
         transfer(self._groups, self._device, self._donors, self.joiners, snapshot, records, {})
@@ -122,8 +129,6 @@ class OverlappedSync:
 
         mailbox.phases.enter("audit")
         self._state_digest = BackgroundDigest(capture(context.state), self._device, adopt_if_sent)
-        if context.state.cursor and not catch_up_unless_stopped(context.source, mailbox):
-            raise GroupBroken("the run was stopped while a joiner read its way to the cursor")
 
     def after_compute(self) -> None:
         """Digest the parameters again: a joiner misses what a pass writes to them by `.data`."""
