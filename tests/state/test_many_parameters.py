@@ -94,7 +94,7 @@ def test_a_misfit_raises_and_a_models_own_method_is_called():
         def load_state_dict(self, weights, strict):
             self.given = weights
 
-    with pytest.raises(RuntimeError, match="size mismatch for 0.bias"):
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.bias"):
         load_state_dict(nn.Sequential(nn.Linear(2, 2)), {"0.bias": torch.zeros(3)})
     load_state_dict(model := Own(), weights := OrderedDict())
     assert model.given is weights
