@@ -19,6 +19,7 @@ from elastic.state.background_digest import BackgroundDigest
 from elastic.state.snapshot import Snapshot, capture, capture_parameters, install
 from elastic.state.transfer import transfer
 from elastic.step.context import StepContext
+from elastic.step.reduce.tree import Subtree
 from elastic.step.vote import Verdict
 from elastic.worker.data_access import catch_up_unless_stopped
 from elastic.worker.mailbox import Mailbox
@@ -39,6 +40,8 @@ class Opening(NamedTuple):
     """A free holder's hardware, and its state but for the tensors' values."""
     links: int
     """Tells apart the workers whose buckets would have NCCL connect other peers."""
+    kept: tuple[Subtree, ...]
+    """What it has summed in an interrupted attempt at the next step."""
 
 
 def can_overlap(openings: Sequence[Opening]) -> bool:

@@ -132,8 +132,15 @@ class TrainLoop:
             snapshot = capture(self._state).steadied()
             summary = outline(snapshot) + hardware(context.mesh.device)
         links = 0 if groups.data is groups.control else hash(tuple(context.trainable))
+        own = Opening(
+            commit=commit,
+            is_free=is_free,
+            outline=summary,
+            links=links,
+            kept=kept_subtrees(context) if snapshot else (),
+        )
         self._mailbox.phases.enter("vote")
-        openings = [each[0] for each in groups.vote(Opening(commit, is_free, summary, links))]
+        openings = [replica[0] for replica in groups.vote(own)]
         commits = [each.commit for each in openings]
         if any_missed_verdict(commits):
             del snapshot
@@ -144,6 +151,7 @@ class TrainLoop:
             return None
         if snapshot:
             self._mailbox.outbox.settle(self._state.step)
+        self._balancer.build_on(tuple(each.kept for each in openings))
         return OverlappedSync(self._mailbox, context, groups, openings, snapshot)
 
     def _is_free(self, holds: bool) -> bool:

@@ -349,8 +349,7 @@ def test_a_survivor_keeps_its_sums_while_a_spare_steps_in(survives, tmp_path):
     script = {2: [start_the_spare, await_the_spare]}
     survives(task, 2, script, cluster={"capacity": 2}, scaling={"spares": 1})
 
-    assert task.marks("step 4").keys() == {0}
-    assert task.marks("step 4")[0] <= 11
+    assert task.marks("step 4") == {0: 10}
 
 
 class Bereaved(Marking):
