@@ -244,17 +244,17 @@ def test_a_write_to_a_parameter_that_no_version_counts_reaches_the_joiner(fit, t
 @slow
 @once
 @pytest.mark.parametrize(
-    ("sections", "sits_out"),
+    ("sections", "computes"),
     [
-        ({}, True),
+        ({}, False),
         ({"train": {"skip_steps": [4]}}, False),
-        ({"checkpoint": {"every_steps": 3}}, False),
-        ({"faults": {"verify_every_steps": 100}}, False),
+        ({"checkpoint": {"every_steps": 3}}, True),
+        ({"faults": {"verify_every_steps": 100}}, True),
     ],
     ids=["plain", "skipped", "saved", "verified"],
 )
 def test_where_the_groups_are_needed_first_the_transfer_ends_first(
-    fit, undisturbed, tmp_path, sections, sits_out
+    fit, undisturbed, tmp_path, sections, computes
 ):
     sections = sections | {"train": GATED | sections.get("train", {})}
     task = Joined(folder=tmp_path)
@@ -262,7 +262,8 @@ def test_where_the_groups_are_needed_first_the_transfer_ends_first(
 
     assert_same_bits(result, undisturbed(Noisy(), train=sections["train"]))
     assert task.marks("step 5").keys() == {0, 1}
-    assert (task.marks("step 4").keys() == {0}) == sits_out
+    assert (task.marks("step 4")[1] > 1) == computes
+    assert len(events(result, "regroup")) == 2
 
 
 @slow
