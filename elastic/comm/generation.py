@@ -25,7 +25,8 @@ class GenerationGroups:
     `siblings` joins the workers of this replica and outlives the generation. Through it they pass
     or fail each vote together, so that none waits in a forward pass for one that gave up.
 
-    The training thread calls every method but `abort`.
+    The training thread calls every method but `abort`. With no siblings, it may leave the groups
+    to the reducer's overlap thread for a while.
     """
 
     def __init__(

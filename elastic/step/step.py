@@ -49,6 +49,7 @@ def train_step(
     verdict: Verdict | None = None,
     before_vote: Callable[[], None] = lambda: None,
     standing_in: Callable[[int], Standing | None] = lambda step: None,
+    after_compute: Callable[[], None] = lambda: None,
 ) -> FinishedStep:
     """Take the next step. All members call it together, on their training threads.
 
@@ -84,6 +85,7 @@ def train_step(
         stopwatch.stop()
         if check:
             check.compute_other(joint)
+        after_compute()
 
         # 2. Reduce the gradients, bucket by bucket, in an order that follows from the model alone.
         context.phases.enter("reduce")

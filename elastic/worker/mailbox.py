@@ -152,12 +152,13 @@ class Mailbox:
             self.first_generation = min(self.first_generation, generation)
             self.update(holds=generation, synced=generation, proven=False)
 
-    def record(self, record: StepRecord) -> None:
+    def record(self, record: StepRecord, proves: bool = True) -> None:
+        """A step that a joiner sat out `proves` nothing: it may yet fail in its first pass."""
         with self._changed:
             self.outbox.add(record)
             self.step = record.step
             self.pause_s = 0.0
-            if not self.status.proven:
+            if proves and not self.status.proven:
                 self.update(proven=True)
 
     def wait_until(self, condition: Callable[[], object], timeout_s: float | None = None) -> None:

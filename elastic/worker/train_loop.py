@@ -254,6 +254,7 @@ class TrainLoop:
             verdict=verdict,
             before_vote=sync.confirm if sync else self._copies.wait,
             standing_in=self._verifier.standing,
+            after_compute=sync.after_compute if sync else lambda: None,
         )
         verdict = finished.verdict
         self._verifier.note(verdict)
@@ -267,7 +268,8 @@ class TrainLoop:
                 seconds=sync.step_s(verdict) if sync else verdict.step_s,
                 pause_s=self._mailbox.pause_s,
                 complete=not self._context.evaluates_after(verdict.step),
-            )
+            ),
+            proves=not (sync and sync.is_joiner),
         )
         self._mailbox.pause_s = self._copy_wait_s
         self._share_cursor()
