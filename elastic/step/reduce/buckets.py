@@ -53,6 +53,7 @@ def sum_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 def lay_out(parameters: Sequence[tuple[int, torch.Tensor]], mesh: Mesh) -> list[Bucket]:
     """Buckets for (bit, parameter) pairs, last parameter first: backward mostly runs that way."""
+    limit = BUCKET_BYTES["cpu" if mesh.device.type == "cpu" else "cuda"]
     buckets: list[Bucket] = []
     filling: dict[tuple[torch.dtype, bool], Bucket] = {}
     for bit, parameter in reversed(parameters):
@@ -61,6 +62,6 @@ def lay_out(parameters: Sequence[tuple[int, torch.Tensor]], mesh: Mesh) -> list[
         like = torch.empty_like(local(parameter), device="meta")
         bucket.slots.append(Slot(parameter, bit, bucket, bucket.filled, like.shape, like.stride()))
         bucket.filled += -(-like.numel() // ALIGN) * ALIGN
-        if bucket.filled * bucket.dtype.itemsize >= BUCKET_BYTES[mesh.device.type]:
+        if bucket.filled * bucket.dtype.itemsize >= limit:
             buckets.append(filling.pop(kind))
     return buckets + list(filling.values())
