@@ -49,12 +49,9 @@ class PartialSums:
             sums = _plus(self._sums.pop(), sums)
         self._sums.append(sums)
 
-    def on_cpu(self) -> SumsBySubtree:
-        return {
-            subtree: {name: tensor.cpu() for name, tensor in sums.items()}
-            for subtree, sums in zip(self._subtrees, self._sums, strict=True)
-            if sums
-        }
+    def by_subtree(self) -> SumsBySubtree:
+        pairs = zip(self._subtrees, self._sums, strict=True)
+        return {subtree: sums for subtree, sums in pairs if sums}
 
 
 def total_sums(replicas: Sequence[Sequence[SumsBySubtree]]) -> Sums:

@@ -30,7 +30,7 @@ def test_any_shares_give_the_bits_of_one_tree(leaves):
             for leaf in range(start, stop):
                 if given[leaf] or draw.random() < 0.5:
                     own.add(leaf, leaves, {"x": values[leaf]} if given[leaf] else {})
-            replicas.append([own.on_cpu()])
+            replicas.append([own.by_subtree()])
         assert torch.equal(total_sums(replicas).get("x", torch.zeros(64)), along_the_tree(values))
 
 
