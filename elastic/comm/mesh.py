@@ -51,7 +51,7 @@ class Mesh:
         self._shard_ranks = GlooGroup(
             rendezvous, f"shard-ranks-{self.tensor_rank}", self.shard_rank, shard
         )
-        self._comparisons = 0
+        self._shard_exchanges = 0
         self._own_collectives = 0
         self._backends: list[Any] = []
         self._waiter = Waiter()
@@ -145,7 +145,7 @@ class Mesh:
 
         All shard ranks must call it. It takes log2(shard) rounds, and never waits for the device.
         """
-        self._comparisons += 1
+        self._shard_exchanges += 1
         group = self._shard_ranks
         least = greatest = list(own)
         try:
@@ -163,6 +163,18 @@ class Mesh:
             raise ReplicaBroken(str(error)) from None
         return least, greatest
 
+    def from_first_shard(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Fill these CPU tensors with shard rank 0's. All shard ranks must call it."""
+        self._shard_exchanges += 1
+        group = self._shard_ranks
+        try:
+            if group.rank:
+                group.exchange([], [(0, each) for each in tensors])
+            else:
+                group.exchange([(to, each) for to in range(1, group.size) for each in tensors], [])
+        except GroupBroken as error:
+            raise ReplicaBroken(str(error)) from None
+
     def owns(self, split_dims: set[str]) -> bool:
         """Whether this worker owns its part of a tensor that is split along `split_dims`.
 
@@ -177,7 +189,7 @@ class Mesh:
 
         A worker that holds its siblings up has entered the fewest. Safe from any thread.
         """
-        return _entered(self._backends) + self._comparisons
+        return _entered(self._backends) + self._shard_exchanges
 
     def tasks_collectives(self) -> int:
         """How many collectives across the shard ranks did not go through `run`."""
@@ -214,6 +226,8 @@ class Mesh:
 
 
 def _entered(backends: list[Any]) -> int:
+    if not backends:
+        return 0
     with if_still_there("torch", "A hang on a mesh may cost the waiting workers too."):
         return sum(backend._get_sequence_number_for_group() for backend in backends)
     return 0

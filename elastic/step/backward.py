@@ -55,7 +55,8 @@ def take_gradient(context: StepContext, loss: PendingLoss) -> int:
 
 def scaled(context: StepContext, term: torch.Tensor, factor: Number = 1.0) -> torch.Tensor:
     """`term` times `factor` and the loss scale."""
-    scale = factor * context.state.loss_scale.scale
+    loss_scale = context.state.loss_scale.scale
+    scale = factor if loss_scale == 1 else factor * loss_scale
     value = term.to(torch.promote_types(term.dtype, torch.float32))  # any loss scale fits there
     return value if not isinstance(scale, torch.Tensor) and scale == 1 else value * scale
 

@@ -18,9 +18,30 @@ def chunk_norm(chunk: torch.Tensor, order: float) -> torch.Tensor:
     """The norm in float64, by way of rows: a float32 sum of millions of elements loses digits."""
     if chunk.numel() == 0:
         return torch.zeros((), dtype=torch.float64, device=chunk.device)
-    if chunk.numel() % ROW == 0 and chunk.is_contiguous() and chunk.element_size() >= 4:
+    if _has_rows(chunk):
         chunk = vector_norm(chunk.view(-1, ROW), order, dim=1)
     return vector_norm(chunk.abs().double(), order)
+
+
+def chunk_norms(chunks: Sequence[torch.Tensor], order: float) -> list[torch.Tensor]:
+    """`chunk_norm` of each, to the bit, in two launches for a chunk instead of four."""
+    rows = {
+        index: vector_norm(chunk.view(-1, ROW), order, dim=1)
+        for index, chunk in enumerate(chunks)
+        if chunk.numel() and _has_rows(chunk)
+    }
+    # Each in memory of its own: the order of a sum can depend on its alignment.
+    wide = {index: torch.empty_like(each, dtype=torch.float64) for index, each in rows.items()}
+    if rows:
+        torch._foreach_copy_(list(wide.values()), list(rows.values()))
+    return [
+        vector_norm(wide[index], order) if index in wide else chunk_norm(chunk, order)
+        for index, chunk in enumerate(chunks)
+    ]
+
+
+def _has_rows(chunk: torch.Tensor) -> bool:
+    return chunk.numel() % ROW == 0 and chunk.is_contiguous() and chunk.element_size() >= 4
 
 
 def read_norm(norm: torch.Tensor, chunk: torch.Tensor, order: float) -> float:
@@ -45,6 +66,15 @@ def total_norm(parts: Sequence[float], order: float) -> float:
 
 def clip_factor(norm: float, max_norm: float | None) -> float:
     return 1.0 if max_norm is None else min(1.0, max_norm / (norm + _EPSILON))
+
+
+def scale_and_clamp(chunks: list[torch.Tensor], factor: float, limit: float | None) -> None:
+    if not chunks:
+        return
+    torch._foreach_mul_(chunks, factor)
+    if limit is not None:
+        torch._foreach_clamp_min_(chunks, -limit)
+        torch._foreach_clamp_max_(chunks, limit)
 
 
 @torch.no_grad()

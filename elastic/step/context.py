@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +24,8 @@ from elastic.task import Task
 if TYPE_CHECKING:
     from elastic.step.hidden.search import HiddenStateSearch
     from elastic.step.sharding import Sharding
+
+_PATCH = "patch "
 
 
 class StepContext:
@@ -61,6 +63,8 @@ class StepContext:
         """The evaluation under way, by set and batch. It is kept if a peer is lost."""
         self.held: tuple[int, int] | None = None
         """(generation, step) of a reduced gradient that awaits its verdict."""
+        self.held_patches: list[torch.Tensor] = []
+        """The bytes of that step's changes in large buffers, once they have arrived."""
         self.last_verdict: Verdict | None = None
         """The verdict of the last step that this worker committed, for peers that missed it."""
         self.is_sound = True
@@ -71,8 +75,8 @@ class StepContext:
         """The last update entered a collective, as an `after_update` on a mesh may."""
         self.versions: dict[str, int] = {}
         """Each parameter's count of changes, as the micro-batches under way began."""
-        self.switches: list[tuple[object, str, bool]] = []
-        """Each module's mode and each parameter's `requires_grad` by then, until the update."""
+        self.switches: list[bool] = []
+        """Each module's mode, then each parameter's `requires_grad`, by then. Until the update."""
         self.trainable = state.trainable()
         """The parameters for which the buckets are laid out."""
         self.gradients = self._new_accumulator()
@@ -128,10 +132,8 @@ class StepContext:
 
     def note_versions(self) -> None:
         self.versions = {name: p._version for name, p in self.state.parameters.items()}
-        self.switches = [(each, "training", each.training) for each in self._modules]
-        self.switches += [
-            (each, "requires_grad", each.requires_grad) for each in self.state.parameters.values()
-        ]
+        self.switches = [each.training for each in self._modules]
+        self.switches += [each.requires_grad for each in self.state.parameters.values()]
 
     def changed_parameter(self) -> str | None:
         """The name of one that has been changed in place since `note_versions`."""
@@ -183,8 +185,21 @@ class StepContext:
             self.source.sampler.prepare(step)
         self.source.announce(step)
 
+    def held_tensors(self) -> dict[str, torch.Tensor]:
+        """What a worker at the same position needs, beside the verdict, to finish the held step."""
+        patches = {f"{_PATCH}{index}": data for index, data in enumerate(self.held_patches)}
+        return self.gradients.reduced() | patches
+
+    def hold(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Take copies of another worker's `held_tensors`."""
+        self.gradients.set_reduced(tensors)
+        count = sum(key.startswith(_PATCH) for key in tensors)
+        patches = (tensors[f"{_PATCH}{index}"] for index in range(count))
+        self.held_patches = [data.to(self.mesh.device, copy=True) for data in patches]
+
     def drop_held(self) -> None:
         """Give up on a verdict for the held gradient, which a peer's abort may have garbled."""
+        self.held_patches = []
         if self.held is not None:
             self.held = None
             self.gradients.wipe()
@@ -206,7 +221,9 @@ class StepContext:
         """Before the last `abandon_step`: undo what an error in mid-pass has left in the model."""
         if self.sharding:
             self.sharding.abandon_pass()
-        for owner, name, value in self.switches:
+        owners: list[tuple[object, str]] = [(each, "training") for each in self._modules]
+        owners += [(each, "requires_grad") for each in self.state.parameters.values()]
+        for (owner, name), value in zip(owners, self.switches, strict=False):
             setattr(owner, name, value)
         now = dict(self.state.model.named_parameters())
         self.is_sound &= all(now.get(name) is each for name, each in self.state.parameters.items())

@@ -10,7 +10,9 @@ import torch
 from elastic.comm.shards import whole
 from elastic.errors import TaskError
 from elastic.protocol.records import EVALUATION_MARKS
+from elastic.state.buffers import Draft
 from elastic.state.optimizers import EVERY
+from elastic.state.readback import Readback
 from elastic.step.loss_weight import Number
 from elastic.step.sums import PartialSums, Sums, checked_sums
 from elastic.task import Loss
@@ -47,6 +49,19 @@ class PendingLoss(NamedTuple):
     def detached(self) -> "PendingLoss":
         return self._replace(terms=[], outputs=None, sums={})
 
+    def to_read(self) -> list[Any]:
+        """What the `Readback` for `on_host` must have. `read` refuses a larger metric."""
+        metrics = self.metrics.values()
+        numbers = (each for each in metrics if isinstance(each, torch.Tensor) and each.numel() == 1)
+        return [self.weight, self.value, *numbers]
+
+    def on_host(self, readback: Readback) -> "PendingLoss":
+        return self._replace(
+            weight=readback.of(self.weight),
+            value=readback.of(self.value),
+            metrics={name: readback.of(each) for name, each in self.metrics.items()},
+        )
+
     def read(self) -> LossStats:
         assert self.value is not None
         return LossStats(
@@ -61,7 +76,7 @@ class Attempt:
     losses: dict[int, PendingLoss] = field(default_factory=dict)
     used: dict[int, int] = field(default_factory=dict)
     """The bits of the parameters that each micro-batch gave a gradient."""
-    buffers: list[torch.Tensor] | None = None
+    buffers: Draft | None = None
     """The model's buffers as micro-batch 0 left them, if this worker ran it."""
     sums: PartialSums = field(default_factory=PartialSums)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from elastic.comm.group import GroupBroken
 from elastic.data.batches import to_device
 from elastic.data.source import MicroBatchId
+from elastic.state.write_watch import explain_broken_mark
 from elastic.step.context import StepContext
 from elastic.step.precision import autocast
 
@@ -56,7 +57,11 @@ def on_device(context: StepContext, batch: Any) -> Any:
 def forward_pass(context: StepContext) -> Iterator[None]:
     """Around the Task's code that runs the model. Siblings enter it together."""
     with autocast(context.config.train.precision, context.mesh.device), in_lockstep(context):
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            explain_broken_mark(error)
+            raise
 
 
 def in_lockstep(context: StepContext) -> contextlib.AbstractContextManager[None]:

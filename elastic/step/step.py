@@ -6,7 +6,6 @@ for one worker only if all have entered it with the whole reduced gradient. From
 worker commits by itself, to the same bits as the others.
 """
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,15 +16,19 @@ import torch
 from elastic.comm.generation import GenerationGroups
 from elastic.data.iterables import REPEATABLE
 from elastic.errors import TaskError
+from elastic.state.readback import upload
+from elastic.state.write_watch import explain_broken_mark
 from elastic.step.advice import advise
+from elastic.step.ballot import fill_in
 from elastic.step.checks import Disagreement, Standing
-from elastic.step.clip import chunk_norm, clip_factor, read_norm
+from elastic.step.clip import clip_factor, scale_and_clamp
 from elastic.step.compute import compute
 from elastic.step.context import StepContext
 from elastic.step.cross_check import CrossCheck
 from elastic.step.joint import prepare_joint
 from elastic.step.load_balance import LoadBalancer
-from elastic.step.loss_stats import Attempt, scalars
+from elastic.step.loss_stats import scalars
+from elastic.step.patch_transfer import share_patches
 from elastic.step.stopwatch import Stopwatch
 from elastic.step.sums import Sums
 from elastic.step.vote import Ballot, BoundaryRequest, Verdict, count_ballots
@@ -90,19 +93,27 @@ def train_step(
         # 2. Reduce the gradients, bucket by bucket, in an order that follows from the model alone.
         context.phases.enter("reduce")
         context.reducer.finish(groups, shares)
-        groups.data.confirm()  # so that no later work queues up behind a stuck reduction
 
-        # 3. Take this worker's part of the mesh-global norm.
-        norms = _own_norms(context, groups)
+        # 3. Take this worker's part of the mesh-global norm, and wait for the device.
+        ballot, own_patches = fill_in(context, groups, attempt)
+        _check_watched_buffers(context, step)
 
         # 4. Vote. If any member sees the vote end, every member holds the right gradient.
-        ballot = _ballot(context, attempt, norms, data.digests, stopwatch, began, boundary_request)
+        ballot = ballot._replace(
+            data=data.digests,
+            compute_s=stopwatch.seconds(),
+            step_s=time.perf_counter() - began,
+            time=time.time(),
+            request=boundary_request(),
+        )
         if check and standing:
             ballot = ballot._replace(check=check.check(standing))
         before_vote()
         verdict = _vote(context, groups, ballot)
         if verdict.redo:
             context.gradients.stop_streaming()
+        elif any(verdict.patches) and not verdict.skipped:
+            _hold_patches(context, groups, verdict, own_patches)
 
     if verdict.disputed:
         raise TaskError(
@@ -134,10 +145,7 @@ def train_step(
         #    gradient, however many optimizers there are. Then clip by value.
         clipped = clip_factor(verdict.norm, train.clip_norm)
         factor = clipped / verdict.stats.weight / state.loss_scale.scale
-        for chunk, _ in context.gradients.totals():
-            chunk.mul_(factor)
-            if train.clip_value is not None:
-                chunk.clamp_(-train.clip_value, train.clip_value)
+        scale_and_clamp([each for each, _ in context.gradients.totals()], factor, train.clip_value)
 
         # 6. Step the optimizers, the schedulers and the loss scale.
         context.gradients.attach(verdict.used)
@@ -146,7 +154,9 @@ def train_step(
         state.clear_gradients()
         state.loss_scale.advance()
         state.skips = 0
-        state.buffers.apply(verdict.buffers[context.mesh.tensor_rank])
+        tensor_rank = context.mesh.tensor_rank
+        patches = zip(verdict.patches[tensor_rank], context.held_patches, strict=True)
+        state.buffers.apply(verdict.buffers[tensor_rank], patches)
         advise(context, groups, verdict)
         row = _after_update(context, verdict, row)
 
@@ -155,61 +165,24 @@ def train_step(
     context.source.sampler.follow(step, data.cursor)
     context.last_verdict = verdict
     context.held = None
+    context.held_patches = []
     context.scores = {}
     context.update_was_collective = context.mesh.collectives() > collectives
     context.is_sound = True
     return FinishedStep(verdict, row)
 
 
-def _own_norms(context: StepContext, groups: GenerationGroups) -> list[float]:
-    """The norms of the chunks that fall to this worker: the replicas take turns.
-
-    A chunk that a sibling counts is reported only if it is not finite here.
-    """
-    norm_type = context.config.train.clip_norm_type
-    chunks = context.gradients.totals()[groups.rank :: groups.size]
-    pending = [chunk_norm(chunk, norm_type) for chunk, _ in chunks]  # all queued before any wait
-    return [
-        value
-        for norm, (chunk, counted) in zip(pending, chunks, strict=True)
-        if not math.isfinite(value := read_norm(norm, chunk, norm_type)) or counted
-    ]
-
-
-def _ballot(
-    context: StepContext,
-    attempt: Attempt,
-    norms: list[float],
-    digests: dict[str, str],
-    stopwatch: Stopwatch,
-    began: float,
-    boundary_request: Callable[[], BoundaryRequest],
-) -> Ballot:
-    losses = {index: loss.read() for index, loss in attempt.losses.items()}
-    weightless = {index for index, stats in losses.items() if not stats.weight}
-    used = stepping = 0
-    for index in attempt.used.keys() - weightless:
-        used |= attempt.used[index]
-    for index in losses.keys() - weightless:
-        stepping |= attempt.losses[index].stepping
-    speaks = context.mesh.tensor_rank == 0
-    buffers = None
-    if attempt.buffers is not None:
-        buffers = context.state.buffers.changes(attempt.buffers) if losses[0].weight else {}
-    return Ballot(
-        losses=losses if speaks else {},
-        used=used,
-        stepping=stepping,
-        sums=attempt.sums.on_cpu() if speaks else {},
-        norms=norms,
-        buffers=buffers,
-        data=digests,
-        redo=context.gradients.arrived_twice,
-        compute_s=stopwatch.seconds(),
-        step_s=time.perf_counter() - began,
-        time=time.time(),
-        request=boundary_request(),
-    )
+def _check_watched_buffers(context: StepContext, step: int) -> None:
+    """Now and then, look for the one kind of write that a `WriteWatch` cannot see."""
+    is_due = step % context.config.faults.audit_every_steps == 0 or context.source.ends_after(step)
+    if is_due and (key := context.state.buffers.written_unseen()):
+        context.is_sound = False
+        raise TaskError(
+            f"By step {step}, the buffer {key} was written through an address that was taken in "
+            "an earlier step, as by a kept DLPack view or a CUDA graph. Such writes reach no other "
+            "worker, and checkpoints since the last audit may hold them. Call the buffer's "
+            "data_ptr() before each such write."
+        )
 
 
 def _vote(context: StepContext, groups: GenerationGroups, ballot: Ballot) -> Verdict:
@@ -224,6 +197,19 @@ def _vote(context: StepContext, groups: GenerationGroups, ballot: Ballot) -> Ver
         loss_scale=context.state.loss_scale.scale,
         norm_type=context.config.train.clip_norm_type,
     )
+
+
+def _hold_patches(
+    context: StepContext, groups: GenerationGroups, verdict: Verdict, own: list[torch.Tensor]
+) -> None:
+    """Where large buffers have changed, the step ends with a second vote.
+
+    Nobody commits before that, so a worker that is given the verdict holds the patches too.
+    """
+    context.phases.enter("reduce")
+    context.held_patches = share_patches(context.mesh, groups, verdict, own)
+    context.phases.enter("vote")
+    groups.vote(None)
 
 
 def _history_row(context: StepContext, verdict: Verdict, data: dict[str, float]) -> dict[str, Any]:
@@ -254,9 +240,13 @@ def call_after_update(context: StepContext, sums: Sums) -> dict[str, float]:
     """Returns the metrics of the `Loss` that `after_update` has returned, if it has."""
     task = context.task
     # Copies, since the verdict may yet go to a peer.
-    copies = StepSums({key: each.to(context.mesh.device, copy=True) for key, each in sums.items()})
+    copies = StepSums({key: upload(each, context.mesh.device) for key, each in sums.items()})
     with torch.no_grad(), showing(task, replace(task.progress, sums=copies)):
-        returned = task.after_update(context.state.model)
+        try:
+            returned = task.after_update(context.state.model)
+        except RuntimeError as error:
+            explain_broken_mark(error)
+            raise
     metrics = returned.metrics if isinstance(returned, Loss) else None
     return scalars(metrics or {}, "after_update()'s Loss.metrics")
 

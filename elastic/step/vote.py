@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elastic.state.buffers import Changes
+from elastic.state.patches import Patch
 from elastic.step.checks import Check, CheckOutcome, compare
 from elastic.step.clip import total_norm
 from elastic.step.loss_stats import LossStats, mean
@@ -44,7 +45,9 @@ class Ballot(NamedTuple):
     norms: list[float]
     """The norms of its chunks of the reduced gradient, still scaled and weighted."""
     buffers: Changes | None
-    """The buffers that micro-batch 0 changed, if this worker ran it."""
+    """The small buffers that micro-batch 0 changed, if this worker ran it."""
+    patches: tuple[Patch, ...]
+    """The large ones. Their bytes follow the vote, on the data group."""
     data: dict[str, str]
     """Digests of what it has read, by source. Data with an index has none."""
     redo: bool
@@ -58,7 +61,7 @@ class Ballot(NamedTuple):
 
     @staticmethod
     def blank(request: BoundaryRequest) -> "Ballot":
-        """For one of `train.skip_steps`, in which nothing is computed."""
+        """With nothing computed, as in one of `train.skip_steps`."""
         return Ballot(
             losses={},
             used=0,
@@ -66,6 +69,7 @@ class Ballot(NamedTuple):
             sums={},
             norms=[],
             buffers=None,
+            patches=(),
             data={},
             redo=False,
             compute_s=0.0,
@@ -77,7 +81,7 @@ class Ballot(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """All that a worker needs, beside the reduced gradient, to finish the step."""
+    """All that a worker needs, beside what it holds, to finish the step."""
 
     generation: int
     step: int
@@ -89,7 +93,11 @@ class Verdict:
     stepping: int
     sums: Sums
     buffers: list[Changes]
-    """The changed buffers, by tensor rank."""
+    """The changed small buffers, by tensor rank."""
+    patches: list[tuple[Patch, ...]]
+    """The changed large buffers, by tensor rank."""
+    buffers_from: int
+    """The replica that ran micro-batch 0."""
     disputed: str
     """A source from which the workers have read different records, or ""."""
     redo: bool
@@ -133,6 +141,8 @@ def count_ballots(
         stepping=stepping,
         sums=total_sums([[ballot.sums for ballot in replica] for replica in replicas]),
         buffers=[ballot.buffers for ballot in ballots if ballot.buffers is not None],
+        patches=[ballot.patches for ballot in ballots if ballot.buffers is not None],
+        buffers_from=next((r for r, own in enumerate(replicas) if own[0].buffers is not None), 0),
         disputed=_disputed([ballot.data for ballot in ballots]),
         redo=any(ballot.redo for ballot in ballots),
         compute_s=[max(ballot.compute_s for ballot in replica) for replica in replicas],

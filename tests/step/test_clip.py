@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 from elastic import clip_grad_norm_
 from elastic.comm.mesh import Mesh
-from elastic.step.clip import chunk_norm, read_norm
+from elastic.step.clip import chunk_norm, chunk_norms, read_norm, scale_and_clamp
 from tests.support.ranks import on_ranks
 
 ORDERS = [1.0, 2.0, 3.0, math.inf]
@@ -101,3 +101,14 @@ def test_a_norm_that_is_not_finite_can_raise():
 def test_large_finite_gradients_are_no_overflow():
     chunk = torch.full((256,), 1e30)
     assert read_norm(chunk_norm(chunk, 2), chunk, 2) == pytest.approx(16e30)
+
+
+@pytest.mark.parametrize("order", [1.0, 2.0, 3.5, float("inf")])
+def test_batched_work_on_chunks_has_the_bits_of_work_on_each(order):
+    kinds = [(256 * 99, torch.float32), (512, torch.float64), (256, torch.complex64), (7, None)]
+    chunks = [torch.randn(length, dtype=dtype) for length, dtype in [*kinds, (0, None)]]
+    assert chunk_norms(chunks, order) == [chunk_norm(chunk, order) for chunk in chunks]
+    real = [chunk for chunk in chunks if not chunk.is_complex()]
+    expected = [(chunk * 0.3).clamp(-0.7, 0.7) for chunk in real]
+    scale_and_clamp(real, 0.3, 0.7)
+    assert all(map(torch.equal, real, expected))
