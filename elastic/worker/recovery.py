@@ -32,7 +32,7 @@ def parting_copy(context: StepContext, mailbox: Mailbox, replica: int) -> HostCo
         held=context.held and StateId(*context.held),
         has_verdict=verdict is not None,
     )
-    held = context.gradients.reduced() if context.held else {}
+    held = context.held_tensors() if context.held else {}
     extra = {_HELD + key: tensor for key, tensor in held.items()}
     note = CopyNote(description, outbox, verdict)
     return HostCopy.view(capture(context.state), note, extra).on_host()
@@ -76,7 +76,7 @@ def recover(
     if not is_behind:
         return None
     tensors = copy.by_key().items()
-    context.gradients.set_reduced({k[len(_HELD) :]: t for k, t in tensors if k.startswith(_HELD)})
+    context.hold({k[len(_HELD) :]: t for k, t in tensors if k.startswith(_HELD)})
     return next(verdict for verdict in verdicts if verdict)
 
 

@@ -78,7 +78,7 @@ def eval_batch_varies(context: StepContext) -> bool:
 
 def model_digests(context: StepContext, built: Inventory) -> dict[str, str]:
     """Of the weights and buffers, and by name of the first tensors outside the training state."""
-    weights = [parameter_digests(context), context.state.buffers.copy()]
+    weights = [parameter_digests(context), context.state.buffers.live()]
     cells = [cell for cell in built.cells if cell.address and not cell.path.startswith(DATA_ROOTS)]
     others = {f"tensor {cell}": fingerprint(cell.noted.values) for cell in cells[:_TENSORS]}
     return others | {"weights": fingerprint(weights)}
