@@ -201,6 +201,7 @@ class StructureCheck:
             name
             for module in self._modules
             for parts in (module._parameters, module._buffers, module._modules)
+            if parts
             for name, part in parts.items()
             if part is not None
         ]
