@@ -2,13 +2,13 @@
 
     python -m benchmarks.gpu [--cpu]
 
-The model is TextGPT with a context of 512 in bf16. `--cpu` only rehearses, with a tiny one.
+The model is GPT-2 124M in bf16, with 4 micro-batches of 8 x 1,024 tokens. Both sides run once with
+torch's default kernels and once with strict ones. `--cpu` only rehearses, with a tiny model.
 `make test-gpu` puts the same figures in its report.
 """
 
 import argparse
 import multiprocessing
-import os
 import resource
 import statistics
 import tempfile
@@ -20,12 +20,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.gpt2 import GPT2, TINY
 from elastic import ElasticTrainer, Loss
-from elastic.commands.demo_runs import write_text
+from elastic.config import TrainConfig, load_config
+from elastic.data.batches import to_device
 from elastic.ray_backend.connect import embedded_ray
-from elastic.recipes import TextGPT
 from elastic.step.precision import autocast
-from elastic.task import Progress, set_progress
+from elastic.worker.in_process import as_a_worker
 
 GLOBAL_BATCH = 32
 MICRO_BATCH = 8
@@ -38,7 +39,7 @@ class Figures(NamedTuple):
 
     def against(self, peer: "Figures") -> str:
         return (
-            f"step {self.step_s * 1000:.1f} ms, {self.step_s / peer.step_s:.2f} of its peer's; "
+            f"step {self.step_s * 1000:.1f} ms, {self.step_s / peer.step_s:.3f} of its peer's; "
             f"peak {self.peak_mib:.0f} MiB, {self.peak_mib / peer.peak_mib:.2f} of its peer's"
         )
 
@@ -50,22 +51,31 @@ def peak_mib(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-class MeasuredGPT(TextGPT):
+class MeasuredGPT(GPT2):
     def loss(self, model: Any, batch: torch.Tensor) -> Loss:
         return replace(super().loss(model, batch), metrics={"peak": peak_mib(batch.device)})
 
 
-def workload(folder: Path, cuda: bool) -> tuple[MeasuredGPT, dict[str, Any]]:
-    size = {"layers": 12, "width": 768, "heads": 12, "context": 512} if cuda else {}
-    train = {
-        "steps": 24 if cuda else 6,
-        "global_batch_size": GLOBAL_BATCH,
-        "micro_batch_size": MICRO_BATCH,
-        "precision": "bf16",
-        "clip_norm": 1.0,
-        "drop_last": True,
+def workload(
+    folder: Path, cuda: bool, strict: bool, shard: int = 1
+) -> tuple[MeasuredGPT, dict[str, Any]]:
+    """The Task and its config."""
+    shares = torch.cuda.device_count() < shard
+    config = {
+        "run": {"storage_path": str(folder)},
+        "train": {
+            "steps": 40 if cuda and not shares else 8,
+            "global_batch_size": GLOBAL_BATCH,
+            "micro_batch_size": MICRO_BATCH,
+            "precision": "bf16",
+            "clip_norm": 1.0,
+            "drop_last": True,
+            "deterministic_kernels": strict,
+        },
+        "scaling": {"use_gpu": cuda, "gpus_per_worker": 1 / shard if shares else 1},
+        "mesh": {"shard": shard},
     }
-    return MeasuredGPT(write_text(folder), lr=3e-4, eval_fraction=0, **size), train
+    return MeasuredGPT(**{} if cuda else TINY), config
 
 
 def _median_step_s(ends: list[float]) -> float:
@@ -73,15 +83,7 @@ def _median_step_s(ends: list[float]) -> float:
 
 
 def trainer(folder: Path, cuda: bool, strict: bool, shard: int = 1) -> Figures:
-    task, train = workload(folder, cuda)
-    shares = torch.cuda.device_count() < shard
-    config = {
-        "run": {"storage_path": str(folder)},
-        "train": train | {"deterministic_kernels": strict},
-        "scaling": {"use_gpu": cuda, "gpus_per_worker": 1 / shard if shares else 1},
-        "mesh": {"shard": shard},
-    }
-    result = ElasticTrainer(task, config).fit()
+    result = ElasticTrainer(*workload(folder, cuda, strict, shard)).fit()
     return Figures(_median_step_s(result.history["time"].to_pylist()), result.metrics["peak"])
 
 
@@ -91,31 +93,28 @@ def plain_loop(folder: Path, cuda: bool, strict: bool) -> Figures:
 
 
 def _plain_loop(folder: Path, cuda: bool, strict: bool) -> Figures:
-    if strict:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False
-    torch.set_num_threads(1)
-    device = torch.device("cuda" if cuda else "cpu")
-    task, train = workload(folder, cuda)
-    set_progress(task, Progress(0, 0, train["steps"], True))
+    task, settings = workload(folder, cuda, strict)
+    config = load_config(settings)
+    with as_a_worker(config) as device:  # for the same kernels and threads
+        return _train(task, config.train, device)
+
+
+def _train(task: MeasuredGPT, train: TrainConfig, device: torch.device) -> Figures:
     model = task.model().to(device)
     data = task.dataset()
     ends = []
     optimizer = task.optimizer(model)
-    scheduler = task.scheduler(optimizer)
-    for _ in range(train["steps"]):
+    for _ in range(train.steps):
         for indices in torch.randint(len(data), (GLOBAL_BATCH,)).split(MICRO_BATCH):
             batch = task.collate([data[index] for index in indices.tolist()])
-            batch = (batch.pin_memory() if cuda else batch).to(device, non_blocking=True)
-            with autocast(train["precision"], device):
+            batch = to_device(batch, device)
+            with autocast(train.precision, device):
                 loss = task.loss(model, batch).value
             (loss * MICRO_BATCH / GLOBAL_BATCH).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), train["clip_norm"])
+        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip_norm)
         loss.item()  # as a loop that logs its loss does, and before the update, as the vote does
         ends.append(time.time())
         optimizer.step()
-        scheduler.step()
         optimizer.zero_grad()
     return Figures(_median_step_s(ends), peak_mib(device))
 
@@ -128,12 +127,19 @@ def main() -> None:
         parser.error("torch finds no CUDA device; --cpu rehearses without one")
     with embedded_ray(4), tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        ours = {}
+        plain = {}
         for strict in (False, True):
-            ours = trainer(folder, cuda, strict)
-            plain = plain_loop(folder, cuda, strict)
+            ours[strict] = trainer(folder, cuda, strict)
+            plain[strict] = plain_loop(folder, cuda, strict)
             kernels = "Strict" if strict else "Default"
-            print(f"{kernels} kernels, to a plain loop: {ours.against(plain)}")
-        print(f"shard: 2, to one worker: {trainer(folder, cuda, True, shard=2).against(ours)}")
+            print(f"{kernels} kernels, to a plain loop: {ours[strict].against(plain[strict])}")
+        for side, figures in (("elastic", ours), ("a plain loop", plain)):
+            print(
+                f"Strict kernels to default ones, {side}: {figures[True].against(figures[False])}"
+            )
+        sharded = trainer(folder, cuda, True, shard=2)
+        print(f"shard: 2, to one worker: {sharded.against(ours[True])}")
 
 
 if __name__ == "__main__":
