@@ -61,6 +61,7 @@ class Metered(Banked):
         GlooGroup.post = logging
 
 
+@pytest.mark.slow
 def test_each_worker_receives_the_changed_block_once_and_not_in_the_vote(
     fit, undisturbed, tmp_path
 ):
