@@ -48,7 +48,7 @@ Phase = Literal[
     "idle",  # between plans
     "form",  # connecting to the members of a new generation
     "restore",  # reading a checkpoint
-    "transfer",  # sending or receiving a snapshot
+    "transfer",  # sending or receiving a snapshot, or an evaluation's large outputs
     "load",  # __getitem__ and collate
     "compute",  # forward and backward
     "reduce",  # summing gradients across the replicas

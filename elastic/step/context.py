@@ -61,6 +61,8 @@ class StepContext:
         """The step under way. If a peer is lost before any sum is changed, a part of it is kept."""
         self.scores: dict[tuple[str | None, int], tuple[LossStats, dict[str, Any]]] = {}
         """The evaluation under way, by set and batch. It is kept if a peer is lost."""
+        self.metrics_change_state = False
+        """`eval_metrics` has been seen to change something, so every worker must call it."""
         self.held: tuple[int, int] | None = None
         """(generation, step) of a reduced gradient that awaits its verdict."""
         self.held_patches: list[torch.Tensor] = []
