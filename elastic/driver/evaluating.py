@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -119,7 +118,9 @@ class EvaluationSession(Session):
 
         if (scores := self._run(start).scores) is None:
             raise _Stopped
-        scored = pickle.loads(self._call(self.folder, partial(self._read, scores)))
+        from elastic.step.eval_parcels import from_file  # imports torch
+
+        scored = from_file(self._call(self.folder, partial(self._read, scores)))
         return Evaluation(**scored, step=manifest.get("step", 0), checkpoint=spec.origin)
 
     def _config_for(self, staged: Staged) -> Config:

@@ -1,6 +1,7 @@
 """Scoring the evaluation sets: each sample once, with the same result on any number of workers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,9 +12,13 @@ from elastic.comm.generation import GenerationGroups
 from elastic.data.eval_sets import EvalSet
 from elastic.data.source import MicroBatchId
 from elastic.errors import TaskError
+from elastic.state.snapshot import capture, digest
 from elastic.step.compute import forward
 from elastic.step.context import StepContext
 from elastic.step.eval_outputs import checked_metrics, joined, metrics_of, on_cpu
+from elastic.step.eval_scores import Key, ScoreExchange
+from elastic.step.hidden.inventory import DATA_ROOTS
+from elastic.step.hidden.roots import as_it_is
 from elastic.step.joint import gather_embeddings
 from elastic.step.load_balance import balanced_shares
 from elastic.step.loss_stats import PendingLoss, mean
@@ -30,7 +35,7 @@ BetweenRounds = Callable[[int, int], bool]
 class Scored:
     columns: dict[str, float | str]
     outputs: dict[str, Any]
-    """`Loss.outputs` in dataset order, by set if those have names. Empty unless they were kept."""
+    """`Loss.outputs` in dataset order, by set if those have names. On the first worker only."""
 
 
 def evaluate_step(context: StepContext, groups: GenerationGroups) -> dict[str, Any]:
@@ -55,78 +60,106 @@ def evaluate(
     with the scores that any member still has.
     """
     wants_outputs = keep_outputs or overrides(context.task, "eval_metrics")
-    _pool_scores(context, groups)
+    exchange = ScoreExchange(context, groups)
+    exchange.pool()
     columns: dict[str, float | str] = {}
     outputs: dict[Any, Any] = {}
     for name, eval_set in context.source.eval_sets.items():
         context.source.announce(context.state.step, training=False, dataset=name)
         context.phases.enter("evaluate")
         with context.state.evaluating(), resharding(context):
-            if not _score_set(context, groups, eval_set, wants_outputs, between_rounds):
+            if not _score_set(context, groups, exchange, eval_set, wants_outputs, between_rounds):
                 return None
-        context.phases.enter("evaluate")
-        scores = [context.scores[name, batch] for batch in range(eval_set.batches)]
-        total = mean(stats for stats, _ in scores)
-        parts = [part for _, part in scores]
-        if keep_outputs:
-            outputs[name] = joined(parts)
-        results = {"loss": total.loss, **total.metrics, **_metrics(context, name, parts)}
+        results = _results_for_all(context, groups, exchange, eval_set)
+        if keep_outputs and exchange.worker == 0:
+            outputs[name] = joined([context.scores[key][1] for key in _keys(eval_set)])
         own = {eval_set.prefix + key: value for key, value in results.items()}
         if shared := own.keys() & columns.keys():
             raise TaskError(
                 f"Two evaluation sets would share the column {min(shared)}. Rename one."
             )
         columns |= own
-    context.scores = {}
+    if not keep_outputs or exchange.worker == 0:  # it may yet die before it has stored them
+        context.scores = {}
     return Scored(columns, outputs.get(None, outputs))
 
 
-def _metrics(
-    context: StepContext, name: str | None, parts: list[dict[str, Any]]
+def _keys(eval_set: EvalSet) -> list[Key]:
+    return [(eval_set.name, batch) for batch in range(eval_set.batches)]
+
+
+def _results_for_all(
+    context: StepContext, groups: GenerationGroups, exchange: ScoreExchange, eval_set: EvalSet
 ) -> dict[str, float | str]:
-    if not overrides(context.task, "eval_metrics"):
-        return {}
-    compute_metrics = partial(metrics_of, context, parts)
-    if context.search:
-        context.search.before_metrics(compute_metrics, name)
+    """A set's loss and metrics. Large outputs are joined by as few workers as will do.
+
+    That is one, with its siblings if there is an `eval_metrics`, which may run the model. If that
+    changes anything, the other workers must call it too, or they would drift apart.
+    """
+    keys = _keys(eval_set)
+    if exchange.all_have(keys) or context.metrics_change_state:
+        exchange.deliver(keys, groups.workers)
+        return _results(context, eval_set)
+    has_metrics = overrides(context.task, "eval_metrics")
+    joiners = context.mesh.size if has_metrics else 1
+    exchange.deliver(keys, joiners)
+    results = {}
+    if exchange.worker < joiners:
+        is_watched = has_metrics and groups.size > 1
+        results = _results(context, eval_set, _noting_changes(context) if is_watched else None)
+    context.phases.enter("vote")
+    ballots = groups.vote((results, context.metrics_change_state))[0]
+    context.metrics_change_state = any(changes for _, changes in ballots)
+    if context.metrics_change_state:
+        exchange.deliver(keys, groups.workers)
+        if exchange.worker >= joiners:
+            _results(context, eval_set)
     context.phases.enter("evaluate")
-    return checked_metrics(compute_metrics())
+    return ballots[0][0]
 
 
-def _pool_scores(context: StepContext, groups: GenerationGroups) -> None:
-    """Give all members the scores that some have kept. The first that has one sends it."""
-    context.phases.enter("vote")
-    held = [keys for replica in groups.vote(set(context.scores)) for keys in replica]
-    if any(keys != held[0] for keys in held):
-        before = held[: groups.rank * context.mesh.size + context.mesh.position]
-        own = set(context.scores) - set.intersection(*held) - set().union(*before)
-        _share(context, groups, list(own))
-
-
-def _share(
+def _results(
     context: StepContext,
-    groups: GenerationGroups,
-    keys: Sequence[tuple[str | None, int]],
-    pause: bool = False,
-) -> bool:
-    """Send these scores to all members. Returns whether any of those asks for a pause."""
-    context.phases.enter("vote")
-    replicas = groups.vote(({key: context.scores[key] for key in keys}, pause))
-    ballots = [ballot for replica in replicas for ballot in replica]
-    for scores, _ in ballots:
-        context.scores |= scores
-    return any(asks for _, asks in ballots)
+    eval_set: EvalSet,
+    around_metrics: AbstractContextManager[None] | None = None,
+) -> dict[str, float | str]:
+    """On a worker that has all of the set's scores."""
+    context.phases.enter("evaluate")
+    scores = [context.scores[key] for key in _keys(eval_set)]
+    total = mean(stats for stats, _ in scores)
+    results: dict[str, float | str] = {"loss": total.loss, **total.metrics}
+    if not overrides(context.task, "eval_metrics"):
+        return results
+    compute_metrics = partial(metrics_of, context, [part for _, part in scores])
+    if context.search:
+        context.search.before_metrics(compute_metrics, eval_set.name)
+    with around_metrics or nullcontext():
+        context.phases.enter("evaluate")
+        return results | checked_metrics(compute_metrics())
+
+
+@contextmanager
+def _noting_changes(context: StepContext) -> Iterator[None]:
+    """Sets `metrics_change_state` if the block changes the training state or the Task."""
+    context.phases.enter("audit")
+    before = digest(capture(context.state))
+    inventory = as_it_is(context, with_training_state=False)
+    yield
+    context.phases.enter("audit")
+    changed = any(not cell.path.startswith(DATA_ROOTS) for cell in inventory.changed())
+    context.metrics_change_state = changed or digest(capture(context.state)) != before
 
 
 def _score_set(
     context: StepContext,
     groups: GenerationGroups,
+    exchange: ScoreExchange,
     eval_set: EvalSet,
     wants_outputs: bool,
     between_rounds: BetweenRounds | None,
 ) -> bool:
-    """Fill `context.scores` with this set's. False if the members pause first."""
-    missing = [b for b in range(eval_set.batches) if (eval_set.name, b) not in context.scores]
+    """Make those of this set's scores that no member has. False if the members pause first."""
+    missing = [b for b in range(eval_set.batches) if not exchange.has((eval_set.name, b))]
     size = eval_set.batches
     if between_rounds:
         size = -(-_ROUND * groups.size * context.mesh.shard // len(eval_set.micro_batches(0)))
@@ -147,7 +180,10 @@ def _score_set(
                 context.state.buffers.restore()  # `loaded` does so only when it goes on
                 return False
         pause = between_rounds and between_rounds(*_progress(context, eval_set, batches[-1]))
-        if _share(context, groups, own, bool(pause)):
+        pauses = exchange.publish(own, bool(pause))
+        # Now, so that the scores outlive a worker that leaves.
+        exchange.deliver([(eval_set.name, batch) for batch in batches], workers=1)
+        if pauses:
             return False
     return True
 

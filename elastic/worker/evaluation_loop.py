@@ -8,10 +8,10 @@ from elastic.membership.ledger import Outbox
 from elastic.protocol.membership import Plan
 from elastic.protocol.states import Directive
 from elastic.protocol.worker import ScoresFile, WorkerEvent
-from elastic.ray_backend import pickling
 from elastic.rundir.files import storage_errors, storage_limit_s
 from elastic.rundir.storage import Folder
 from elastic.step.context import StepContext
+from elastic.step.eval_parcels import file_pieces
 from elastic.step.evaluate import Scored, evaluate
 from elastic.util.serial import within
 from elastic.worker.mailbox import Mailbox
@@ -61,16 +61,22 @@ class EvaluationLoop:
     def _store(self, scored: Scored, folder: Folder) -> ScoresFile:
         self._mailbox.phases.enter("save")
         sizes = {name: each.sampler.size for name, each in self._context.source.eval_sets.items()}
-        data = pickling.dumps(
-            {
-                "metrics": scored.columns,
-                "outputs": scored.outputs,
-                "samples": sizes.get(None, sizes),
-            }
-        )
+        result = {
+            "metrics": scored.columns,
+            "outputs": scored.outputs,
+            "samples": sizes.get(None, sizes),
+        }
+        pieces = list(file_pieces(result))
         # An evicted worker may live on, and must not write over its successor's file.
-        name = f"scores-{self._plan.generation}.pickle"
-        limit_s = storage_limit_s(self._context.config)
+        name = f"scores-{self._plan.generation}"
+        digest = hashlib.sha256()
+
+        def write() -> None:
+            with folder.writing(name) as path, open(path, "wb") as file:
+                for piece in pieces:
+                    file.write(piece)
+                    digest.update(piece)
+
         with storage_errors(folder):
-            within(limit_s, lambda: folder.write(name, data), "faults.hang_timeout_s")
-        return ScoresFile(name, hashlib.sha256(data).hexdigest())
+            within(storage_limit_s(self._context.config), write, "faults.hang_timeout_s")
+        return ScoresFile(name, digest.hexdigest())
