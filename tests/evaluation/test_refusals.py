@@ -90,12 +90,14 @@ def test_a_damaged_checkpoint_gives_way_to_an_older_one_aloud(trained, evaluate,
 
 
 def test_scores_that_somebody_has_replaced_are_not_unpickled(trained, evaluate, monkeypatch):
-    write = Folder.write
+    read = Folder.read
 
-    def replaced(folder, name, data):
-        write(folder, name, pickle.dumps(({}, {})) if name.startswith("scores") else data)
+    def replaced(folder, name):
+        if name.startswith("scores"):
+            folder.write(name, pickle.dumps(({}, {})))
+        return read(folder, name)
 
-    monkeypatch.setattr(Folder, "write", replaced)
+    monkeypatch.setattr(Folder, "read", replaced)
     with pytest.raises(CheckpointError, match="was changed after a worker wrote it"):
         evaluate(Predicting(), trained.path, run=LOCAL)
 
