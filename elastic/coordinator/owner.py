@@ -43,7 +43,7 @@ class RunOwner:
         self._folder = Folder.at(launch.spec.folder)
         self._journal = Journal(backend.store, launch.first_record)
         claim = launch.claim(self._journal.epoch, backend.embedded)
-        report = (lambda _: None) if launch.spec.evaluation else write_report
+        report = (lambda _: None) if launch.spec.is_thrown_away else write_report
         self._writer = RunWriter(self._folder, launch.recorded, self._inbox.put, claim, report)
         self._writer.note_newest(self._journal.record.newest, launch.damaged)
         self.supervisor = Supervisor(
@@ -67,7 +67,7 @@ class RunOwner:
         self._side.submit(self._start_services)
         try:
             self.supervisor.run()
-            if self._launch.spec.evaluation and not self._journal.record.has_driver:
+            if self._launch.spec.is_thrown_away and not self._journal.record.has_driver:
                 throw_away.remove(self._folder)
         finally:
             with self._lock:

@@ -77,7 +77,7 @@ class DecisionContext:
         self.state.failed_at = self.now
         if self.state.failures > self.rules.max_failures:
             reached = f"step {self.state.highest_step}"
-            if self.rules.only_evaluates:
+            if self.rules.only_evaluates and not self.rules.profiles:
                 reached = f"{self.state.most_scored} scored micro-batches"
             message = (
                 f"Giving up after {self.state.failures} failures without getting past {reached} "

@@ -211,6 +211,8 @@ class Rules:
     max_failures: int
     only_evaluates: bool = False
     """No state changes, so none is saved."""
+    profiles: bool = False
+    """Goes with `only_evaluates`: the workers do take steps, but nobody wants their state."""
     copies_to_memory: bool = False
     verify_every_steps: int = 0
     node_timeout_s: float = 1.0

@@ -34,6 +34,14 @@ class EvaluationSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProfileSpec:
+    """The workers take `warmup` steps, record the next `steps`, and end the launch."""
+
+    warmup: int
+    steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
     """All that a worker starts from."""
 
@@ -58,6 +66,12 @@ class WorkerSpec:
     """The levels that the user has set in the driver, by logger."""
     evaluation: EvaluationSpec | None = None
     """With this, the workers only evaluate, and `folder` is one to throw away."""
+    profile: ProfileSpec | None = None
+    """With this, they take only a few steps, also in a folder to throw away."""
+
+    @property
+    def is_thrown_away(self) -> bool:
+        return bool(self.evaluation or self.profile)
 
     @property
     def build_seed(self) -> int:
@@ -170,7 +184,7 @@ class MustLeave:
 
 @dataclass(frozen=True)
 class ScoresFile:
-    """An evaluation alone is over, and this file of its folder has the result."""
+    """An evaluation alone or a profile is over, and this file of its folder has the result."""
 
     name: str
     sha256: str
