@@ -14,6 +14,7 @@ _COMMANDS = [
     "evaluate",
     "attach",
     "check",
+    "profile",
     "demo",
     "submit",
     "control",

@@ -15,10 +15,12 @@ from elastic.coordinator.launch import Launch
 from elastic.driver.evaluating import EvaluationSession, weights_source
 from elastic.driver.host import Host, Link
 from elastic.driver.preflight import checked_task, run_location
+from elastic.driver.profiling import ProfileSession
 from elastic.driver.session import Session
 from elastic.driver.tracking import with_trackers
 from elastic.errors import ConfigError, ElasticError
 from elastic.protocol.membership import Notice
+from elastic.report.profile import Profile
 from elastic.result import Evaluation, Result
 from elastic.rundir.files import storage_limit_s
 from elastic.rundir.history import read_history
@@ -35,7 +37,8 @@ if TYPE_CHECKING:
 class ElasticTrainer:
     """Trains a Task on workers that may come and go.
 
-    All methods but `fit` and `evaluate` are for use during those, from any thread or callback.
+    All methods but `fit`, `evaluate` and `profile` are for use during those, from any thread or
+    callback.
     """
 
     def __init__(
@@ -92,9 +95,25 @@ class ElasticTrainer:
         finally:
             self._session = None
 
+    def profile(
+        self, output: "str | os.PathLike[str]" = "trace.json", *, steps: int = 3, warmup: int = 5
+    ) -> Profile:
+        """Take a new run's first steps on `scaling.max_workers`, and trace those after `warmup`.
+
+        Print the result to see where their time went. The run's folder stays as it is, and
+        callbacks and trackers are not called.
+        """
+        self._require_idle()
+        session = self._session = ProfileSession(self.config, os.fspath(output), steps, warmup)
+        try:
+            return session.profile(self.task, self._open_host)
+        finally:
+            self._session = None
+
     def _require_idle(self) -> None:
         if self._session is not None:
-            call = "evaluate()" if isinstance(self._session, EvaluationSession) else "fit()"
+            calls: dict[type, str] = {EvaluationSession: "evaluate()", ProfileSession: "profile()"}
+            call = calls.get(type(self._session), "fit()")
             raise ElasticError(
                 f"{call} is already running on this trainer. Wait for its end, or use another "
                 "ElasticTrainer."

@@ -1,25 +1,17 @@
 """`elastic evaluate`: score a checkpoint with the Task that a config names."""
 
-import contextlib
-import ctypes
 import json
 import math
-import os
 import sys
-import threading
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from elastic.commands.progress import printing_to_stderr, showing_progress
 from elastic.commands.train import add_config_arguments, can_read_again, configured
-from elastic.errors import ElasticError
 
 if TYPE_CHECKING:
     from elastic.result import Evaluation
     from elastic.status import RunStatus
-    from elastic.trainer import ElasticTrainer
-
-_PROGRESS_S = 5.0
 
 
 def register(subparsers: Any) -> None:
@@ -62,33 +54,18 @@ def run(args: Namespace) -> int:
     source = weights_source(args.checkpoint, config, last_run=None)
     if config.run.local and can_read_again(args.config):
         restart_with_hash_seed(recorded_hash_seed(source))
-    with _printing_to_stderr():
+    with printing_to_stderr():
         task = build_task(config.task)
         if args.output:
             check_not_read(args.output, [config.task, getattr(task, "__dict__", {})])
         trainer = ElasticTrainer(task, config)
-        with _showing_progress(trainer):
+        with showing_progress(trainer, _progress):
             evaluation = trainer.evaluate(args.checkpoint)
     with writing(None):
         print(_as_json(evaluation) if args.json else _as_text(evaluation))
     if args.output:
         write_outputs(evaluation.outputs, evaluation.samples, args.output, args.raw)
     return 0
-
-
-@contextlib.contextmanager
-def _printing_to_stderr() -> Iterator[None]:
-    """Whatever the Task, its libraries or Ray print stays out of the result."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(kept, 1)
-        os.close(kept)
 
 
 def _subject(evaluation: "Evaluation") -> dict[str, Any]:
@@ -117,32 +94,9 @@ def _as_text(evaluation: "Evaluation") -> str:
     return "\n".join(lines).encode(encoding, "backslashreplace").decode(encoding)
 
 
-@contextlib.contextmanager
-def _showing_progress(trainer: "ElasticTrainer") -> Iterator[None]:
-    """Every few seconds, a line on stderr if anything has changed."""
-    is_over = threading.Event()
-
-    def show() -> None:
-        last = ""
-        while not is_over.wait(_PROGRESS_S):
-            with contextlib.suppress(ElasticError, OSError):
-                if (line := _progress(trainer.status())) != last:
-                    print(line, file=sys.stderr)
-                last = line
-
-    threading.Thread(target=show, name="elastic-progress", daemon=True).start()
-    try:
-        yield
-    finally:
-        is_over.set()
-
-
 def _progress(status: "RunStatus") -> str:
     from elastic.report.text import count
-    from elastic.util.printable import printable
 
-    if status.waiting_for:
-        return f"Waiting: {printable(status.waiting_for).removeprefix('Waiting: ')}"
     workers = count(sum(w.state in ("training", "leaving") for w in status.workers), "worker")
     if not status.total_steps:
         return f"Scoring on {workers}"

@@ -4,27 +4,19 @@ import contextlib
 import csv
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
-from elastic.errors import ConfigError, ElasticError
+from elastic.errors import ElasticError
 from elastic.report.cells import inert
-from elastic.util.printable import printable
+from elastic.util import writable
 
 WriteRow = Callable[[Iterable[Any]], object]
 _ADVICE = "Choose another file with --output."
 
 
 def require_writable(path: str) -> None:
-    """Call it before long work. It neither makes nor changes the file."""
-    try:
-        if os.path.exists(path):
-            os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
-        else:
-            tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()
-    except OSError as error:
-        raise ConfigError(f"Cannot write {printable(path)}: {error.strerror}. {_ADVICE}") from None
+    writable.require_writable(path, _ADVICE)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from elastic.driver.host import Host, Link
 from elastic.driver.task_section import with_task_section
 from elastic.events import Event, Kind
 from elastic.protocol.driver import Driver
-from elastic.protocol.worker import EvaluationSpec, WorkerSpec
+from elastic.protocol.worker import EvaluationSpec, ProfileSpec, WorkerSpec
 from elastic.report.html import write_report
 from elastic.rundir import checkpoints
 from elastic.rundir.lease import State
@@ -29,7 +29,12 @@ class Launching:
     """Making one takes the run's folder. Then call `prepare` and `launch`, or `give_up`."""
 
     def __init__(
-        self, task: Task, config: Config, location: str, evaluation: EvaluationSpec | None = None
+        self,
+        task: Task,
+        config: Config,
+        location: str,
+        evaluation: EvaluationSpec | None = None,
+        profile: ProfileSpec | None = None,
     ) -> None:
         self.hash_seed: int | None = None
         """The one that the checkpoint or the user asks for, known before the cluster starts."""
@@ -37,6 +42,7 @@ class Launching:
         self._config = config
         self._location = location
         self._evaluation = evaluation
+        self._profile = profile
         self._folder = Folder.at(location)
         self._recorded = with_task_section(config, task)
         self._compatibility = Compatibility(task, config)
@@ -71,7 +77,11 @@ class Launching:
         spec = WorkerSpec(
             task=task,
             config=config,
-            rules=replace(preflight.rules(config), only_evaluates=bool(self._evaluation)),
+            rules=replace(
+                preflight.rules(config),
+                only_evaluates=bool(self._evaluation or self._profile),
+                profiles=bool(self._profile),
+            ),
             folder=self._location,
             fit_id=self.fit_id,
             use_gpu=host.use_gpu,
@@ -82,6 +92,7 @@ class Launching:
             resumes=bool(keeper.newest or self._evaluation),
             log_levels=preflight.log_levels(),
             evaluation=self._evaluation,
+            profile=self._profile,
         )
         launch = Launch(
             spec=spec,

@@ -1,4 +1,4 @@
-"""The folder of an evaluation alone, which lies beside the runs and goes when that ends."""
+"""The folder of an evaluation alone or a profile, which lies beside the runs while that lasts."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import re
 import uuid
 from dataclasses import asdict
 from pathlib import Path
+from typing import Literal
 
 from elastic.rundir.files import STORAGE_ERRORS
 from elastic.rundir.storage import Folder
@@ -14,12 +15,12 @@ from elastic.util.processes import ProcessId
 WEIGHTS = "weights"
 """The subfolder with the copy of what is evaluated."""
 _OWNER = "owner.json"
-_NAME = re.compile(r"\.evaluation-[0-9a-f]{12}")
+_NAME = re.compile(r"\.(evaluation|profile)-[0-9a-f]{12}")
 
 
-def new_name() -> str:
+def new_name(kind: Literal["evaluation", "profile"] = "evaluation") -> str:
     """No `run.name` has a leading dot."""
-    return f".evaluation-{uuid.uuid4().hex[:12]}"
+    return f".{kind}-{uuid.uuid4().hex[:12]}"
 
 
 def missing_parents(folder: Folder) -> list[Path]:

@@ -656,6 +656,17 @@ def test_the_command_exports_a_run_whose_function_is_trusted(
 
 
 @pytest.mark.slow
+def test_the_command_profiles_a_runs_config(trainers, folder, run, tmp_path, monkeypatch, capsys):
+    (tmp_path / "my_profiled.py").write_text(SCRIPT.format(folder=str(folder)))
+    monkeypatch.syspath_prepend(tmp_path)
+    result = run(importlib.import_module("my_profiled").make)
+    options = ["--warmup", "1", "--steps", "1", "-o", str(tmp_path / "trace.json")]
+    capsys.readouterr()
+    assert main(["profile", f"{result.path}/config.yaml", *options]) == 0
+    assert capsys.readouterr().out.startswith("Step 2 on 1 worker")
+
+
+@pytest.mark.slow
 def test_generated_predictions_and_metrics_by_batch(trainers, folder, run):
     def ids(prediction):
         return {
