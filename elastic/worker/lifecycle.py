@@ -49,6 +49,7 @@ from elastic.worker.logs import show_task_logs
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.memory_copies import MemoryCopies
 from elastic.worker.process import hardware, wants_deterministic_kernels, warm_heap
+from elastic.worker.profile_loop import ProfileLoop
 from elastic.worker.recovery import parting_copy
 from elastic.worker.salvage import rewind, salvage
 from elastic.worker.summary import summarize
@@ -81,7 +82,7 @@ class Lifecycle:
         )
         self._connections = Connections(spec, device)
         self._store = CopyStore(spec, mailbox, device)
-        self._keeps_shards = config.mesh.size > 1 and not spec.evaluation
+        self._keeps_shards = config.mesh.size > 1 and not spec.is_thrown_away
         self._copies: MemoryCopies | None = None
         self._mesh: Mesh | None = None
         self._groups: GenerationGroups | None = None
@@ -242,7 +243,7 @@ class Lifecycle:
     def _trusted_context(self) -> StepContext | None:
         """None if the worker has no state, or if that may be no step's."""
         context = self._context
-        if not context or self._is_spoilt or self._spec.evaluation:
+        if not context or self._is_spoilt or self._spec.is_thrown_away:
             return None
         # On a GPU, an aborted collective ends quietly, and an update would go on with garbage.
         return None if self._was_aborted_in_update and context.update_was_collective else context
@@ -352,7 +353,8 @@ class Lifecycle:
         assert self._context and self._checkpointer
         self._pristine = False
         taker = plan.replicas[0].members[mesh.position]
-        self._train_loop()(
+        loop = ProfileLoop if self._spec.profile else self._train_loop()
+        loop(
             self._spec,
             self._mailbox,
             self._context,
