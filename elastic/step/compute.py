@@ -39,7 +39,7 @@ def compute(
     kept = context.gradients.begin(share, leaves, again=earlier is not None)
     context.reducer.begin(groups, shares)
     attempt = context.attempt = earlier.only(kept) if earlier else Attempt()
-    last = share.subtrees[-1][1] - 1 if share.subtrees else None
+    last_leaf = share.subtrees[-1][1] - 1 if share.subtrees and groups.size > 1 else None
     remaining = [leaf for leaf in share if leaf not in kept]
     turns = deal(context, context.source.micro_batches(step), remaining)
     batches = loaded(context, turns, _guess_next(context, turns))
@@ -47,7 +47,7 @@ def compute(
         loss = forward(context, turn.batch_id, batch, samples, joint)
         if not turn.is_own:
             loss = loss._replace(weight=0.0, sums={})
-        on_full = context.reducer.send_early if turn.leaf == last else None
+        on_full = context.reducer.send_early if turn.leaf == last_leaf else None
         index = turn.batch_id.micro_batch
         with around_backward(index) if around_backward and turn.is_own else nullcontext():
             used = add_gradient(context, turn.leaf, loss, on_full)

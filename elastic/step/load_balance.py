@@ -12,6 +12,8 @@ _WINDOW = 6
 _WORTH_S = 0.002
 _WORTH_SHARE = 0.1
 """New shares must save this much of a step, and this share of it."""
+_WORTH_REFINING = 0.03
+"""Enough of a step once speeds are known to differ: the first estimate may be a leaf off."""
 
 
 def balanced_shares(leaves: int, costs: Sequence[float]) -> tuple[range, ...]:
@@ -57,16 +59,19 @@ class LoadBalancer:
             return False
         costs = tuple(median(column) for column in zip(*self._timings, strict=True))
         proposed = balanced_counts(leaves, costs)
-        if not all(_pays(current, proposed, timing) for timing in self._timings):
+        worth = _WORTH_SHARE if len(set(self._costs)) == 1 else _WORTH_REFINING
+        if not all(_pays(current, proposed, timing, worth) for timing in self._timings):
             return False
         self._costs = costs
         self._timings.clear()
         return True
 
 
-def _pays(current: Sequence[int], proposed: Sequence[int], costs: Sequence[float]) -> bool:
+def _pays(
+    current: Sequence[int], proposed: Sequence[int], costs: Sequence[float], worth: float
+) -> bool:
     now, then = (
         max(count * cost for count, cost in zip(counts, costs, strict=True))
         for counts in (current, proposed)
     )
-    return now - then >= max(_WORTH_S, _WORTH_SHARE * now)
+    return now - then >= max(_WORTH_S, worth * now)

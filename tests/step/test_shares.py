@@ -80,3 +80,12 @@ def test_the_balance_follows_a_lasting_difference_and_not_noise():
     )
     assert any(balancer.observe(16, [0.8, 2.4]) for _ in range(6))
     assert list(map(len, balancer.shares(16))) == [12, 4]
+
+
+def test_a_first_estimate_that_is_a_leaf_off_is_refined():
+    balancer = LoadBalancer(2)
+    for costs, counts in (((0.015, 0.033), [11, 5]), ((0.0125, 0.0325), [12, 4])):
+        for _ in range(6):
+            now = balancer.usual_counts(16)
+            balancer.observe(16, [n * cost for n, cost in zip(now, costs, strict=True)])
+        assert balancer.usual_counts(16) == counts

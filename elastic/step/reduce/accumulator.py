@@ -173,6 +173,7 @@ class GradientAccumulator:
                 gradient = read(slot.parameter)
                 used |= 0 if gradient is None else slot.bit
                 self._store(backward, slot, gradient)
+            backward.deposit.finish()
             for each in self.sparse:
                 if not wanted & each.bit:
                     continue
@@ -212,9 +213,13 @@ class GradientAccumulator:
         backward.deposit.add(slot, gradient)
         bucket = slot.bucket
         backward.missing[bucket] -= 1
-        if not backward.missing[bucket]:
-            backward.deposit.flush(bucket)
-            backward.addition.complete(self.pool, bucket, backward.on_full)
+        if backward.missing[bucket]:
+            return
+        addition = backward.addition
+        backward.deposit.flush(bucket)
+        if addition.joins or addition.offload_to or backward.on_full:
+            backward.deposit.finish()
+        addition.complete(self.pool, bucket, backward.on_full)
 
     def finish(self) -> None:
         """Complete this worker's sums, after its last leaf."""

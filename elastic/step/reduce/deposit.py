@@ -40,14 +40,21 @@ class Deposit:
     def flush(self, bucket: Bucket) -> None:
         """Call it once the bucket has all its gradients."""
 
+    def finish(self) -> None:
+        """Call it before anything reads the buckets that were flushed."""
+
 
 class BatchedDeposit(Deposit):
     """For a GPU: moves a bucket's gradients together, in a few kernel launches."""
 
     def __init__(self, target: GradientBuffer, overwrites: bool, power: Number) -> None:
         super().__init__(target, overwrites, power)
+        if isinstance(power, torch.Tensor):
+            self._counts = power > 0
+            self._nothing = torch.full_like(power, -0.0)
         self._waiting: dict[Bucket, dict[Slot, torch.Tensor]] = defaultdict(dict)
         self._bytes = 0
+        self._unweighted: list[torch.Tensor] = []
 
     def _add(self, slot: Slot, gradient: torch.Tensor) -> None:
         # Unused parameters keep buckets open, whose gradients must not add up to a third buffer.
@@ -69,7 +76,7 @@ class BatchedDeposit(Deposit):
             flat = torch.empty_like(self._target.flats[bucket])
             parts = [slot.view(flat) for slot in waiting]
             torch._foreach_copy_(parts, gradients)
-            torch.where(power > 0, flat.mul_(power), flat.new_full((), -0.0), out=flat)
+            torch.where(self._counts, flat.mul_(power), self._nothing, out=flat)
             gradients = parts
             power = 1.0
         if not self._overwrites:
@@ -77,4 +84,9 @@ class BatchedDeposit(Deposit):
             return
         torch._foreach_copy_(views, gradients)
         if power != 1:
-            torch._foreach_mul_(views, power)
+            self._unweighted += views
+
+    def finish(self) -> None:
+        if self._unweighted:
+            torch._foreach_mul_(self._unweighted, self._power)
+            self._unweighted = []

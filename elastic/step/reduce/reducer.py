@@ -53,10 +53,6 @@ class GradientReducer:
         """Run `job` on the overlap thread. The next reduction leaves the groups to it till then."""
         self._overlap.submit(job)
 
-    def wait(self) -> None:
-        """Wait for the overlap thread's jobs, and raise the first one's failure."""
-        self._overlap.finish()
-
     def begin(self, groups: GenerationGroups, shares: Shares) -> None:
         self._progress = None
         if groups.size > 1:
