@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from elastic.comm.generation import GenerationGroups
+from elastic.comm.generation import GenerationGroups, ReplicaBroken
+from elastic.comm.group import GroupBroken
 from elastic.data.eval_sets import EvalSet
 from elastic.data.source import MicroBatchId
 from elastic.errors import TaskError
@@ -17,7 +18,7 @@ from elastic.step.compute import forward
 from elastic.step.context import StepContext
 from elastic.step.eval_outputs import checked_metrics, joined, metrics_of, on_cpu
 from elastic.step.eval_scores import Key, ScoreExchange
-from elastic.step.hidden.inventory import DATA_ROOTS
+from elastic.step.hidden.inventory import DATA_ROOTS, Inventory
 from elastic.step.hidden.roots import as_it_is
 from elastic.step.joint import gather_embeddings
 from elastic.step.load_balance import balanced_shares
@@ -104,16 +105,21 @@ def _results_for_all(
     joiners = context.mesh.size if has_metrics else 1
     exchange.deliver(keys, joiners)
     results = {}
+    changes = _MetricsChanges(context)
     if exchange.worker < joiners:
         is_watched = has_metrics and groups.size > 1
-        results = _results(context, eval_set, _noting_changes(context) if is_watched else None)
-    context.phases.enter("vote")
-    ballots = groups.vote((results, context.metrics_change_state))[0]
-    context.metrics_change_state = any(changes for _, changes in ballots)
-    if context.metrics_change_state:
-        exchange.deliver(keys, groups.workers)
-        if exchange.worker >= joiners:
-            _results(context, eval_set)
+        results = _results(context, eval_set, changes.noting() if is_watched else None)
+    try:
+        context.phases.enter("vote")
+        ballots = groups.vote((results, context.metrics_change_state))[0]
+        context.metrics_change_state = any(changed for _, changed in ballots)
+        if context.metrics_change_state:
+            exchange.deliver(keys, groups.workers)
+    except (GroupBroken, ReplicaBroken):
+        changes.undo()  # the others have not made them, and all will call `eval_metrics` anew
+        raise
+    if context.metrics_change_state and exchange.worker >= joiners:
+        _results(context, eval_set)
     context.phases.enter("evaluate")
     return ballots[0][0]
 
@@ -138,16 +144,44 @@ def _results(
         return results | checked_metrics(compute_metrics())
 
 
-@contextmanager
-def _noting_changes(context: StepContext) -> Iterator[None]:
-    """Sets `metrics_change_state` if the block changes the training state or the Task."""
-    context.phases.enter("audit")
-    before = digest(capture(context.state))
-    inventory = as_it_is(context, with_training_state=False)
-    yield
-    context.phases.enter("audit")
-    changed = any(not cell.path.startswith(DATA_ROOTS) for cell in inventory.changed())
-    context.metrics_change_state = changed or digest(capture(context.state)) != before
+class _MetricsChanges:
+    """What one call of `eval_metrics` changes in the training state or the Task."""
+
+    def __init__(self, context: StepContext) -> None:
+        self._context = context
+        self._before: tuple[str, Inventory] | None = None
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Sets `metrics_change_state` if the block changes anything."""
+        context = self._context
+        context.phases.enter("audit")
+        before = self._digest()
+        inventory = as_it_is(context, with_training_state=False)
+        yield
+        context.phases.enter("audit")
+        changed = any(not cell.path.startswith(DATA_ROOTS) for cell in inventory.changed())
+        if changed or self._digest() != before:
+            context.metrics_change_state = True
+            self._before = before, inventory
+
+    def undo(self) -> None:
+        """No copy of the weights was taken. If those have changed, the replica is built anew."""
+        if not self._before:
+            return
+        context = self._context
+        before, inventory = self._before
+        context.phases.enter("audit")
+        was_sound, context.is_sound = context.is_sound, False
+        inventory.restore()
+        if self._digest() != before:
+            raise ReplicaBroken(
+                "a peer was lost before it could follow what eval_metrics() had changed here"
+            )
+        context.is_sound = was_sound
+
+    def _digest(self) -> str:
+        return digest(capture(self._context.state))
 
 
 def _score_set(

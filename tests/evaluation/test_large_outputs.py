@@ -105,6 +105,19 @@ def halve_attribute(task):
     task.scale /= 2
 
 
+class Changing(Wide):
+    scale = 1.0
+
+    def optimizer(self, model):
+        self.made = super().optimizer(model)
+        return self.made
+
+    def eval_metrics(self, outputs):
+        if not self.progress.rehearsal:
+            self.change(self)
+        return super().eval_metrics(outputs)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -113,21 +126,18 @@ def halve_attribute(task):
     ],
 )
 def test_an_eval_metrics_that_changes_something_runs_on_every_worker(change, fit, tmp_path):
-    class Changing(Wide):
-        scale = 1.0
-
-        def optimizer(self, model):
-            self.made = super().optimizer(model)
-            return self.made
-
-        def eval_metrics(self, outputs):
-            if not self.progress.rehearsal:
-                change(self)
-            return super().eval_metrics(outputs)
-
-    result = fit(Changing(log=tmp_path / "log"), 2, train=TRAIN)
+    result = fit(Changing(change=change, log=tmp_path / "log"), 2, train=TRAIN)
     assert sorted((tmp_path / "log").read_text().split()) == ["0", "0", "1", "1"]
-    assert_same_bits(result, fit(Changing(), train=TRAIN, run={"local": True}))
+    assert_same_bits(result, fit(Changing(change=change), train=TRAIN, run={"local": True}))
+
+
+@pytest.mark.parametrize(
+    "change", [halve_rate, pytest.param(halve_weights, marks=pytest.mark.slow)]
+)
+def test_a_kill_before_the_others_have_made_that_change_does_not_repeat_it(change, fit):
+    kill = Fault(1, 2, "transfer", nth=5)  # it has sent its four scores, and is to get the others
+    result = fit(Changing(change=change, faults=[kill]), 2, train=TRAIN)
+    assert_same_bits(result, fit(Changing(change=change), train=TRAIN, run={"local": True}))
 
 
 def test_a_parcel_keeps_types_and_strides():
