@@ -18,7 +18,7 @@ from elastic.step.compute import forward
 from elastic.step.context import StepContext
 from elastic.step.eval_outputs import checked_metrics, joined, metrics_of, on_cpu
 from elastic.step.eval_scores import Key, ScoreExchange
-from elastic.step.hidden.inventory import DATA_ROOTS, Inventory
+from elastic.step.hidden.inventory import Inventory
 from elastic.step.hidden.roots import as_it_is
 from elastic.step.joint import gather_embeddings
 from elastic.step.load_balance import balanced_shares
@@ -145,7 +145,7 @@ def _results(
 
 
 class _MetricsChanges:
-    """What one call of `eval_metrics` changes in the training state or the Task."""
+    """What one call of `eval_metrics` changes in the training state, the Task or its data."""
 
     def __init__(self, context: StepContext) -> None:
         self._context = context
@@ -160,8 +160,7 @@ class _MetricsChanges:
         inventory = as_it_is(context, with_training_state=False)
         yield
         context.phases.enter("audit")
-        changed = any(not cell.path.startswith(DATA_ROOTS) for cell in inventory.changed())
-        if changed or self._digest() != before:
+        if inventory.changed() or self._digest() != before:
             context.metrics_change_state = True
             self._before = before, inventory
 

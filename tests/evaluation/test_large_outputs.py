@@ -105,8 +105,16 @@ def halve_attribute(task):
     task.scale /= 2
 
 
+def halve_data(task):
+    task.data.tensors[0].div_(2)
+
+
 class Changing(Wide):
     scale = 1.0
+
+    def dataset(self):
+        self.data = super().dataset()
+        return self.data
 
     def optimizer(self, model):
         self.made = super().optimizer(model)
@@ -122,7 +130,9 @@ class Changing(Wide):
     "change",
     [
         halve_rate,
-        *(pytest.param(f, marks=pytest.mark.slow) for f in (halve_weights, halve_attribute)),
+        pytest.param(halve_weights, marks=pytest.mark.slow),
+        pytest.param(halve_attribute, marks=pytest.mark.slow),
+        pytest.param(halve_data, marks=pytest.mark.slow),
     ],
 )
 def test_an_eval_metrics_that_changes_something_runs_on_every_worker(change, fit, tmp_path):
