@@ -55,6 +55,9 @@ class ProfileLoop(TrainLoop):
         finally:
             source.eval_sets = eval_sets
 
+    def _is_free(self, holds: bool) -> bool:
+        return False  # a step beside a hand-over would come before the first boundary, uncounted
+
     def _step(self, *args: Any, **kwargs: Any) -> Verdict:
         if not self._timer:
             return super()._step(*args, **kwargs)
