@@ -64,8 +64,10 @@ class SilentNodes:
     def ban(self, node: str) -> None:
         """Keep new workers off a node in `found`, until it answers or Ray has given it up."""
         ban_s = min(BAN_S, self._rules.startup_timeout_s / 2)  # a wait for workers outlasts it
-        self._state.bans = self._state.bans | {node: self._context.now + ban_s}
-        self._banned[node] = self._suspects[node]
+        until = self._context.now + ban_s
+        if self._state.bans.get(node, -math.inf) < until:  # a longer ban has another cause
+            self._state.bans = self._state.bans | {node: until}
+            self._banned[node] = self._suspects[node]
 
     def ask(self) -> None:
         """Send the pings that are due. Call it after each decision's evictions."""

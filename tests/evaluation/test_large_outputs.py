@@ -73,7 +73,12 @@ def test_one_worker_joins_them_and_another_if_that_one_dies(fit, alone, tmp_path
 )
 def test_a_kill_in_training_changes_no_metric(workers, mesh, fault, fit, undisturbed):
     sections = {"train": TRAIN | {"global_batch_size": 6}, "mesh": mesh}
-    result = fit(Wide(faults=[fault]), (2, workers), {2: settled(workers)}, **sections)
+
+    def grow(trainer):  # only now, so that workers 0 and 1 come first, whoever boots faster
+        trainer.cluster.resize(workers)
+        settled(workers)(trainer)
+
+    result = fit(Wide(faults=[fault]), (2, workers), {2: grow}, {"capacity": 2}, **sections)
     assert evaluations(result) == evaluations(undisturbed(Wide(), 2, **sections))
 
 
