@@ -147,24 +147,18 @@ class Buffers:
         """Commit a step's changes, to buffers that have been put back. It keeps a patch's bytes."""
         if not self._homes:
             return
-        stale = set()
         for index, kept in enumerate(self._committed):
             if kept.nbytes >= LARGE:
                 self._quiet[index] += 1
-            elif changes:
-                stale.add(index)
         if changes:
-            stale.update(changes)
             packed = [(dtype, shape, data) for (dtype, shape, _), data in changes.values()]
             values = unpack(packed, self._committed[min(changes)].device)
             for (index, (form, _)), new in zip(changes.items(), values, strict=True):
                 self._replace(index, new, form)
-        for patch, data in patches:
-            if not self._patch(patch, data):
-                stale.add(patch.buffer)
-        self._put_back({index: self._live(index) for index in sorted(stale)})
-        if QUIET_STEPS in self._quiet:
-            self.restore()  # which starts the watch
+        is_live = {patch.buffer: self._patch(patch, data) for patch, data in patches}
+        # This also undoes an optimizer's writes, so it must not depend on a worker's own counts.
+        if changes or is_live:
+            self._put_back({i: live for i, live in self._touched().items() if not is_live.get(i)})
 
     def _replace(self, index: int, new: torch.Tensor, form: Form) -> None:
         self._note_change(index)

@@ -44,6 +44,7 @@ def watched(model):
     buffers = Buffers(model)
     for _ in range(QUIET_STEPS):
         step(buffers)
+    buffers.restore()
     return buffers
 
 
@@ -126,6 +127,32 @@ def test_a_write_between_steps_is_committed():
     model.bank.zero_()
     buffers.restore()
     assert model.bank[0].eq(7).all()
+
+
+def test_an_optimizer_s_write_is_committed_however_old_the_worker_is():
+    model = holder(torch.zeros(ROWS, 250))
+    buffers = Buffers(model)
+    for steps in range(1, QUIET_STEPS + 3):
+        buffers.restore()
+        model.bank.add_(1)
+        buffers.apply({})
+        buffers.commit()
+        assert model.bank.eq(steps).all()
+
+
+@pytest.mark.parametrize(("in_loss", "in_optimizer"), [("count", "bank"), ("bank", "count")])
+def test_a_step_that_changes_one_buffer_puts_the_others_back(in_loss, in_optimizer):
+    model = holder(torch.zeros(ROWS, 250))
+    model.register_buffer("count", torch.zeros(2))
+    buffers = watched(model)
+    getattr(model, in_loss)[0] += 1
+    draft = buffers.copy()
+    buffers.restore()
+    getattr(model, in_optimizer).add_(1)
+    readback = Readback(draft.to_read(), CPU)
+    buffers.apply(draft.changes(readback), draft.patches(readback).items())
+    assert getattr(model, in_loss).any()
+    assert not getattr(model, in_optimizer).any()
 
 
 def test_a_buffer_that_shares_memory_with_numpy_is_never_trusted():

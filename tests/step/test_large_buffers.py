@@ -166,7 +166,7 @@ def test_growing_a_watched_buffer_in_place_works_or_says_what_to_do(configure, m
         asks_first = False
 
         def grow(self, model, caller):
-            if caller == method and self.progress.step == 3:
+            if caller == method and self.progress.step == 4:
                 if self.asks_first:
                     model.bank.data_ptr()
                 model.bank.resize_(2000, 256).fill_(1)
