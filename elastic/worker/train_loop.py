@@ -166,7 +166,7 @@ class TrainLoop:
             context.mesh.size > 1 or isinstance(context.task, JointTask) or self._verifier.is_on
         )
         # With hidden state, a worker that sits a step out may end it with other weights.
-        is_suspect = bool(self._search.findings.all)
+        is_suspect = bool(self._search.findings.all) or (holds and self._search.doubts_update)
         if self._groups.size == 1 or not goes_on or is_asked or needs_peers or is_suspect:
             return False
         step = self._state.step

@@ -286,6 +286,25 @@ def test_a_joint_task_waits_for_the_transfer(fit, undisturbed, tmp_path):
     assert marks.marks("step 4").keys() == {0, 1}
 
 
+class Logging(Noisy):
+    last = None
+
+    def loss(self, model, batch):
+        self.last = batch[1].mean()
+        return super().loss(model, batch)
+
+    def after_update(self, model):
+        self.last.item()
+
+
+@slow
+@once
+@pytest.mark.parametrize("after", [0, 3], ids=["before an update is rehearsed", "later"])
+def test_a_joiner_computes_if_the_update_reads_what_loss_left(fit, after):
+    result = fit(Logging(faults=[Fault(1, after, "compute")]), 2, train=GATED)
+    assert not any("refused" in event.message for event in result.events)
+
+
 class Streamed(Joined):
     def dataset(self):
         return lambda: iter(table(self.rows))

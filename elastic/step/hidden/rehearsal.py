@@ -177,6 +177,7 @@ class Rehearsal:
             write(start)
             for each in evaluated:
                 self._evaluate(each, outcome)
+            write(start)  # an evaluation runs loss() too, and may have left the same again
             self._announce(batch_id)
             if self._updates:
                 self._update(used, loss, outcome)

@@ -70,6 +70,11 @@ class HiddenStateSearch:
         iterates = any(not path.startswith(DATA_ROOTS) for path in self._built.iterators)
         self._owes_update = iterates or not all(map(is_torchs, kinds))
 
+    @property
+    def doubts_update(self) -> bool:
+        """An update may read what micro-batches leave behind, and none has been rehearsed yet."""
+        return self._owes_update and self._update_may_read(())
+
     def at_build(self) -> None:
         """Take the digests, rehearse step 1, and try the evaluation."""
         context = self._context
