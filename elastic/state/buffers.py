@@ -1,8 +1,8 @@
 """Module buffers (BatchNorm's statistics) change only with a committed step.
 
 Each has a committed copy, which is put back after every pass. What micro-batch 0 left in a small
-buffer travels in the vote. Of a large one, only the changed blocks travel, as a `Patch`. A large
-buffer that steps leave alone is watched instead, and costs nothing until something writes to it.
+buffer travels in the vote. Of a large one, only the changed blocks travel, as a `Patch`. A very
+large one that steps leave alone is watched instead, and costs nothing until something writes to it.
 """
 
 from collections import defaultdict
@@ -20,8 +20,10 @@ from elastic.state.write_watch import WriteWatch
 
 LARGE = 64 << 10
 """Bytes."""
+WATCHED = 8 << 20
+"""Bytes. A watch restricts what a Task may do, so it is kept for buffers whose copies hurt."""
 QUIET_STEPS = 2
-"""A large buffer is watched once so many steps in a row have not changed it."""
+"""Such a buffer is watched once so many steps in a row have not changed it."""
 
 Changes = dict[int, tuple[Form, bytes]]
 """By a small buffer's number, its new form and values."""
@@ -89,7 +91,7 @@ class Buffers:
     def _watch(self, indices: Iterable[int]) -> None:
         """Only once all buffers equal their committed values: several may share memory."""
         for index in indices:
-            if self._quiet[index] >= QUIET_STEPS:
+            if self._quiet[index] >= QUIET_STEPS and self._committed[index].nbytes >= WATCHED:
                 self._watches[index] = WriteWatch(self._live(index))
 
     def _note_change(self, index: int) -> None:

@@ -22,9 +22,15 @@ class WriteWatch:
 
     def is_untouched(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` is the watched one, and nothing has asked to write to it."""
+        if _view(tensor) != self._view:
+            try:
+                tensor.data_ptr()  # fails here, and not in some later write, if it has been grown
+            except RuntimeError as error:
+                explain_broken_mark(error)
+                raise
+            return False
         return (
             self._version is not None
-            and _view(tensor) == self._view
             and tensor.untyped_storage() is self._storage
             and _is_marked(tensor, self._version)
         )

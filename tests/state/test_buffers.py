@@ -18,6 +18,11 @@ ROWS = 301
 """Of 1,000 bytes, so that rows straddle blocks, and the last block is not whole."""
 
 
+@pytest.fixture(autouse=True)
+def _watching_small_banks(monkeypatch):
+    monkeypatch.setattr("elastic.state.buffers.WATCHED", LARGE)
+
+
 def holder(bank=None):
     model = nn.Module()
     values = torch.randn(ROWS, 250, generator=torch.Generator().manual_seed(0))

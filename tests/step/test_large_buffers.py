@@ -9,6 +9,7 @@ import torch
 from elastic import TaskError
 from elastic.comm.gloo import GlooGroup
 from elastic.config import load_config
+from elastic.state import buffers
 from elastic.state.patches import BLOCK
 from elastic.worker.solo import open_solo
 from tests.protection.test_mixed_shards import die_once_committed, miss_the_verdict
@@ -21,8 +22,19 @@ from tests.support.tasks import GATED, GATED_MESH, Regression
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True)
+def _restoring_the_limit(monkeypatch):
+    monkeypatch.setattr(buffers, "WATCHED", buffers.WATCHED)
+
+
 class Banked(Regression):
     """Its loss reads a bank of 1 MiB. From step 4, it writes four rows behind autograd's back."""
+
+    watched_from = buffers.LARGE
+
+    def setup(self, device):
+        super().setup(device)
+        buffers.WATCHED = self.watched_from
 
     def model(self):
         model = super().model()
@@ -169,7 +181,9 @@ def test_growing_a_watched_buffer_in_place_works_or_says_what_to_do(configure, m
             if caller == method and self.progress.step == 4:
                 if self.asks_first:
                     model.bank.data_ptr()
-                model.bank.resize_(2000, 256).fill_(1)
+                model.bank.resize_(2000, 256)
+                if method == "loss" or self.asks_first:
+                    model.bank.fill_(1)
 
         def loss(self, model, batch):
             value = Regression.loss(self, model, batch)
@@ -179,6 +193,7 @@ def test_growing_a_watched_buffer_in_place_works_or_says_what_to_do(configure, m
         def after_update(self, model):
             self.grow(model, "after_update")
 
+    train_alone(Growing(watched_from=buffers.WATCHED), configure)
     train_alone(Growing(asks_first=True), configure)
     with contextlib.suppress(TaskError):  # in place of the internal error of some releases
         train_alone(Growing(), configure)
