@@ -67,7 +67,7 @@ class Wired(Group):
     def __init__(self, rank, size, wires, broken, lasts):
         super().__init__(rank, size)
         self.wires, self.broken, self.lasts = wires, broken, lasts
-        self.exchanges = 0
+        self.exchanges = self.sent = 0
         self.depth = 1 + size % 2
 
     def start(self, sends, receives):
@@ -75,6 +75,7 @@ class Wired(Group):
         if self.exchanges == self.lasts:
             self.abort()
         for peer, tensor in sends:
+            self.sent += len(tensor)
             self.wires[self.rank, peer].put(tensor.clone())
         return lambda: self.receive(receives)
 
@@ -200,6 +201,15 @@ def test_a_step_is_one_exchange_for_each_bucket_and_a_few_to_finish(nodes, stage
     workers, leaves = [Worker() for _ in nodes], Leaves(8, random.Random(0))
     groups = attempt(workers, tuple(nodes), cut_tree(8, (1.0,) * 4), leaves)
     assert {group.exchanges for group in groups} == {len(workers[0].gradients.buckets) + stages - 1}
+
+
+def test_a_lone_member_sends_a_joiner_its_sum_and_gets_nothing_back():
+    workers, leaves = [Worker(), Worker()], Leaves(5, random.Random(0))
+    groups = attempt(workers, ("a", "b"), cut_tree(5, (1.0, 1.0), frozenset({0})), leaves)
+    for worker in workers:
+        worker.assert_total(leaves)
+    whole = sum(bucket.length for bucket in workers[0].gradients.buckets)
+    assert [group.sent for group in groups] == [0, whole]
 
 
 def test_own_sums_outlast_a_reduction_that_breaks_half_way():

@@ -40,10 +40,20 @@ class TreeReduction:
 
         The last round has a `total`, which gets the sum of all rounds by the next `drain`.
         """
-        self._pipeline.add(self._stages(bucket, round_, own, total))
+        is_whole = (0, self._leaves) in round_.subtrees.values()
+        if is_whole and self._groups.size == 2 and total is not None:
+            self._pipeline.add(self._hand_on(total, has_it=own is not None))
+        else:
+            self._pipeline.add(self._stages(bucket, round_, own, total))
 
     def drain(self) -> None:
         self._pipeline.drain()
+
+    def _hand_on(self, total: torch.Tensor, has_it: bool) -> Stages:
+        """One of two replicas has the whole sum in its total, as when the other has just joined."""
+        message = [(1 - self._groups.rank, total)]
+        self.has_written = not has_it
+        yield (message, []) if has_it else ([], message)
 
     def _stages(
         self, bucket: Bucket, round_: Round, own: torch.Tensor | None, total: torch.Tensor | None
