@@ -1,9 +1,10 @@
 """A generation's audit and hand-over, beside its first step instead of before it.
 
 Weights and optimizer state stand still until a step commits. So the holders digest and send them on
-side threads while they compute. The joiners get no micro-batch: they receive and install the state,
-and digest it while they help to reduce. One more vote, before the step's own, compares all digests.
-If any differs, all drop the step and hold an ordinary audit, which heals or refuses.
+side threads while they compute. The joiners receive and install the state, and digest it during
+the step, in which they get micro-batches only if the transfer is short. One more vote, before the
+step's own, compares all digests. If any differs, all drop the step and hold an ordinary audit,
+which heals or refuses.
 """
 
 import time
@@ -25,6 +26,10 @@ from elastic.worker.data_access import catch_up_unless_stopped
 from elastic.worker.mailbox import Mailbox
 from elastic.worker.state_sync import make_room
 
+_BYTES_PER_S = 5e8
+_SET_UP_S = 0.02
+"""A guess at a transfer's time. It decides only whether the joiners sit the step out."""
+
 
 class StatesDiffer(Exception):
     """All members raise it together, before the step's vote."""
@@ -42,6 +47,16 @@ class Opening(NamedTuple):
     """Tells apart the workers whose buckets would have NCCL connect other peers."""
     kept: tuple[Subtree, ...]
     """What it has summed in an interrupted attempt at the next step."""
+    state_bytes: int
+    compute_s: float
+    """All replicas' time for the last step's micro-batches. 0 if the worker did not see it."""
+
+
+def _is_worth_waiting(openings: Sequence[Opening], donors: int) -> bool:
+    """Whether the joiners' help should save the step more time than they need to get the state."""
+    transfer_s = _SET_UP_S + max(each.state_bytes for each in openings) / _BYTES_PER_S
+    compute_s = max(each.compute_s for each in openings)
+    return compute_s / donors - compute_s / len(openings) > transfer_s
 
 
 def can_overlap(openings: Sequence[Opening]) -> bool:
@@ -74,6 +89,8 @@ class OverlappedSync:
         self.joiners = [rank for rank, each in enumerate(openings) if each.commit.step is None]
         self._donors = [rank for rank in range(groups.size) if rank not in self.joiners]
         self.is_joiner = groups.rank in self.joiners
+        self.idle = [] if _is_worth_waiting(openings, len(self._donors)) else self.joiners
+        """The ranks that sit the step out."""
         self._state_digest: BackgroundDigest | None = None
         self._parameter_digest: BackgroundDigest | None = None
         self._began = time.perf_counter()
@@ -131,7 +148,8 @@ class OverlappedSync:
                 mailbox.adopt(records, step, groups.generation)
 
         mailbox.phases.enter("audit")
-        self._state_digest = BackgroundDigest(capture(context.state), self._device, adopt_if_sent)
+        installed = capture(context.state).steadied()
+        self._state_digest = BackgroundDigest(installed, self._device, adopt_if_sent)
 
     def after_compute(self) -> None:
         """Digest the parameters again: a joiner misses what a pass writes to them by `.data`."""
@@ -155,7 +173,7 @@ class OverlappedSync:
 
     def step_s(self, verdict: Verdict) -> float:
         """How long the step would have taken without a wait for the transfer."""
-        if not self.joiners or self._took_s is None:
+        if not self.idle or self._took_s is None:
             return verdict.step_s
         # The verdict has the shortest time, a joiner's, which began once the transfer had ended.
         return min(self._took_s, max(verdict.compute_s) + verdict.step_s)

@@ -138,6 +138,8 @@ class TrainLoop:
             outline=summary,
             links=links,
             kept=kept_subtrees(context) if snapshot else (),
+            state_bytes=sum(p.tensor.nbytes for _, p in snapshot.distinct()) if snapshot else 0,
+            compute_s=sum(context.last_verdict.compute_s) if context.last_verdict else 0.0,
         )
         self._mailbox.phases.enter("vote")
         openings = [replica[0] for replica in groups.vote(own)]
@@ -186,7 +188,7 @@ class TrainLoop:
         try:
             sync.start()
             self._begin()
-            self._balancer.sit_out(sync.joiners)
+            self._balancer.sit_out(sync.idle)
             verdict = self._step(sync=sync)
         except StatesDiffer:
             self._balancer.sit_out(())
@@ -269,7 +271,7 @@ class TrainLoop:
                 pause_s=self._mailbox.pause_s,
                 complete=not self._context.evaluates_after(verdict.step),
             ),
-            proves=not (sync and sync.is_joiner),
+            proves=not (sync and self._groups.rank in sync.idle),
         )
         self._mailbox.pause_s = self._copy_wait_s
         self._share_cursor()

@@ -1,6 +1,7 @@
 """A generation's audit and hand-over run beside its first step, and change no bit."""
 
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from elastic.data.stream_sampler import StreamSampler
 from elastic.protocol.states import Directive
 from elastic.state import background_digest
-from elastic.worker import hooks
+from elastic.worker import hooks, overlapped_sync
 from tests.faults.transports import gloo_on_demand
 from tests.support.devices import as_on_a_gpu, nccl_group
 from tests.support.faults import (
@@ -35,6 +36,12 @@ class Marking(Noisy):
     """Its workers tell one another, and the test, how far they are. A step has ten leaves."""
 
     folder = None
+    bytes_per_s = 1.0
+    """So that a joiner sits its step out, however long the last step took."""
+
+    def setup(self, device):
+        super().setup(device)
+        overlapped_sync._BYTES_PER_S = self.bytes_per_s
 
     def mark(self, name):
         with open(self.folder / name, "a") as file:
@@ -80,6 +87,28 @@ def join(run, task, then=(), **sections):
     grow = [settled(task.donors), lambda trainer: trainer.cluster.resize(64)]
     script = {2: grow, 6: list(then)}
     return run(task, (1, task.donors + 1), script, cluster={"capacity": task.donors}, **sections)
+
+
+@once
+def test_a_joiner_computes_at_once_if_that_saves_more_than_its_transfer_takes(survives, tmp_path):
+    class Slow(Joined):
+        bytes_per_s = overlapped_sync._BYTES_PER_S
+
+        def setup(self, device):
+            super().setup(device)
+            if self.folder and me() == 1:  # its pass changes BatchNorm's buffers meanwhile
+                before_digests(self.await_own_pass)
+
+        def await_own_pass(self):
+            until(lambda: self.marks("step 4")[1], "the joiner's pass", timeout_s=30)
+
+        def after_forward(self, step):
+            super().after_forward(step)
+            time.sleep(0.02 * (step == 3))
+
+    task = Slow(folder=tmp_path)
+    join(survives, task)
+    assert task.marks("step 4") == {0: 5, 1: 5}
 
 
 def before_digests(action):
