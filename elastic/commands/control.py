@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _WATCH_EVERY_S = 1.0
 _SERVICE_START_S = 3.0
+_DYING_S = 2.0
 
 
 def register(subparsers: Any) -> None:
@@ -79,7 +80,8 @@ def _patiently(action: Callable[..., int], client: Client, args: argparse.Namesp
     from elastic.control.client import Unreachable
     from elastic.rundir.lease import LAPSE_S, awaits_successor, is_running, read_run
 
-    deadline = time.monotonic() + LAPSE_S
+    began = time.monotonic()
+    deadline = began + LAPSE_S
     while True:
         try:
             return action(client, args)
@@ -88,7 +90,9 @@ def _patiently(action: Callable[..., int], client: Client, args: argparse.Namesp
             if not (info and awaits_successor(info)) or time.monotonic() > deadline:
                 raise
             is_new = time.time() - info.get("started", 0) < _SERVICE_START_S
-            if not (is_new or is_running(info, "process") is False):
+            # A killed process closes its sockets a moment before it counts as dead.
+            may_be_dying = time.monotonic() - began < _DYING_S
+            if not (is_new or may_be_dying or is_running(info, "process") is False):
                 raise
             time.sleep(0.25)
 
