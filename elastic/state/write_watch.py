@@ -6,6 +6,9 @@ writable pointer then lifts the mark, and neither copies nor moves anything. Onl
 a pointer that was taken before the mark goes unseen.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from elastic.errors import TaskError
@@ -23,11 +26,8 @@ class WriteWatch:
     def is_untouched(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` is the watched one, and nothing has asked to write to it."""
         if _view(tensor) != self._view:
-            try:
+            with explaining_broken_marks():
                 tensor.data_ptr()  # fails here, and not in some later write, if it has been grown
-            except RuntimeError as error:
-                explain_broken_mark(error)
-                raise
             return False
         return (
             self._version is not None
@@ -36,9 +36,14 @@ class WriteWatch:
         )
 
 
-def explain_broken_mark(error: RuntimeError) -> None:
-    """Raises a `TaskError` if `error` is from one of the few operations that a mark breaks."""
-    if "c10/core/impl/COW.cpp" in str(error):
+@contextmanager
+def explaining_broken_marks() -> Iterator[None]:
+    """Raises a `TaskError` for an error from one of the few operations that a mark breaks."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "c10/core/impl/COW.cpp" not in str(error):
+            raise
         raise TaskError(
             "A large buffer that earlier steps had not changed was grown in place, or given to a "
             "custom operator that asks for its address on several threads. Such a buffer is "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from elastic.comm.group import GroupBroken
 from elastic.data.batches import to_device
 from elastic.data.source import MicroBatchId
-from elastic.state.write_watch import explain_broken_mark
+from elastic.state.write_watch import explaining_broken_marks
 from elastic.step.context import StepContext
 from elastic.step.precision import autocast
 
@@ -56,12 +56,12 @@ def on_device(context: StepContext, batch: Any) -> Any:
 @contextlib.contextmanager
 def forward_pass(context: StepContext) -> Iterator[None]:
     """Around the Task's code that runs the model. Siblings enter it together."""
-    with autocast(context.config.train.precision, context.mesh.device), in_lockstep(context):
-        try:
-            yield
-        except RuntimeError as error:
-            explain_broken_mark(error)
-            raise
+    with (
+        autocast(context.config.train.precision, context.mesh.device),
+        in_lockstep(context),
+        explaining_broken_marks(),
+    ):
+        yield
 
 
 def in_lockstep(context: StepContext) -> contextlib.AbstractContextManager[None]:

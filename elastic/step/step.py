@@ -17,7 +17,7 @@ from elastic.comm.generation import GenerationGroups
 from elastic.data.iterables import REPEATABLE
 from elastic.errors import TaskError
 from elastic.state.readback import upload
-from elastic.state.write_watch import explain_broken_mark
+from elastic.state.write_watch import explaining_broken_marks
 from elastic.step.advice import advise
 from elastic.step.ballot import fill_in
 from elastic.step.checks import Disagreement, Standing
@@ -241,12 +241,12 @@ def call_after_update(context: StepContext, sums: Sums) -> dict[str, float]:
     task = context.task
     # Copies, since the verdict may yet go to a peer.
     copies = StepSums({key: upload(each, context.mesh.device) for key, each in sums.items()})
-    with torch.no_grad(), showing(task, replace(task.progress, sums=copies)):
-        try:
-            returned = task.after_update(context.state.model)
-        except RuntimeError as error:
-            explain_broken_mark(error)
-            raise
+    with (
+        torch.no_grad(),
+        showing(task, replace(task.progress, sums=copies)),
+        explaining_broken_marks(),
+    ):
+        returned = task.after_update(context.state.model)
     metrics = returned.metrics if isinstance(returned, Loss) else None
     return scalars(metrics or {}, "after_update()'s Loss.metrics")
 

@@ -13,6 +13,7 @@ from tests.faults.transports import gloo_on_demand, no_peers
 from tests.support.faults import (
     Fault,
     Script,
+    death_after_the_vote,
     die,
     die_half_way,
     events,
@@ -113,13 +114,7 @@ class Counting(Noisy):
 
 @pytest.mark.parametrize("missing", [(1,), (1, 2)], ids=["one-survivor-saw-it", "none-did"])
 def test_a_death_at_the_very_end_of_the_vote(survives, tmp_path, missing):
-    def die_once_the_vote_has_ended_for_all():
-        until(lambda: all((tmp_path / f"voted-{worker}").exists() for worker in (1, 2)))
-        die()
-
-    def voted():
-        (tmp_path / f"voted-{me()}").touch()
-
+    voted, die_once_the_vote_has_ended_for_all = death_after_the_vote(tmp_path)
     faults = [
         Fault(0, 3, "update", die_once_the_vote_has_ended_for_all),
         Fault(2, 3, "update", voted),

@@ -15,7 +15,15 @@ from elastic.worker.solo import open_solo
 from tests.protection.test_mixed_shards import die_once_committed, miss_the_verdict
 from tests.step.test_worst_group import GarblingGroup
 from tests.support.devices import as_on_a_gpu
-from tests.support.faults import Fault, die, events, mailbox, me, miss_the_end, settled, until
+from tests.support.faults import (
+    Fault,
+    death_after_the_vote,
+    events,
+    mailbox,
+    me,
+    miss_the_end,
+    settled,
+)
 from tests.support.reference import assert_matches, assert_same_bits, plain_loop
 from tests.support.tasks import GATED, GATED_MESH, Regression
 
@@ -97,13 +105,7 @@ def test_a_death_between_the_votes(fit, undisturbed, fault):
 
 
 def test_a_worker_that_missed_the_second_vote_s_end_holds_the_patch(fit, undisturbed, tmp_path):
-    def die_once_the_vote_has_ended_for_all():
-        until(lambda: all((tmp_path / f"voted-{worker}").exists() for worker in (1, 2)))
-        die()
-
-    def voted():
-        (tmp_path / f"voted-{me()}").touch()
-
+    voted, die_once_the_vote_has_ended_for_all = death_after_the_vote(tmp_path)
     faults = [
         Fault(0, 5, "update", die_once_the_vote_has_ended_for_all),
         Fault(1, 5, "vote", lambda: miss_the_end(voted), nth=2),

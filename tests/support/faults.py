@@ -125,6 +125,19 @@ def lose_messages_to(worker):
     _replace_exchange(group, lambda sends, receives: _await_abort(group))
 
 
+def death_after_the_vote(folder):
+    """Two actions: workers 1 and 2 run the first, and the second dies once both have."""
+
+    def voted():
+        (folder / f"voted-{me()}").touch()
+
+    def die_then():
+        until(lambda: all((folder / f"voted-{worker}").exists() for worker in (1, 2)))
+        die()
+
+    return voted, die_then
+
+
 def around_checkpoint_files(before=lambda: None, after=lambda: None):
     """In `Task.setup`: storage that calls these before and after each file of a checkpoint.
 

@@ -139,8 +139,7 @@ class GradientAccumulator:
         if not subtrees:
             self.total = self.pool.take()
             return
-        last = self.tree.finished[subtrees[-1]]
-        last = self.tree.on_device(subtrees[-1]) if last.is_offloaded else last
+        last = self.tree.on_device(subtrees[-1])
         is_whole = subtrees == ((0, self._leaves),)
         self.total = last if is_whole else self.pool.take_if_free() or last
 
